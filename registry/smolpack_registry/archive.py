@@ -1,0 +1,96 @@
+"""An OCI image layout as one uncompressed tar, read in place."""
+
+import posixpath
+import tarfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from smolpack_registry import oci
+from smolpack_registry.durable import atomic_write
+from smolpack_registry.errors import CorruptError
+from smolpack_registry.layout import (
+    INDEX_FILE,
+    MARKER,
+    MARKER_FILE,
+    Layout,
+    blob_path,
+    read_range,
+    tagged,
+)
+from smolpack_registry.store import BlobContent
+
+_MAX_MEMBERS = 100_000  # far more blobs than an image has; bounds the memory that a listing takes
+
+
+class LayoutArchive(Layout):
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self.name = name
+        self._file = file
+        self._members: dict[str, tarfile.TarInfo] = {}
+        try:
+            file.seek(0)
+            with tarfile.open(fileobj=file, mode="r:") as archive:
+                for count, member in enumerate(archive):
+                    if count > _MAX_MEMBERS or member.size < 0:
+                        raise CorruptError(f"{name} has too many members, or a malformed one")
+                    if member.isreg() and not member.issparse():
+                        self._members[posixpath.normpath(member.name)] = member
+        except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+            raise CorruptError(f"{name} is damaged or cut short: {error}") from None
+
+    def file_size(self, path: str) -> int | None:
+        member = self._members.get(path)
+        return None if member is None else member.size
+
+    def read_file(self, path: str, start: int, end: int) -> Iterator[bytes]:
+        offset = self._members[path].offset_data
+        return read_range(self._file.fileno(), offset + start, offset + end, self.name)
+
+
+class ArchiveWriter:
+    """The same calls give the same bytes. The archive has one entry: the last tagged manifest."""
+
+    parallel_writes = 1
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._digests: set[str] = set()
+        self._top: tuple[oci.Descriptor, ...] = ()
+        self._add(MARKER_FILE, len(MARKER), [MARKER])
+
+    def has_blob(self, blob: oci.Descriptor) -> bool:
+        return blob.digest in self._digests
+
+    def put_blob(self, blob: oci.Descriptor, content: BlobContent) -> None:
+        if not self.has_blob(blob):
+            self._add(blob_path(blob.digest), blob.size, content())
+            self._digests.add(blob.digest)
+
+    def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None:
+        self.put_blob(manifest, lambda: [data])
+        if tag is not None:
+            self._top = (tagged(manifest, tag),)
+
+    def finish(self) -> None:
+        index = oci.encode(oci.Index(2, self._top, oci.INDEX))
+        self._add(INDEX_FILE, len(index), [index])
+        self._file.write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _add(self, path: str, size: int, blocks: Iterable[bytes]) -> None:
+        header = tarfile.TarInfo(path)
+        header.size = size
+        self._file.write(header.tobuf(tarfile.PAX_FORMAT))
+        if sum(map(self._file.write, blocks)) != size:
+            raise CorruptError(f"{path} changed size while it was written")
+        self._file.write(bytes(-size % tarfile.BLOCKSIZE))
+
+
+@contextmanager
+def write_archive(path: Path) -> Iterator[ArchiveWriter]:
+    """The file appears only if the block ends well."""
+    with atomic_write(path) as file:
+        writer = ArchiveWriter(file)
+        yield writer
+        writer.finish()

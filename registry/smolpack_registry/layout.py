@@ -1,0 +1,173 @@
+"""OCI image layouts: what folders and archives share, and the folder itself."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from smolpack_registry import oci
+from smolpack_registry.durable import PARTIAL_SUFFIX, atomic_write, locked
+from smolpack_registry.errors import CorruptError, MissingError, StoreError
+from smolpack_registry.reference import DEFAULT_TAG
+from smolpack_registry.store import BLOCK, BlobContent
+
+MARKER_FILE = "oci-layout"
+MARKER = b'{"imageLayoutVersion":"1.0.0"}'
+INDEX_FILE = "index.json"
+
+
+def blob_path(digest: str) -> str:
+    return "blobs/" + digest.replace(":", "/")
+
+
+def tagged(manifest: oci.Descriptor, tag: str) -> oci.Descriptor:
+    annotations = {**(manifest.annotations or {}), oci.TAG_ANNOTATION: tag}
+    return msgspec.structs.replace(manifest, annotations=annotations)
+
+
+def read_range(descriptor: int, start: int, end: int, what: str) -> Iterator[bytes]:
+    while start < end:
+        block = os.pread(descriptor, min(BLOCK, end - start), start)
+        if not block:
+            raise CorruptError(f"{what} is cut short")
+        start += len(block)
+        yield block
+
+
+class Layout(ABC):
+    """Reads a layout, given a way to read its files."""
+
+    name: str
+
+    @abstractmethod
+    def file_size(self, path: str) -> int | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def read_file(self, path: str, start: int, end: int) -> Iterator[bytes]: ...
+
+    def get_manifest(self, reference: str | None) -> bytes:
+        if reference is None or not re.match(oci.DIGEST_PATTERN, reference):
+            entries = self._find(reference)
+            if len(entries) > 1:  # one name for several platforms
+                return oci.encode(oci.Index(2, tuple(entries), oci.INDEX))
+            reference = entries[0].digest
+        data = self._read_document(blob_path(reference))
+        if oci.digest_of(data) != reference:
+            raise CorruptError(f"manifest {reference[:19]} does not match its digest")
+        return data
+
+    def read_blob(
+        self, blob: oci.Descriptor, start: int = 0, end: int | None = None
+    ) -> Iterator[bytes]:
+        path = blob_path(blob.digest)
+        size = self.file_size(path)
+        if size is None:
+            raise MissingError(f"{self.name} lacks blob {blob.digest[:19]}")
+        if size != blob.size:
+            raise CorruptError(f"blob {blob.digest[:19]} has {size} bytes, not {blob.size}")
+        return self.read_file(path, start, size if end is None else end)
+
+    def _read_document(self, path: str) -> bytes:
+        size = self.file_size(path)
+        if size is None:
+            raise MissingError(f"{self.name} has no {path}")
+        if size > oci.MAX_MANIFEST:
+            raise CorruptError(f"{path} in {self.name} is larger than {oci.MAX_MANIFEST} bytes")
+        return b"".join(self.read_file(path, 0, size))
+
+    def _find(self, tag: str | None) -> list[oci.Descriptor]:
+        by_tag: dict[str, list[oci.Descriptor]] = {}
+        for entry in oci.decode(self._read_document(INDEX_FILE), oci.Index, INDEX_FILE).manifests:
+            name = (entry.annotations or {}).get(oci.TAG_ANNOTATION, "")
+            by_tag.setdefault(name, []).append(entry)
+        if (tag or DEFAULT_TAG) in by_tag:
+            return by_tag[tag or DEFAULT_TAG]
+        if tag is None and len(by_tag) == 1:
+            return next(iter(by_tag.values()))
+        if tag is None and len({each.digest for group in by_tag.values() for each in group}) == 1:
+            return next(iter(by_tag.values()))[:1]
+        raise MissingError(
+            f"{self.name} has no tag {tag or DEFAULT_TAG}",
+            f"Its tags are: {', '.join(sorted(filter(None, by_tag))) or 'none'}.",
+        )
+
+
+class LayoutFolder(Layout):
+    """A store that needs no server. Several processes may write it at once."""
+
+    parallel_writes = 2
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.name = str(root)
+
+    @classmethod
+    def create(cls, root: Path) -> "LayoutFolder":
+        """Opens a layout, and makes one if the folder is absent or empty."""
+        root.mkdir(parents=True, exist_ok=True)
+        layout = cls(root)
+        with locked(root):
+            if not (root / MARKER_FILE).exists():
+                if any(path.suffix != PARTIAL_SUFFIX for path in root.iterdir()):
+                    raise StoreError(
+                        f"{root} has other files in it, and is not an OCI layout",
+                        "Name a new or empty folder.",
+                    )
+                layout._write(MARKER_FILE, [MARKER])
+            (root / "blobs" / "sha256").mkdir(parents=True, exist_ok=True)
+            if not (root / INDEX_FILE).exists():
+                layout._write(INDEX_FILE, [oci.encode(oci.Index(2, (), oci.INDEX))])
+        return layout
+
+    def file_size(self, path: str) -> int | None:
+        file = self.root / path
+        return file.stat().st_size if file.is_file() else None
+
+    def read_file(self, path: str, start: int, end: int) -> Iterator[bytes]:
+        with (self.root / path).open("rb", buffering=0) as file:
+            yield from read_range(file.fileno(), start, end, path)
+
+    def _read_document(self, path: str) -> bytes:
+        if path != INDEX_FILE or self.file_size(path) is None:
+            return super()._read_document(path)
+        # A writer may replace the index at any time, so its size and bytes come from one open file.
+        with (self.root / path).open("rb") as file:
+            return file.read(oci.MAX_MANIFEST)
+
+    def has_blob(self, blob: oci.Descriptor) -> bool:
+        """Reads the blob through, so that pushing again mends a damaged one."""
+        try:
+            for _ in oci.verified(blob, self.read_blob(blob)):
+                pass
+        except (MissingError, CorruptError):
+            return False
+        return True
+
+    def put_blob(self, blob: oci.Descriptor, content: BlobContent) -> None:
+        self._write(blob_path(blob.digest), oci.verified(blob, content()))
+
+    def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None:
+        self.put_blob(manifest, lambda: [data])
+        if tag is None:
+            return
+        with locked(self.root):
+            # Edited as plain JSON, to keep the fields of other tools.
+            index = oci.parse_json(self._read_document(INDEX_FILE), INDEX_FILE)
+            entries = oci.convert(index, oci.Index, INDEX_FILE).manifests
+            index["manifests"] = [
+                raw
+                for raw, entry in zip(index["manifests"], entries, strict=True)
+                if (entry.annotations or {}).get(oci.TAG_ANNOTATION) != tag
+            ] + [tagged(manifest, tag)]
+            updated = oci.encode(index)
+            if len(updated) > oci.MAX_MANIFEST:
+                raise StoreError(f"{self.name} has no room for more tags", "Use another folder.")
+            self._write(INDEX_FILE, [updated])
+
+    def _write(self, path: str, blocks: Iterable[bytes]) -> None:
+        with atomic_write(self.root / path, staging=self.root) as file:
+            file.writelines(blocks)

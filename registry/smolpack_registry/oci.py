@@ -1,0 +1,124 @@
+"""The image spec's documents, and strict JSON to read them with."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from smolpack_registry.errors import CorruptError
+
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+INDEX = "application/vnd.oci.image.index.v1+json"
+DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
+MANIFEST_TYPES = (MANIFEST, INDEX, DOCKER_MANIFEST, DOCKER_INDEX)
+TAG_ANNOTATION = "org.opencontainers.image.ref.name"
+
+MAX_MANIFEST = 4 << 20  # what registries accept
+
+DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}\Z"
+Digest = Annotated[str, msgspec.Meta(pattern=DIGEST_PATTERN)]
+Value = TypeVar("Value")
+
+
+class _Document(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    pass
+
+
+class Platform(_Document, frozen=True):
+    os: str
+    architecture: str
+    variant: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.os}/{self.architecture}"
+
+
+class Descriptor(_Document, frozen=True):
+    media_type: str
+    digest: Digest
+    size: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+    artifact_type: str | None = None
+    platform: Platform | None = None
+    annotations: dict[str, str] | None = None
+
+
+class Manifest(_Document, frozen=True):
+    schema_version: int
+    config: Descriptor
+    layers: tuple[Descriptor, ...] | None
+    media_type: str | None = None
+    artifact_type: str | None = None
+    annotations: dict[str, str] | None = None
+
+
+class Index(_Document, frozen=True):
+    schema_version: int
+    manifests: tuple[Descriptor, ...]
+    media_type: str | None = None
+    artifact_type: str | None = None
+    annotations: dict[str, str] | None = None
+
+
+def digest_of(data: bytes) -> str:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+def describe(media_type: str, data: bytes) -> Descriptor:
+    return Descriptor(media_type, digest_of(data), len(data))
+
+
+def verified(descriptor: Descriptor, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Passes a blob through. The digest is checked at the end, so stage what you take from it."""
+    hasher, size = hashlib.sha256(), 0
+    for block in blocks:
+        size += len(block)
+        if size > descriptor.size:
+            break
+        hasher.update(block)
+        yield block
+    if size != descriptor.size or "sha256:" + hasher.hexdigest() != descriptor.digest:
+        problem = "is cut short" if size < descriptor.size else "does not match its digest"
+        raise CorruptError(f"blob {descriptor.digest[:19]} {problem}")
+
+
+def encode(document: object) -> bytes:
+    """The one spelling of a document: sorted keys, no spaces, UTF-8."""
+    return msgspec.json.encode(document, order="sorted")
+
+
+def parse_json(data: bytes, what: str) -> Any:
+    """Refuses repeated keys, since two readers could take them differently."""
+    try:
+        return json.loads(data.decode(), object_pairs_hook=_unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise CorruptError(f"{what} is not valid JSON: {error}") from None
+
+
+def convert(document: Any, kind: type[Value], what: str) -> Value:
+    try:
+        return msgspec.convert(document, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise CorruptError(f"{what} is malformed: {error}") from None
+
+
+def decode(data: bytes, kind: type[Value], what: str) -> Value:
+    return convert(parse_json(data, what), kind, what)
+
+
+def decode_manifest(data: bytes) -> Manifest | Index:
+    document = parse_json(data, "the manifest")
+    if isinstance(document, dict) and "manifests" in document:
+        if "layers" in document:
+            raise CorruptError("the manifest is both an index and an image manifest")
+        return convert(document, Index, "the index")
+    return convert(document, Manifest, "the manifest")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document = dict(pairs)
+    if len(document) != len(pairs):
+        raise ValueError("a key is repeated")
+    return document

@@ -1,0 +1,92 @@
+"""Names such as `registry.example.com/team/agent:v1`."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+from smolpack_registry.errors import InvalidReferenceError
+from smolpack_registry.oci import DIGEST_PATTERN
+
+DOCKER_HUB = "registry-1.docker.io"
+DEFAULT_TAG = "latest"
+MAX_TAG = 128
+
+_MAX_NAME = 255
+_LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
+_HOST = rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9A-Fa-f:]+\])(?::([0-9]{{1,5}}))?"
+_COMPONENT = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
+_TAG = rf"[A-Za-z0-9_][A-Za-z0-9._-]{{0,{MAX_TAG - 1}}}"
+
+
+class Reference(NamedTuple):
+    host: str
+    repository: str
+    tag: str | None = None
+    digest: str | None = None
+
+    @property
+    def target(self) -> str:
+        """What to ask the registry for."""
+        return self.digest or self.tag or DEFAULT_TAG
+
+    def __str__(self) -> str:
+        separator = "@" if self.digest else ":"
+        return f"{self.host}/{self.repository}{separator}{self.target}"
+
+
+def names_a_host(text: str) -> bool:
+    """Docker's rule: the first component is a host if it has a dot or a port, or is localhost."""
+    first, slash, _ = text.partition("/")
+    return bool(slash and first.strip(".")) and (
+        "." in first or ":" in first or first == "localhost"
+    )
+
+
+def is_tag(text: str) -> bool:
+    return re.fullmatch(_TAG, text) is not None
+
+
+def is_loopback(host: str) -> bool:
+    name = re.sub(r":[0-9]+\Z", "", host).strip("[]")
+    try:
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
+def parse_reference(text: str, *, short_names: bool = False) -> Reference:
+    """With `short_names`, a name without a host is one on Docker Hub, as `alpine:3` is."""
+
+    def invalid(problem: str) -> InvalidReferenceError:
+        return InvalidReferenceError(
+            f"{text!r} is not a registry reference: {problem}",
+            "Write it as registry.example.com/team/name:tag.",
+        )
+
+    if "://" in text:
+        raise invalid("it starts with a URL scheme")
+    name, at, digest = text.partition("@")
+    if names_a_host(name):
+        host, _, name = name.partition("/")
+    elif short_names:
+        host = DOCKER_HUB
+    else:
+        raise invalid("it names no host")
+    repository, colon, tag = name.partition(":")
+
+    if len(host) + 1 + len(repository) > _MAX_NAME:
+        raise invalid(f"it is longer than {_MAX_NAME} characters")
+    match = re.fullmatch(_HOST, host)
+    if not match or int(match[1] or 0) > 65535:
+        raise invalid("the host is malformed")
+    if not re.fullmatch(rf"{_COMPONENT}(?:/{_COMPONENT})*", repository):
+        raise invalid("a repository has lower-case letters and digits, joined by . _ - or /")
+    if colon and not is_tag(tag):
+        raise invalid(f"a tag has up to {MAX_TAG} letters, digits, dots, dashes and underscores")
+    if at and not re.match(DIGEST_PATTERN, digest):
+        raise invalid("a digest is sha256: and 64 lower-case hex digits")
+
+    if host in ("docker.io", "index.docker.io", DOCKER_HUB):
+        host = DOCKER_HUB
+        repository = repository if "/" in repository else f"library/{repository}"
+    return Reference(host, repository, tag or None, digest or None)

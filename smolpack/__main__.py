@@ -1,0 +1,3 @@
+from smolpack.cli.main import main
+
+main()

@@ -1,0 +1,70 @@
+"""Checks the arguments that `build` and `boot` share, and merges them with a Smolfile."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar, get_args
+
+from smolpack.api.bundle import StrPath
+from smolpack.builder.recipe import Recipe, image_in_argument, image_in_smolfile
+from smolpack.errors import UsageError
+from smolpack.launcher.launch import Accel
+from smolpack.smolfile.settings import Secret, Settings
+from smolpack.smolfile.syntax import parse_secret
+from smolpack.support import report
+
+if TYPE_CHECKING:
+    from smolpack.smolfile.resolve import Smolfile
+
+Parsed = TypeVar("Parsed")
+
+
+def parsed(parse: Callable[[str], Parsed], texts: Iterable[str] | None) -> tuple[Parsed, ...]:
+    try:
+        return tuple(map(parse, [texts] if isinstance(texts, str) else texts or ()))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def checked_accel(accel: Accel | None) -> Accel:
+    if accel not in (None, *get_args(Accel)):
+        raise UsageError(f"accel is auto, hardware or emulate, not {accel!r}")
+    return accel or "auto"
+
+
+def granted_secrets(local: Settings, texts: Iterable[str] | None) -> tuple[Secret, ...]:
+    """A Smolfile on this host grants its own secrets, and flags grant theirs."""
+    secrets = (*local.requests.secrets, *parsed(parse_secret, texts))
+    return tuple({each.name: each for each in secrets}.values())
+
+
+def read_smolfile(path: StrPath | None, *, needed: bool) -> "Smolfile | None":
+    """With no path, the one in this folder, but only if it is `needed`."""
+    if path is None and not needed:
+        return None
+    from smolpack.smolfile.parse import load_smolfile  # slow to import
+
+    smolfile = load_smolfile(Path(path or "."))
+    if ignored := smolfile.ignored_keys():
+        report.note(f"smolpack ignores these keys of the Smolfile: {', '.join(ignored)}")
+    return smolfile
+
+
+def make_recipe(smolfile: "Smolfile | None", image: StrPath | None, *, dev: bool) -> Recipe:
+    if image == "":
+        raise UsageError("the image's name is empty")
+    source = None if image is None else image_in_argument(image)
+    if smolfile is None:
+        if Path("Smolfile").is_file():
+            report.note(
+                "the Smolfile in this folder is not used, since an image was given and it was not"
+            )
+        return Recipe(source, Settings())
+    if source is None and smolfile.image:
+        source = image_in_smolfile(smolfile.image, smolfile.folder)
+    return Recipe(
+        source,
+        smolfile.settings(dev=dev),
+        smolfile.text,
+        tuple(smolfile.copies),
+        kernel=smolfile.kernel,
+    )

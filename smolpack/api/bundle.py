@@ -1,0 +1,198 @@
+"""Opening, pulling, pushing and checking bundles."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypedDict, Unpack, get_args
+
+import msgspec
+
+from smolpack.bundle import stores
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import ALL, Found, PullPolicy, Wanted, locate
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.errors import UsageError
+from smolpack.platforms import host_architecture, parse_platform
+from smolpack.support.failures import translated_errors
+from smolpack_registry.reference import DEFAULT_TAG
+
+StrPath = str | os.PathLike[str]
+
+
+class OpenOptions(TypedDict, total=False):
+    platform: str | None
+    """Such as `linux/arm64`. By default, the only bundle there is, or else the host's."""
+    pull: PullPolicy | None
+    """By default a tag is looked up afresh, and the library serves if the registry cannot."""
+    plain_http: bool
+
+
+class Transfer(msgspec.Struct, frozen=True):
+    """With several platforms, `id` is the host's bundle, or else the first, and `ids` has each."""
+
+    id: str
+    digest: str | None
+    bytes_total: int
+    bytes_moved: int
+    ids: dict[str, str]
+
+
+class Bundle:
+    """Opening one reads only its config. Its chunks are fetched when they are needed."""
+
+    def __init__(self, opened: OpenedBundle) -> None:
+        self._opened = opened
+
+    @property
+    def id(self) -> str:
+        return self._opened.id
+
+    @property
+    def kind(self) -> str:
+        return self._opened.config.kind
+
+    @property
+    def platform(self) -> str:
+        return str(self._opened.config.platform)
+
+    def inspect(self) -> dict[str, Any]:
+        """What `smolpack inspect --json` prints."""
+        config = self._opened.config
+        settings = msgspec.json.decode(msgspec.json.encode(config.settings))
+        nothing = {"volumes": [], "ports": [], "secrets": [], "ssh_agent": False}
+        private = settings.get("network", {}).get("allow_private", [])
+        return {
+            "id": self.id,
+            "kind": self.kind,
+            "format": config.format,
+            "platform": self.platform,
+            "kernel": config.kit.release,
+            "parts": [
+                {"name": name, **msgspec.structs.asdict(config.parts[name])}
+                for name in config.part_names()
+            ],
+            "requests": nothing | settings.pop("requests", {}) | {"private_ranges": private},
+            "settings": settings,
+            "signatures": [],
+            "smolfile": config.smolfile,
+        }
+
+    def push(self, destination: str, *, plain_http: bool = False) -> Transfer:
+        return push([self], destination, plain_http=plain_http)
+
+    def save(self, path: StrPath) -> Transfer:
+        return save([self], path)
+
+    def __repr__(self) -> str:
+        return f"<Bundle {self.id[:19]} {self.platform}>"
+
+
+BundleLike = Bundle | StrPath
+
+
+def open(bundle: BundleLike, **options: Unpack[OpenOptions]) -> Bundle:
+    """Takes a file, a layout folder, a name or id in the library, or a registry reference."""
+    if options.get("platform") == ALL:
+        raise UsageError("only one platform can be used here", "Name it, such as linux/amd64.")
+    return Bundle(find(bundle, options).bundles[0])
+
+
+def open_all(bundle: BundleLike, **options: Unpack[OpenOptions]) -> list[Bundle]:
+    """Like `open`, but gives the bundle of every platform, unless one is named."""
+    return [Bundle(each) for each in find(bundle, every_platform(options)).bundles]
+
+
+@translated_errors()
+def pull(
+    bundle: BundleLike, *, output: StrPath | None = None, **options: Unpack[OpenOptions]
+) -> Transfer:
+    """Brings a bundle into the library, and into the file `output`. `platform` may be `all`."""
+    if output is not None:
+        check_output(output)
+    bundles, digest = find(bundle, options)
+    library = bundles[0].library
+    with library.in_use():
+        for each in bundles:
+            each.pull(thorough=True)
+            if not library.names_of(each.id):
+                library.pin(each.id)
+        if output is not None:
+            save([Bundle(each) for each in bundles], output)
+    origins = [each.origin for each in bundles if each.origin]
+    total, moved = (
+        sum(each.bytes_total for each in origins),
+        sum(each.bytes_moved for each in origins),
+    )
+    return _transfer(bundles, digest, total, moved)
+
+
+@translated_errors()
+def push(
+    bundles: BundleLike | Sequence[BundleLike], destination: str, **options: Unpack[OpenOptions]
+) -> Transfer:
+    """`destination` is a registry reference or `oci:DIR[:TAG]`. Several platforms become an index."""
+    from smolpack.bundle.push import push as push_to
+
+    opened = _find_each(bundles, options)
+    with opened[0].library.in_use():
+        sink, tag = stores.open_destination(
+            destination, plain_http=options.get("plain_http", False)
+        )
+        return _transfer(opened, *push_to(opened, sink, tag))
+
+
+@translated_errors()
+def save(
+    bundles: BundleLike | Sequence[BundleLike], path: StrPath, **options: Unpack[OpenOptions]
+) -> Transfer:
+    """Writes one file, which appears only when it is whole."""
+    from smolpack.bundle.push import push as push_to
+    from smolpack_registry.archive import write_archive
+
+    opened = _find_each(bundles, options)
+    with opened[0].library.in_use(), write_archive(check_output(path)) as archive:
+        return _transfer(opened, *push_to(opened, archive, DEFAULT_TAG, "Writing"))
+
+
+def check_output(path: StrPath) -> Path:
+    """Follows links, since the file is replaced and not written in place."""
+    resolved = Path(os.path.realpath(path))
+    if os.fspath(path) == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+        raise UsageError(f"cannot write a bundle to {path}, which is not a plain file")
+    if not resolved.parent.is_dir():
+        raise UsageError(f"cannot write {path}: its folder does not exist")
+    if not os.access(resolved.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: you may not write in its folder")
+    return resolved
+
+
+@translated_errors()
+def find(bundle: BundleLike, options: OpenOptions) -> Found:
+    if isinstance(bundle, Bundle):
+        opened = bundle._opened
+        return Found([opened], opened.tag.digest if opened.tag else None)
+    platform, policy = options.get("platform"), options.get("pull")
+    if policy not in (None, *get_args(PullPolicy)):
+        raise UsageError(f"pull is always, missing or never, not {policy!r}")
+    architecture = platform if platform in (None, ALL) else parse_platform(platform or "")
+    text = bundle if isinstance(bundle, str) else os.path.abspath(bundle)
+    return locate(Library(), text, Wanted(architecture, policy, options.get("plain_http", False)))
+
+
+def every_platform(options: OpenOptions) -> OpenOptions:
+    return {**options, "platform": options.get("platform") or ALL}
+
+
+def _find_each(
+    bundles: BundleLike | Sequence[BundleLike], options: OpenOptions
+) -> list[OpenedBundle]:
+    several = [bundles] if isinstance(bundles, Bundle | str | os.PathLike) else bundles
+    if not several:
+        raise UsageError("no bundle was given")
+    return [each for bundle in several for each in find(bundle, every_platform(options)).bundles]
+
+
+def _transfer(bundles: list[OpenedBundle], digest: str | None, total: int, moved: int) -> Transfer:
+    native = (each for each in bundles if each.config.architecture == host_architecture())
+    ids = {str(each.config.platform): each.id for each in bundles}
+    return Transfer(next(native, bundles[0]).id, digest, total, moved, ids)

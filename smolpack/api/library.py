@@ -1,0 +1,119 @@
+"""Listing, checking and tidying the library."""
+
+import time
+from typing import Unpack
+
+import msgspec
+
+from smolpack.api.bundle import BundleLike, OpenOptions, every_platform, find
+from smolpack.bundle.check import check_in_library, check_in_store
+from smolpack.bundle.collect import collect_garbage
+from smolpack.bundle.config import decode_config
+from smolpack.bundle.kit import chunk_names
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import open_record
+from smolpack.errors import DamagedError, NotFoundError
+from smolpack.support.failures import translated_errors
+from smolpack_registry.reference import names_a_host, parse_reference
+
+
+class Listing(msgspec.Struct, frozen=True):
+    id: str
+    names: list[str]
+    kind: str
+    platform: str
+    size: int  # of its chunks, compressed; bundles share these
+    added: str
+
+
+class Checked(msgspec.Struct, frozen=True):
+    ids: list[str]
+    chunks: int
+    bytes: int
+
+
+class Collected(msgspec.Struct, frozen=True):
+    bundles_removed: int
+    bytes_freed: int
+
+
+@translated_errors()
+def bundles() -> list[Listing]:
+    """Newest first."""
+    library = Library()
+    listings = []
+    with library.in_use():
+        for record in filter(None, map(library.record, library.ids())):
+            config = decode_config(record.config)
+            try:
+                size = sum(
+                    library.chunks.frame_sizes(
+                        chunk_names(library, *config.parts.values())
+                    ).values()
+                )
+            except DamagedError:
+                size = 0  # it must still be listed, so that it can be removed
+            added = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.added))
+            listings.append(
+                Listing(
+                    record.id,
+                    library.names_of(record.id),
+                    config.kind,
+                    str(config.platform),
+                    size,
+                    added,
+                )
+            )
+    return listings
+
+
+@translated_errors()
+def remove_bundles(*names: str) -> None:
+    """Takes names or ids. Nothing is removed unless all exist. `gc` then frees the space."""
+    library = Library()
+    stored = [str(parse_reference(name)) if names_a_host(name) else name for name in names]
+    for name in stored:
+        if not library.find(name):
+            raise NotFoundError(f"the library has no {name}", "`smolpack bundles` lists it.")
+    for name in stored:
+        library.remove(name)
+
+
+@translated_errors()
+def check(bundle: BundleLike | None = None, **options: Unpack[OpenOptions]) -> Checked:
+    """Reads every chunk of a bundle where it lies, or of the whole library. Raises DamagedError."""
+    library = Library()
+    sizes: dict[bytes, int] = {}
+    with library.in_use():
+        if bundle is None:
+            return _check_library(library)
+        opened = find(bundle, every_platform(options)).bundles
+        for each in opened:
+            sizes |= (
+                check_in_store(each, each.origin) if each.origin else check_in_library(each, sizes)
+            )
+    return Checked([each.id for each in opened], len(sizes), sum(sizes.values()))
+
+
+def _check_library(library: Library) -> Checked:
+    if (verdict := library.database.run("PRAGMA quick_check")[0][0]) != "ok":
+        raise DamagedError(f"the library's database is damaged: {verdict}")
+    sizes: dict[bytes, int] = {}
+    ids, damaged = library.ids(), []
+    for bundle_id in ids:
+        try:
+            check_in_library(open_record(library, bundle_id), sizes)
+        except DamagedError:
+            damaged.append(", ".join(library.names_of(bundle_id)) or bundle_id[:19])
+    if damaged:
+        raise DamagedError(
+            f"damaged in the library: {'; '.join(damaged)}",
+            "Pulling or building a bundle again mends it.",
+        )
+    return Checked(ids, len(sizes), sum(sizes.values()))
+
+
+@translated_errors()
+def gc() -> Collected:
+    """Drops the caches, and what no bundle with a name, or built or pulled without one, needs."""
+    return Collected(*collect_garbage(Library()))

@@ -1,0 +1,1 @@
+"""From an image, a kit and a Smolfile to a bundle."""

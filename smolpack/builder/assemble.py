@@ -1,0 +1,109 @@
+"""The build itself."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from smolpack.builder.busybox import busybox_root
+from smolpack.builder.copies import apply_copy
+from smolpack.builder.images import Image
+from smolpack.builder.kits import custom_kit, default_kit
+from smolpack.builder.programs import settle_architecture
+from smolpack.builder.recipe import Recipe
+from smolpack.builder.sources import ReadImage, open_source
+from smolpack.builder.spool import Spool
+from smolpack.builder.writable import run_init, take_workspace
+from smolpack.bundle.config import FORMAT, KIT_PARTS, WRITABLE_DISKS, Config, PartRef, encode_config
+from smolpack.bundle.ingest import Span, store_part
+from smolpack.bundle.kit import Kit
+from smolpack.bundle.library import Library
+from smolpack.bundle.manifest import no_such_platform
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.chunks.part import Part
+from smolpack.fs import erofs
+from smolpack.fs.tree import Node
+from smolpack.machine.disks import wanted_size
+from smolpack.machine.grants import read_secrets
+from smolpack.platforms import host_architecture
+from smolpack.smolfile.settings import overlay_settings
+from smolpack.support import report
+from smolpack_registry.oci import Platform
+
+
+def build_bundles(
+    library: Library, recipe: Recipe, architectures: Sequence[str | None]
+) -> list[OpenedBundle]:
+    """None stands for the image's own architecture. Either every bundle is added, or none."""
+    with ExitStack() as stack:
+        scratch = stack.enter_context(library.scratch())
+        spool = Spool(stack.enter_context((scratch / "spool").open("xb+")).fileno())
+        read_image: ReadImage = (
+            (lambda architecture: _busybox_image(library, architecture or host_architecture()))
+            if recipe.image is None
+            else open_source(recipe.image, spool, stack, plain_http=recipe.plain_http)
+        )
+        configs = [_build_one(library, recipe, read_image(each), each) for each in architectures]
+    for config in configs:
+        library.add(config, origin=None)
+    return [OpenedBundle(library, config) for config in configs]
+
+
+def _build_one(library: Library, recipe: Recipe, image: Image, wanted: str | None) -> bytes:
+    architecture = settle_architecture(image.root, image.architecture or wanted, str(recipe.image))
+    settings = overlay_settings(image.settings, recipe.settings)
+    runs_init = recipe.run_init and bool(settings.init)
+    secrets = read_secrets(recipe.secrets) if runs_init else {}
+    for copy in recipe.copies:
+        apply_copy(image.root, copy)
+
+    kit = _choose_kit(library, recipe, architecture)
+    parts = {"kernel": kit.kernel, "initramfs": kit.initramfs}
+    parts |= take_workspace(library, image.root, wanted_size("workspace", settings))
+    parts["rootfs"] = _store_rootfs(library, image.root)
+    config = Config(
+        FORMAT,
+        (),
+        "machine",
+        Platform("linux", architecture),
+        parts,
+        kit.info,
+        settings,
+        recipe.smolfile,
+    )
+    if runs_init:
+        disks = run_init(OpenedBundle(library, encode_config(config)), secrets, recipe.accel)
+        fixed = {name: part for name, part in parts.items() if name not in WRITABLE_DISKS}
+        config = replace(config, parts=fixed | disks, settings=replace(settings, init=()))
+    return encode_config(config)
+
+
+def _store_rootfs(library: Library, root: Node) -> PartRef:
+    image = erofs.Image(root)
+    with report.progress("Packing the rootfs", image.size) as advance:
+        return store_part(
+            library.chunks, (Span(cut.size, cut.read) for cut in image.cuts()), advance
+        )
+
+
+def _busybox_image(library: Library, architecture: str) -> Image:
+    program = default_kit(library, architecture).busybox
+    assert program is not None
+    part = Part(program.root, lambda name: library.chunks.read(name) or b"")
+    return Image(busybox_root(part.read(0, part.size)), architecture=architecture)
+
+
+def _choose_kit(library: Library, recipe: Recipe, architecture: str) -> Kit:
+    kit = None
+    if recipe.kits:
+        donor = next(
+            (each for each in recipe.kits if each.config.architecture == architecture), None
+        )
+        if donor is None:
+            offered = [str(each.config.platform) for each in recipe.kits]
+            raise no_such_platform("the bundle given as --kit", offered, architecture)
+        donor.fetch_parts(KIT_PARTS)
+        kit = Kit(donor.config.parts["kernel"], donor.config.parts["initramfs"], donor.config.kit)
+    if recipe.kernel:
+        return custom_kit(library, recipe.kernel, architecture, kit)
+    return kit or default_kit(library, architecture)

@@ -1,0 +1,208 @@
+"""Fetches Debian's kernel and busybox packages, for either architecture, without root."""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from smolpack.errors import DamagedError, TransferError
+from smolpack.limits import MIB
+from smolpack.support import report
+
+SNAPSHOT_VARIABLE = "SMOLPACK_SNAPSHOT_URL"
+KERNEL_VERSION = "6.1.176-1"
+
+_SNAPSHOT = "https://snapshot.debian.org"
+# The archive serves its last import before this time. Debian 12.15, of 2026-07-11, has these files.
+_SNAPSHOT_TIME = "20260801T000000Z"
+_KERNEL_RELEASE = "6.1.0-50"
+_BUSYBOX_VERSION = "1.35.0-4+deb12u1+b1"
+_APT_TIMEOUT = 900
+_NO_NETWORK = f"Pass --kit BUNDLE or --kernel FILE, or set {SNAPSHOT_VARIABLE} to a mirror."
+
+
+class Pin(NamedTuple):
+    path: str
+    size: int
+    sha1: str  # the archive's own name for the file
+    sha256: str
+
+    @property
+    def package(self) -> str:
+        return self.path.rpartition("/")[2].partition("_")[0]
+
+
+class Packages(NamedTuple):
+    kernel: Path
+    busybox: Path
+
+
+def _kernel_path(architecture: str) -> str:
+    package = f"linux-image-{_KERNEL_RELEASE}-{architecture}"
+    return f"pool/main/l/linux-signed-{architecture}/{package}_{KERNEL_VERSION}_{architecture}.deb"
+
+
+def _busybox_path(architecture: str) -> str:
+    return f"pool/main/b/busybox/busybox-static_{_BUSYBOX_VERSION}_{architecture}.deb"
+
+
+PINS = {
+    "amd64": (
+        Pin(
+            _kernel_path("amd64"),
+            70305560,
+            "ab49acaac82ed54455b384f861eac71d080f5e4a",
+            "7b5597492a0a65aee61985a492e6bcc3f2cde830072a0e3b3d8c7e1b90279bd3",
+        ),
+        Pin(
+            _busybox_path("amd64"),
+            928188,
+            "388095e72f44cefd025b869d917e45108d124655",
+            "3d3fdbe91d4660c873e14b092c213fe81c1da6362daa236eb25d0171eb108744",
+        ),
+    ),
+    "arm64": (
+        Pin(
+            _kernel_path("arm64"),
+            59515068,
+            "b1240e42a82183916a039c2ffa7720377205e99d",
+            "914f75b57a8e165d85fb910c3e2dcc7000a05a9fea3f42f90b26e8dd590d5f06",
+        ),
+        Pin(
+            _busybox_path("arm64"),
+            822236,
+            "87bf504541e6583e6fef6ec0bc67537f53c327f2",
+            "732c9135564fc71337e0e05fb4da4d11e6c28c1834bce3e405e575afef2a52f5",
+        ),
+    ),
+}
+
+
+def uses_apt() -> bool:
+    if os.environ.get(SNAPSHOT_VARIABLE) or not shutil.which("apt-get"):
+        return False
+    try:
+        return platform.freedesktop_os_release().get("ID") == "debian"
+    except OSError:
+        return False
+
+
+def snapshot_url() -> str:
+    return (os.environ.get(SNAPSHOT_VARIABLE) or _SNAPSHOT).rstrip("/")
+
+
+def fetch_packages(architecture: str, folder: Path) -> Packages:
+    if uses_apt():
+        report.step(f"Fetching Debian's {architecture} kernel with apt (once)")
+        try:
+            return fetch_with_apt(architecture, folder)
+        except TransferError as error:
+            report.note(f"{error.message}; trying Debian's snapshot archive")
+    report.step(f"Fetching Debian's {architecture} kernel from the snapshot archive (once)")
+    return Packages(*(_download(pin, folder) for pin in PINS[architecture]))
+
+
+def fetch_with_apt(architecture: str, folder: Path) -> Packages:
+    """Prefers the pinned packages, so that every host makes the same kit."""
+    apt = _PrivateApt(architecture, folder / "apt")
+    apt.run("apt-get", "update", check=False)  # one broken source must not stop the others
+    kernel, busybox = PINS[architecture]
+    current = re.search(
+        r"^Depends: (linux-image-\S+)", apt.show(f"linux-image-{architecture}"), re.M
+    )
+    return Packages(
+        apt.download(apt.exactly(kernel) or (current[1] if current else kernel.package)),
+        apt.download(apt.exactly(busybox) or busybox.package),
+    )
+
+
+class _PrivateApt:
+    """The host's sources and keys, with state of our own."""
+
+    def __init__(self, architecture: str, folder: Path) -> None:
+        self._folder = folder
+        for name in ("lists/partial", "cache/archives/partial"):
+            (folder / name).mkdir(parents=True)
+        (folder / "status").touch()
+        (folder / "apt.conf").write_text(
+            # The host's hooks look after the host's own state.
+            "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n"
+            "#clear APT::Update::Post-Invoke-Success;\n#clear APT::Architectures;\n"
+            f'APT::Architecture "{architecture}";\nAPT::Architectures {{ "{architecture}"; }};\n'
+            'Acquire::Languages "none";\nAcquire::Retries "2";\nDir::Cache::pkgcache "packages.bin";\n'
+        )
+        places = {"State::lists": "lists", "State::status": "status", "Cache": "cache"}
+        self._options = ["-c", str(folder / "apt.conf")]
+        self._options += [f"-oDir::{key}={folder / name}" for key, name in places.items()]
+
+    def run(self, program: str, *arguments: str, check: bool = True) -> str:
+        try:
+            done = subprocess.run(
+                [program, *self._options, *arguments],
+                cwd=self._folder,
+                env={**os.environ, "LC_ALL": "C"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_APT_TIMEOUT,
+            )
+        except subprocess.TimeoutExpired:
+            raise TransferError(f"{program} {arguments[0]} timed out") from None
+        if check and done.returncode:
+            raise TransferError(f"{program} {' '.join(arguments)} failed")
+        return done.stdout
+
+    def show(self, package: str) -> str:
+        return self.run("apt-cache", "show", package, check=False)
+
+    def exactly(self, pin: Pin) -> str | None:
+        for stanza in self.show(pin.package).split("\n\n"):
+            if pin.sha256 in stanza and (version := re.search(r"^Version: (\S+)", stanza, re.M)):
+                return f"{pin.package}={version[1]}"
+        return None
+
+    def download(self, package: str) -> Path:
+        self.run("apt-get", "download", package)
+        return next(self._folder.glob(f"{package.partition('=')[0]}_*.deb"))
+
+
+def _download(pin: Pin, folder: Path) -> Path:
+    """The archive has each file under its path at a time, and under its SHA-1. Either will do."""
+    import requests  # slow to import
+
+    base, path = snapshot_url(), folder / f"{pin.package}.deb"
+    urls = [f"{base}/archive/debian/{_SNAPSHOT_TIME}/{pin.path}", f"{base}/file/{pin.sha1}"]
+    failure: Exception | None = None
+    for url in urls * 2:
+        hasher = hashlib.sha256()
+        try:
+            with (
+                requests.get(url, stream=True, timeout=(15, 120)) as response,
+                path.open("wb") as file,
+                report.progress(f"Fetching {pin.package}", pin.size) as advance,
+            ):
+                response.raise_for_status()
+                for block in report.counted(response.iter_content(MIB), advance):
+                    hasher.update(block)
+                    file.write(block)
+                    if file.tell() > pin.size:
+                        break
+        except requests.RequestException as error:
+            answer = (
+                "no answer" if error.response is None else f"status {error.response.status_code}"
+            )
+            problem = f"cannot fetch {pin.package} from the snapshot archive: {answer}"
+            failure = failure or TransferError(problem, _NO_NETWORK)
+            continue
+        if hasher.hexdigest() == pin.sha256:
+            return path
+        failure = DamagedError(
+            f"the snapshot archive's {pin.package} does not match its SHA-256", _NO_NETWORK
+        )
+    assert failure is not None
+    raise failure

@@ -1,0 +1,153 @@
+"""Makes kits, from Debian's packages or from a kernel of the user's."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from smolpack.builder import debian
+from smolpack.builder.kernel import Kernel, expand_whole, prepare_kernel
+from smolpack.builder.spool import Spool
+from smolpack.bundle.config import KitInfo, PartRef
+from smolpack.bundle.ingest import kit_spans, store_part
+from smolpack.bundle.kit import Kit, is_whole, keep_kit, library_kits
+from smolpack.bundle.library import Library
+from smolpack.errors import BuildError, DamagedError, UnsupportedError
+from smolpack.fs.cpio import write_cpio
+from smolpack.fs.layers import add_entries
+from smolpack.fs.tree import Node, new_folder, walk
+from smolpack.launcher.initramfs import BOOT_MODULES
+from smolpack.limits import MAX_KIT_PART, MIB
+from smolpack.platforms import platform_name
+
+# A bundle keeps its kit for good, so it has what a launcher may come to ask for, too.
+_MODULES = (
+    *BOOT_MODULES,
+    *("virtio_net", "virtio_pci", "virtio_balloon", "9p", "9pnet_virtio"),
+    *("binfmt_misc", "fuse", "loop", "tun"),
+)
+_DEB_MAGIC = b"!<arch>\n"
+_AR_HEADER = 60
+
+
+def default_kit_name(architecture: str) -> str:
+    return f"debian-{debian.KERNEL_VERSION}-{architecture}"
+
+
+def default_kit(library: Library, architecture: str) -> Kit:
+    kit = library_kits(library).get(default_kit_name(architecture))
+    if kit is None or not is_whole(library, kit):
+        with library.scratch() as scratch:
+            kit = install_default_kit(
+                library, architecture, debian.fetch_packages(architecture, scratch)
+            )
+    return kit
+
+
+def install_default_kit(library: Library, architecture: str, packages: debian.Packages) -> Kit:
+    with _open_package(library, packages.busybox) as files:
+        busybox = _store(
+            library, _only_file(files, rb"(usr/)?bin/busybox", packages.busybox).read()
+        )
+    kit = msgspec.structs.replace(
+        _from_package(library, packages.kernel, architecture), busybox=busybox
+    )
+    keep_kit(library, default_kit_name(architecture), kit)
+    return kit
+
+
+def custom_kit(library: Library, path: Path, architecture: str, modules_from: Kit | None) -> Kit:
+    """A bare kernel must have its drivers built in, unless `modules_from` has its modules."""
+    with path.open("rb") as file:
+        if file.read(len(_DEB_MAGIC)) == _DEB_MAGIC:
+            return _from_package(library, path, architecture)
+        file.seek(0)
+        kernel = _kernel_for(architecture, file.read(MAX_KIT_PART + 1), path)
+    if modules_from is None:
+        return Kit(
+            _store(library, kernel.data),
+            _store(library, write_cpio({})),
+            KitInfo(kernel.release, {}),
+        )
+    if modules_from.info.release != kernel.release:
+        raise BuildError(
+            f"{path} is Linux {kernel.release}, but the kit's modules are for {modules_from.info.release}"
+        )
+    return msgspec.structs.replace(modules_from, kernel=_store(library, kernel.data))
+
+
+def _kernel_for(architecture: str, data: bytes, path: Path) -> Kernel:
+    kernel = prepare_kernel(data, str(path))
+    if kernel.architecture != architecture:
+        raise BuildError(
+            f"{path} is a kernel for {kernel.architecture}, not {platform_name(architecture)}"
+        )
+    return kernel
+
+
+def _from_package(library: Library, path: Path, architecture: str) -> Kit:
+    with _open_package(library, path) as files:
+        kernel = _kernel_for(
+            architecture, _only_file(files, rb"boot/vmlinu[xz]-.*", path).read(), path
+        )
+        available = {
+            match[1].decode().replace("-", "_"): node
+            for name, node in files.items()
+            if (match := re.search(rb"/([\w-]+)\.ko(\.xz|\.zst|\.gz)?\Z", name))
+        }
+        modules: dict[str, bytes] = {}
+        needs: dict[str, tuple[str, ...]] = {}
+        pending = list(_MODULES)
+        while pending:
+            name = pending.pop()
+            if name in available and name not in modules:
+                modules[name] = expand_whole(available[name].read(), f"the module {name}")
+                stated = re.search(rb"(?:\A|\0)depends=([\w,-]*)\0", modules[name])
+                needs[name] = (
+                    tuple(stated[1].decode().replace("-", "_").replace(",", " ").split())
+                    if stated
+                    else ()
+                )
+                pending += needs[name]
+    initramfs = write_cpio(
+        {"modules": None, **{f"modules/{name}.ko": modules[name] for name in sorted(modules)}}
+    )
+    return Kit(
+        _store(library, kernel.data), _store(library, initramfs), KitInfo(kernel.release, needs)
+    )
+
+
+def _store(library: Library, data: bytes) -> PartRef:
+    return store_part(library.chunks, kit_spans(data))
+
+
+def _only_file(files: dict[bytes, Node], pattern: bytes, package: Path) -> Node:
+    matches = [node for name, node in files.items() if re.fullmatch(pattern, name)]
+    if len(matches) != 1:
+        raise UnsupportedError(f"{package} is a Debian package, but has no {pattern.decode()}")
+    return matches[0]
+
+
+@contextmanager
+def _open_package(library: Library, path: Path) -> Iterator[dict[bytes, Node]]:
+    """Gives its plain files, by path."""
+    with library.scratch() as scratch, (scratch / "spool").open("xb+") as spool:
+        tar, _ = Spool(spool.fileno()).add(_data_member(path), str(path))
+        root = new_folder()
+        add_entries(root, tar.entries(str(path)))
+        yield {b"/".join(name): node for name, node, _ in walk(root) if node.is_file}
+
+
+def _data_member(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(len(_DEB_MAGIC))
+        while (size_field := (header := file.read(_AR_HEADER))[48:58].strip()).isdigit():
+            size = int(size_field)
+            if header.startswith(b"data.tar"):
+                yield from (file.read(min(MIB, size - at)) for at in range(0, size, MIB))
+                return
+            file.seek(size + size % 2, os.SEEK_CUR)
+    raise DamagedError(f"{path} is a Debian package with no files in it")

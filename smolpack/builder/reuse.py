@@ -1,0 +1,50 @@
+"""Builds for `boot`, which builds again only if something has changed."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from smolpack.builder.recipe import STDIN, Recipe
+from smolpack.bundle import stores
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import open_record
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.support.files import walk_host
+from smolpack.version import VERSION
+
+
+def build_if_changed(
+    library: Library, recipe: Recipe, architecture: str | None, *, afresh: bool
+) -> OpenedBundle:
+    """Files count as changed by their size and times. A registry's tag is not looked up again."""
+    inputs = _fingerprint(recipe, architecture)
+    rows = library.database.run(
+        "SELECT id FROM builds JOIN bundles USING (id) WHERE inputs = ?", inputs
+    )
+    if rows and not afresh:
+        return open_record(library, rows[0][0])
+    from smolpack.builder.assemble import build_bundles  # slow to import
+
+    (bundle,) = build_bundles(library, recipe, [architecture])
+    if inputs:
+        library.database.run("INSERT OR REPLACE INTO builds VALUES (?, ?)", inputs, bundle.id)
+    return bundle
+
+
+def _fingerprint(recipe: Recipe, architecture: str | None) -> str | None:
+    """None if the inputs cannot be seen without reading them."""
+    image = recipe.image
+    if isinstance(image, str) and image.startswith(stores.LAYOUT_PREFIX):
+        image = stores.split_layout(image)[0]
+    paths = [each for each in (image, recipe.kernel) if isinstance(each, Path)]
+    paths += [Path(copy.source) for copy in recipe.copies]
+    if image == STDIN or not all(path.is_file() or path.is_dir() for path in paths):
+        return None
+    stated = (recipe.image, recipe.settings, recipe.smolfile, recipe.copies, recipe.run_init)
+    hasher = hashlib.sha256(repr((VERSION, architecture, stated)).encode())
+    for top in paths:
+        for path, _, status in walk_host(os.fsencode(top)):
+            hasher.update(
+                repr((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+            )
+    return hasher.hexdigest()

@@ -1,0 +1,101 @@
+"""Somewhere to hold a tar that arrived as a stream, so that its files can be read in any order."""
+
+import bz2
+import gzip
+import hashlib
+import io
+import lzma
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import zstandard
+
+from smolpack.errors import DamagedError
+from smolpack.fs import tar
+from smolpack.limits import MIB
+from smolpack.support.files import is_zero, write_at
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_LARGEST_ZSTD_WINDOW = 1 << 31
+
+
+class TarFile(NamedTuple):
+    descriptor: int
+    start: int
+    end: int
+
+    def entries(self, what: str, *, whole: bool = False) -> Iterator[tar.Entry]:
+        return tar.scan(*self, what, whole=whole)
+
+
+class Spool:
+    """One sparse scratch file, which holds any number of tars end to end."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._end = 0
+
+    def add(self, blocks: Iterable[bytes], what: str) -> tuple[TarFile, str]:
+        """Decompresses if need be. Also returns the digest of the plain tar."""
+        start, hasher = self._end, hashlib.sha256()
+        for block in decompressed(blocks, what):
+            hasher.update(block)
+            if not is_zero(block):
+                write_at(self._descriptor, block, self._end)
+            self._end += len(block)
+        os.ftruncate(self._descriptor, self._end)
+        return TarFile(self._descriptor, start, self._end), "sha256:" + hasher.hexdigest()
+
+
+def decompressed(blocks: Iterable[bytes], what: str) -> Iterator[bytes]:
+    """Tells the compression by content. A cut zstd stream ends quietly, so check what you get."""
+    raw = _BlockStream(blocks)
+    head = raw.peek(tar.BLOCK)
+    stream = io.BufferedReader(raw, MIB)
+    reader: io.BufferedIOBase | zstandard.ZstdDecompressionReader = stream
+    if tar.is_tar(head):
+        pass
+    elif head.startswith(b"\x1f\x8b"):
+        reader = gzip.GzipFile(fileobj=stream)
+    elif (
+        head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18"
+    ):  # or a skippable frame
+        decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_ZSTD_WINDOW)
+        reader = decompressor.stream_reader(stream, read_across_frames=True)
+    elif head.startswith(b"\xfd7zXZ\0"):
+        reader = lzma.LZMAFile(stream)
+    elif head.startswith(b"BZh"):
+        reader = bz2.BZ2File(stream)
+    try:
+        yield from iter(lambda: reader.read(MIB), b"")
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise DamagedError(f"{what} is damaged or cut short: {error}") from None
+    while stream.read(MIB):  # a source checks its digest only at its end
+        pass
+
+
+class _BlockStream(io.RawIOBase):
+    def __init__(self, blocks: Iterable[bytes]) -> None:
+        self._blocks = filter(None, blocks)
+        self._pending = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def peek(self, size: int) -> bytes:
+        while len(self._pending) < size and (block := next(self._blocks, b"")):
+            self._pending = memoryview(bytes(self._pending) + block)
+        return bytes(self._pending[:size])
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        self._pending = self._pending or memoryview(next(self._blocks, b""))
+        room = memoryview(buffer)
+        size = min(len(room), len(self._pending))
+        room[:size], self._pending = self._pending[:size], self._pending[size:]
+        return size

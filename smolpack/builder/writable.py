@@ -1,0 +1,59 @@
+"""A bundle's delta and workspace: from the image's /workspace, and from what `init` writes."""
+
+import os
+from pathlib import Path
+
+from smolpack.bundle.config import WRITABLE_DISKS, PartRef
+from smolpack.bundle.ingest import disk_spans, store_part
+from smolpack.bundle.library import Library
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.fs.ext4_scrub import ScrubbedDisk
+from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.tree import Node, new_folder
+from smolpack.launcher.launch import Accel
+from smolpack.launcher.starter import Disk
+from smolpack.machine.disks import DISK_FOLDERS, bundle_disks
+from smolpack.machine.running import RunningMachine
+from smolpack.support import report
+from smolpack.support.files import copy_sparse
+
+
+def take_workspace(library: Library, root: Node, size: int) -> dict[str, PartRef]:
+    """Moves the tree's /workspace to a disk of its own, which would otherwise hide it."""
+    folder = root.children.get(b"workspace")
+    if folder is None or not folder.children:
+        return {}
+    root.children[b"workspace"] = new_folder()
+    with library.scratch() as scratch:
+        with (scratch / "workspace").open("xb") as file:
+            write_ext4(file.fileno(), size, "workspace", {b"workspace": folder})
+        return _store_disk(library, scratch / "workspace")
+
+
+def run_init(draft: OpenedBundle, secrets: dict[str, str], accel: Accel) -> dict[str, PartRef]:
+    """Returns the disks that have anything on them afterwards."""
+    library, settings = draft.library, draft.config.settings
+    disks = bundle_disks(draft, settings)
+    with library.scratch() as scratch:
+        for name in WRITABLE_DISKS:
+            copy_sparse(disks[name].path, scratch / name)
+            disks[name] = Disk(scratch / name, disks[name].size, direct=True)
+        with RunningMachine(draft, settings, disks, secrets, accel=accel, cold=False) as machine:
+            machine.run_init()
+            machine.settle()
+        return {
+            name: part
+            for disk in WRITABLE_DISKS
+            for name, part in _store_disk(library, scratch / disk).items()
+        }
+
+
+def _store_disk(library: Library, path: Path) -> dict[str, PartRef]:
+    """The file is named for its part. An empty disk is left out of a bundle."""
+    with path.open("rb") as file:
+        disk = ScrubbedDisk(file.fileno())
+        if disk.count_files() <= len(DISK_FOLDERS[path.name]):
+            return {}
+        spans = disk_spans(file.fileno(), os.fstat(file.fileno()).st_size, disk.read)
+        with report.progress(f"Packing the {path.name}", None) as advance:
+            return {path.name: store_part(library.chunks, spans, advance)}

@@ -1,0 +1,75 @@
+"""Frees what the library no longer needs. Names go first and data last, so a kill harms nothing."""
+
+import shutil
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+
+from smolpack.bundle.config import decode_config
+from smolpack.bundle.kit import chunk_names, library_kits
+from smolpack.bundle.library import Library
+from smolpack.errors import DamagedError
+from smolpack.support import report
+from smolpack.support.files import disk_usage
+from smolpack_registry.durable import locked
+
+_CACHES = ("parts", "warm")
+
+
+def collect_garbage(library: Library) -> tuple[int, int]:
+    """Returns how many bundles were removed, and how many bytes freed."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(library.chunks.folder, wait=False))
+        except BlockingIOError:
+            report.step("Waiting for other smolpack commands to finish with the library")
+            stack.enter_context(locked(library.chunks.folder))
+        before = disk_usage(library.home)
+        # Moved away whole, so that no half of a cache is ever found. Running machines keep theirs open.
+        with library.scratch() as scratch:
+            for cache in _CACHES:
+                shutil.move(library.folder(cache), scratch)
+        removed = library.database.run(
+            "DELETE FROM bundles WHERE NOT pinned AND id NOT IN (SELECT id FROM names) RETURNING id"
+        )
+        library.database.run("DELETE FROM builds WHERE id NOT IN (SELECT id FROM bundles)")
+        _keep_only(library, _needed_chunks(library))
+        return len(removed), max(before - disk_usage(library.home), 0)
+
+
+def _needed_chunks(library: Library) -> set[bytes]:
+    needed: set[bytes] = set()
+    for kit in library_kits(library).values():
+        with suppress(DamagedError):  # the next build makes it again
+            needed |= chunk_names(library, *kit.parts)
+    for bundle_id, config in library.database.run("SELECT id, config FROM bundles"):
+        try:
+            needed |= chunk_names(library, *decode_config(config).parts.values())
+        except DamagedError:
+            raise DamagedError(
+                f"the index of {bundle_id[:19]} is damaged, so gc cannot tell what it needs",
+                "Pull or build it again, or remove it with `smolpack bundles rm`.",
+            ) from None
+    return needed
+
+
+def _keep_only(library: Library, needed: set[bytes]) -> None:
+    chunks = library.chunks
+    live: dict[str, list[bytes]] = defaultdict(list)
+    live_size: dict[str, int] = defaultdict(int)
+    with library.database.transaction() as connection:
+        rows = connection.execute("SELECT name, pack, size FROM chunks ORDER BY pack, start")
+        for name, pack, size in rows.fetchall():
+            if name in needed:
+                live[pack].append(name)
+                live_size[pack] += size
+            else:
+                connection.execute("DELETE FROM chunks WHERE name = ?", (name,))
+
+    # Emptiest first, so that on a full disk there is room for what must be copied.
+    for path in sorted(chunks.folder.iterdir(), key=lambda path: live_size[path.name]):
+        if path.stat().st_size > live_size[path.name] or not live[path.name]:
+            with chunks.writer() as writer:
+                for name in live[path.name]:
+                    if frame := chunks.frame(name):
+                        writer.add(name, frame)
+            path.unlink()

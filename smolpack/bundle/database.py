@@ -1,0 +1,69 @@
+"""The library's SQLite file, shared by threads and by processes."""
+
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from smolpack.errors import UnsupportedError
+
+_LOCK_WAIT = 120
+
+# Step N takes a library from version N to N + 1. A released step never changes.
+_MIGRATIONS = (
+    (
+        """CREATE TABLE chunks (
+            name BLOB PRIMARY KEY, pack TEXT NOT NULL, start INTEGER NOT NULL,
+            size INTEGER NOT NULL, crc INTEGER NOT NULL) WITHOUT ROWID""",
+        """CREATE TABLE bundles (
+            id TEXT PRIMARY KEY, config BLOB NOT NULL, added INTEGER NOT NULL,
+            origin TEXT, pinned INTEGER NOT NULL DEFAULT 0)""",
+        """CREATE TABLE names (
+            name TEXT NOT NULL, architecture TEXT NOT NULL, id TEXT NOT NULL, digest TEXT,
+            PRIMARY KEY (name, architecture))""",
+        "CREATE TABLE kits (name TEXT PRIMARY KEY, kit BLOB NOT NULL)",
+        "CREATE TABLE builds (inputs TEXT PRIMARY KEY, id TEXT NOT NULL)",
+    ),
+)
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.RLock()
+        self._connection = sqlite3.connect(
+            path, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False
+        )
+        weakref.finalize(self, self._connection.close)
+        if self._version() != len(_MIGRATIONS):
+            self._migrate(path)
+
+    def run(self, statement: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._connection.execute(statement, values).fetchall()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            self._connection.execute("BEGIN IMMEDIATE")
+            with self._connection:
+                yield self._connection
+
+    def _version(self) -> int:
+        return int(self.run("PRAGMA user_version")[0][0])
+
+    def _migrate(self, path: Path) -> None:
+        with self.transaction():
+            version = self._version()
+            if version > len(_MIGRATIONS):
+                raise UnsupportedError(
+                    f"the library in {path.parent} has version {version}, "
+                    f"and this smolpack reads version {len(_MIGRATIONS)}",
+                    "Upgrade smolpack, or set SMOLPACK_HOME to another folder.",
+                )
+            for step in _MIGRATIONS[version:]:
+                for statement in step:
+                    self.run(statement)
+            self.run(f"PRAGMA user_version = {len(_MIGRATIONS)}")

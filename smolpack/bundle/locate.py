@@ -1,0 +1,149 @@
+"""Finds what a BUNDLE argument means: a file, a layout, the library's name or id, or a reference."""
+
+import os
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from smolpack.bundle import stores
+from smolpack.bundle.library import Library
+from smolpack.bundle.manifest import no_such_platform, require_bundle
+from smolpack.bundle.opened import OpenedBundle, Tag
+from smolpack.bundle.origin import Origin
+from smolpack.errors import DamagedError, Error, NotFoundError
+from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
+from smolpack.support import report
+from smolpack.support.failures import translated_errors
+from smolpack_registry.errors import MissingError, UnreachableError
+from smolpack_registry.reference import Reference, names_a_host, parse_reference
+from smolpack_registry.store import Source
+
+ALL = "all"
+
+PullPolicy = Literal["always", "missing", "never"]
+
+
+class Wanted(NamedTuple):
+    """With no architecture: the only bundle there is, or from an index, the host's."""
+
+    architecture: str | None = None  # or ALL
+    pull: PullPolicy | None = None
+    plain_http: bool = False
+
+
+class Found(NamedTuple):
+    bundles: list[OpenedBundle]
+    digest: str | None  # of the manifest or index, if they came from a store
+
+
+def locate(library: Library, text: str, wanted: Wanted) -> Found:
+    if text.startswith(stores.LAYOUT_PREFIX):
+        return _from_path(library, *stores.split_layout(text), wanted)
+    if os.path.isfile(text) or os.path.isfile(os.path.join(text, "oci-layout")):
+        return _from_path(library, Path(text), None, wanted)
+    looks_like_file = text.endswith((".smolmachine", ".smolcheckpoint"))
+    if names_a_host(text) and not looks_like_file and not os.path.exists(text):
+        return _from_registry(library, parse_reference(text), wanted)
+    if library.find(text):
+        return _from_library(library, text, wanted)
+    if os.path.exists(text) or looks_like_file or text.startswith(("/", ".")):
+        return _from_path(library, Path(text), None, wanted)
+    raise NotFoundError(
+        f"there is no file or bundle called {text!r}",
+        "`smolpack bundles` lists the library. A registry reference starts with its host.",
+    )
+
+
+def open_record(library: Library, bundle_id: str, *, plain_http: bool = False) -> OpenedBundle:
+    record = library.record(bundle_id)
+    if record is None:
+        raise NotFoundError(f"the library has no bundle {bundle_id[:19]}")
+
+    def reopen() -> Origin | None:
+        if record.origin is None:
+            return None
+        try:
+            with translated_errors():
+                found = locate(library, record.origin, Wanted(ALL, "always", plain_http))
+        except Error:
+            return None
+        return next((each.origin for each in found.bundles if each.id == bundle_id), None)
+
+    return OpenedBundle(library, record.config, reopen=reopen)
+
+
+def _from_library(library: Library, name: str, wanted: Wanted) -> Found:
+    bundles = [
+        open_record(library, each, plain_http=wanted.plain_http) for each in library.find(name)
+    ]
+    if not bundles:
+        raise NotFoundError(f"the library has no {name}", "Pull it, or leave out --pull never.")
+    architecture = wanted.architecture or (ALL if len(bundles) == 1 else host_architecture())
+    return Found(_only(architecture, bundles, name), library.digest_of_name(name))
+
+
+def _from_registry(library: Library, reference: Reference, wanted: Wanted) -> Found:
+    name = str(reference)
+    if wanted.pull == "never":
+        return _from_library(library, name, wanted)
+    if wanted.pull == "missing":
+        try:
+            return _from_library(library, name, wanted)
+        except NotFoundError:
+            pass
+    source = stores.open_repository(reference, plain_http=wanted.plain_http)
+    try:
+        found = _from_store(library, source, reference.target, name, wanted)
+    except UnreachableError as error:
+        if wanted.pull == "always" or not library.find(name):
+            raise
+        report.note(f"{error}, so the library's copy of {name} is used")
+        return _from_library(library, name, wanted)
+    for bundle in found.bundles:
+        assert bundle.origin is not None
+        assert found.digest is not None
+        bundle.tag = Tag(name, found.digest)
+        bundle.origin.address = str(reference._replace(digest=found.digest))
+    return found
+
+
+def _from_path(library: Library, path: Path, tag: str | None, wanted: Wanted) -> Found:
+    address = f"{stores.LAYOUT_PREFIX}{path.absolute()}:{tag}" if tag else str(path.absolute())
+    try:
+        return _from_store(library, stores.open_local(path), tag, address, wanted)
+    except MissingError as error:
+        if error.hint:  # no such tag
+            raise
+        raise DamagedError(f"the bundle is incomplete: {error}") from None
+
+
+def _from_store(
+    library: Library, source: Source, reference: str | None, address: str, wanted: Wanted
+) -> Found:
+    digest, offers = stores.list_offers(source, reference)
+    is_index = not (offers and offers[0].manifest)
+    architecture = wanted.architecture or (host_architecture() if is_index else ALL)
+    usable = map(platform_name, ARCHITECTURES if architecture == ALL else [architecture])
+    chosen = {str(offer.platform): offer for offer in reversed(offers)}  # the first of each counts
+
+    bundles = []
+    for offer in filter(None, map(chosen.get, [*usable, str(None)])):
+        origin = Origin(source, offer.read(source), address)
+        require_bundle(origin.manifest, address)
+        bundle = OpenedBundle(library, origin.read_config(), origin)
+        if offer.platform and offer.platform.architecture != bundle.config.architecture:
+            raise DamagedError(
+                f"{address} lists a bundle for {bundle.config.platform} as {offer.platform}"
+            )
+        bundles.append(bundle)
+    if not bundles:
+        if offers:
+            require_bundle(offers[0].read(source), address)
+        raise no_such_platform(address, sorted(chosen), architecture)
+    return Found(_only(architecture, bundles, address), digest)
+
+
+def _only(architecture: str, bundles: list[OpenedBundle], where: str) -> list[OpenedBundle]:
+    matching = [each for each in bundles if architecture in (ALL, each.config.architecture)]
+    if not matching:
+        raise no_such_platform(where, [str(each.config.platform) for each in bundles], architecture)
+    return matching

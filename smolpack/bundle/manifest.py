@@ -1,0 +1,71 @@
+"""How a bundle looks to an OCI store, and how to tell it from other things."""
+
+from smolpack.errors import DamagedError, NotFoundError, UnsupportedError
+from smolpack.limits import MAX_BLOBS, MAX_TABLES
+from smolpack.platforms import platform_name
+from smolpack_registry import oci
+
+ARTIFACT_TYPE = "application/vnd.smolpack.bundle.v1"
+CONFIG_TYPE = "application/vnd.smolpack.config.v1+json"
+TABLE_TYPE = "application/vnd.smolpack.table.v1"
+PACK_TYPE = "application/vnd.smolpack.pack.v1+zstd"
+ID_ANNOTATION = "vnd.smolpack.bundle.id"
+
+IMAGE_CONFIG_TYPES = (
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+)
+USE_AS_IMAGE = "To make a bundle of it, pass it to `smolpack build --image`."
+
+
+def bundle_manifest(config: oci.Descriptor, blobs: list[oci.Descriptor]) -> oci.Manifest:
+    annotations = {ID_ANNOTATION: config.digest}
+    manifest = oci.Manifest(2, config, tuple(blobs), oci.MANIFEST, ARTIFACT_TYPE, annotations)
+    _check_counts(manifest)
+    return manifest
+
+
+def blobs_of(manifest: oci.Manifest, media_type: str) -> list[oci.Descriptor]:
+    return [blob for blob in manifest.layers or () if blob.media_type == media_type]
+
+
+def require_bundle(manifest: oci.Manifest, where: str) -> None:
+    found = manifest.config.media_type
+    if found != CONFIG_TYPE:
+        hint = USE_AS_IMAGE if found in IMAGE_CONFIG_TYPES else None
+        if found.startswith("application/vnd.smolpack."):
+            hint = "Upgrade smolpack."
+        raise UnsupportedError(f"{where} is {describe(manifest)}, not a smolpack bundle", hint)
+    if (manifest.annotations or {}).get(ID_ANNOTATION) != manifest.config.digest:
+        raise DamagedError(f"the manifest of {where} is not annotated with its bundle's id")
+    _check_counts(manifest)
+
+
+def describe(manifest: oci.Manifest) -> str:
+    found = manifest.config.media_type
+    if found in IMAGE_CONFIG_TYPES:
+        return "a container image"
+    if found == CONFIG_TYPE:
+        return "a smolpack bundle"
+    kinds = {
+        "application/vnd.cncf.helm.": "a Helm chart",
+        "application/vnd.smolmachines.": "a smolvm pack",
+        "application/vnd.smolpack.": f"of a newer format ({found})",
+    }
+    other = f"an artifact of type {manifest.artifact_type or found}"
+    return next((kind for prefix, kind in kinds.items() if found.startswith(prefix)), other)
+
+
+def no_such_platform(where: str, offered: list[str], architecture: str) -> NotFoundError:
+    return NotFoundError(
+        f"{where} is for {', '.join(offered) or 'no platform'}, not {platform_name(architecture)}",
+        "Choose one of those with --platform." if offered else None,
+    )
+
+
+def _check_counts(manifest: oci.Manifest) -> None:
+    if (
+        1 + len(manifest.layers or ()) > MAX_BLOBS
+        or len(blobs_of(manifest, TABLE_TYPE)) > MAX_TABLES
+    ):
+        raise DamagedError(f"a manifest has more than {MAX_BLOBS} blobs or {MAX_TABLES} tables")

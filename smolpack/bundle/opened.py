@@ -1,0 +1,112 @@
+"""A bundle whose config is at hand. Its chunks come from the library, or else from its origin."""
+
+import threading
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from smolpack.bundle.config import decode_config
+from smolpack.bundle.library import Library
+from smolpack.bundle.origin import Origin, range_size
+from smolpack.chunks.part import Part, Survey
+from smolpack.errors import DamagedError
+from smolpack.support import report
+from smolpack.support.parallel import batches, map_ordered
+from smolpack_registry import oci
+
+
+class Tag(NamedTuple):
+    """The registry reference that a bundle was found by, and the digest that it had."""
+
+    name: str
+    digest: str
+
+
+class OpenedBundle:
+    """`reopen` finds the origin of a bundle that was opened from the library, if one is needed."""
+
+    def __init__(
+        self,
+        library: Library,
+        config_data: bytes,
+        origin: Origin | None = None,
+        tag: Tag | None = None,
+        reopen: Callable[[], Origin | None] = lambda: None,
+    ) -> None:
+        self.library = library
+        self.config_data = config_data
+        self.config = decode_config(config_data)
+        self.id = oci.digest_of(config_data)
+        self.origin = origin
+        self.tag = tag
+        self._reopen = reopen
+        self._mending = threading.Lock()
+
+    def part(self, name: str) -> Part:
+        return Part(self.config.parts[name].root, self.read_chunk)
+
+    def survey(self, name: str) -> Survey:
+        def read_page(page: bytes) -> bytes:
+            return self.library.chunks.read(page) or b""
+
+        return Part(self.config.parts[name].root, read_page).survey(self._fetch_absent)
+
+    def read_chunk(self, name: bytes) -> bytes:
+        return self._read(name, self.library.chunks.read)
+
+    def read_frame(self, name: bytes) -> bytes:
+        return self._read(name, self.library.chunks.frame)
+
+    def fetch_parts(self, parts: Iterable[str]) -> None:
+        """Fetches the chunks that the library lacks, or holds damaged."""
+        self._fetch_absent({name for part in parts for name in self.survey(part).chunks}, "Pulling")
+
+    def pull(self, *, thorough: bool = False) -> None:
+        """Makes the library hold the whole bundle. Unless `thorough`, takes its word that it does."""
+        if thorough or not self.library.has(self.id):
+            self.fetch_parts(self.config.parts)
+        if self.origin is not None:
+            self.library.add(self.config_data, self.origin.address)
+        if self.tag is not None:
+            self.library.set_name(
+                self.tag.name, {self.config.architecture: self.id}, self.tag.digest
+            )
+
+    def _read(self, name: bytes, read: Callable[[bytes], bytes | None]) -> bytes:
+        data = read(name)
+        if data is None:
+            with self._mending:
+                # One bad chunk is seldom alone, and fetching them singly would take long.
+                if read(name) is None:
+                    self.fetch_parts(self.config.parts)
+            data = read(name)
+        if data is None:
+            raise self.damaged()
+        return data
+
+    def _fetch_absent(self, names: Collection[bytes], label: str | None = None) -> None:
+        chunks = self.library.chunks
+        listed = chunks.frame_sizes(names)
+        absent = [name for name in names if name not in listed]
+        for damaged in map_ordered(
+            lambda some: [name for name in some if chunks.frame(name) is None],
+            batches(listed, lambda _: 1, 64),
+        ):
+            absent += damaged
+        if not absent:
+            return
+        origin = self.origin = self.origin or self._reopen()
+        if origin is None:
+            raise self.damaged()
+        ranges = origin.plan(absent)
+        reporter = report.current() if label else report.Reporter()
+        with (
+            chunks.writer() as writer,
+            reporter.progress(label or "", sum(map(range_size, ranges))) as advance,
+        ):
+            origin.fetch(ranges, lambda name, frame, _: writer.add(name, frame), advance)
+
+    def damaged(self) -> DamagedError:
+        return DamagedError(
+            f"the library's copy of {self.id[:19]} has a damaged or missing chunk",
+            "Pull or build the bundle again; that mends it.",
+        )

@@ -1,0 +1,137 @@
+"""A bundle's chunks as they lie in a store."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from smolpack.bundle.manifest import PACK_TYPE, TABLE_TYPE, blobs_of
+from smolpack.chunks.frames import expand
+from smolpack.chunks.table import decode_table
+from smolpack.errors import DamagedError
+from smolpack.limits import KIB, MAX_CONFIG, MAX_TABLE, MIB
+from smolpack.support.parallel import map_ordered
+from smolpack.support.report import Advance
+from smolpack_registry import oci
+from smolpack_registry.errors import MissingError
+from smolpack_registry.store import Source, fetch_blob
+
+_CONNECTIONS = 4
+_LONGEST_RANGE = 4 * MIB  # each connection holds one in memory
+_WIDEST_GAP = 8 * KIB  # fetching this much for nothing is cheaper than another request
+
+
+class Place(NamedTuple):
+    pack: int  # its position in the manifest
+    start: int
+    end: int
+    name: bytes
+
+
+class Origin:
+    """`address` opens the same store again."""
+
+    def __init__(self, source: Source, manifest: oci.Manifest, address: str) -> None:
+        self.source = source
+        self.manifest = manifest
+        self.address = address
+        self.bytes_moved = 0
+        self._packs = blobs_of(manifest, PACK_TYPE)
+        self._places: dict[bytes, Place] | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def bytes_total(self) -> int:
+        return self.manifest.config.size + sum(blob.size for blob in self.manifest.layers or ())
+
+    def read_config(self) -> bytes:
+        return self._read_whole(self.manifest.config, MAX_CONFIG)
+
+    def plan(self, names: Iterable[bytes]) -> list[list[Place]]:
+        """Merges the chunks' places into ranges."""
+        ranges: list[list[Place]] = []
+        for place in sorted(map(self._place, names)):
+            last = ranges[-1] if ranges else None
+            if (
+                last
+                and last[0].pack == place.pack
+                and place.start - last[-1].end <= _WIDEST_GAP
+                and place.end - last[0].start <= _LONGEST_RANGE
+            ):
+                last.append(place)
+            else:
+                ranges.append([place])
+        return ranges
+
+    def fetch(
+        self,
+        ranges: list[list[Place]],
+        take: Callable[[bytes, bytes, bytes], None],
+        advance: Advance = lambda _: None,
+    ) -> None:
+        """Calls `take` on several threads with each name, frame and chunk, once they are checked."""
+
+        def fetch_range(places: list[Place]) -> None:
+            first, size = places[0].start, range_size(places)
+            with self.blobs_required():
+                data = b"".join(
+                    self.source.read_blob(self._packs[places[0].pack], first, first + size)
+                )
+            self._count(size)
+            for _, start, end, name in places:
+                frame = data[start - first : end - first]
+                try:
+                    chunk = expand(name, frame)
+                except DamagedError as error:
+                    raise DamagedError(f"{self.address} is damaged: {error.message}") from None
+                take(name, frame, chunk)
+            advance(size)
+
+        for _ in map_ordered(fetch_range, ranges, _CONNECTIONS):
+            pass
+
+    @contextmanager
+    def blobs_required(self) -> Iterator[None]:
+        """The bundle was found, so a blob that is not means damage."""
+        try:
+            yield
+        except MissingError as error:
+            raise DamagedError(f"the bundle is incomplete: {error}") from None
+
+    def _place(self, name: bytes) -> Place:
+        with self._lock:
+            if self._places is None:
+                self._places = self._read_tables()
+        if name not in self._places:
+            raise DamagedError(f"{self.address} is damaged: no table lists chunk {name.hex()[:12]}")
+        return self._places[name]
+
+    def _read_tables(self) -> dict[bytes, Place]:
+        positions = {pack.digest: position for position, pack in enumerate(self._packs)}
+        places: dict[bytes, Place] = {}
+        for table in blobs_of(self.manifest, TABLE_TYPE):
+            for listing in decode_table(self._read_whole(table, MAX_TABLE)):
+                position = positions.get(listing.digest)
+                if position is None:  # a table may outlive some of its packs
+                    continue
+                if listing.size != self._packs[position].size:
+                    raise DamagedError(f"{self.address} is damaged: a table does not fit its pack")
+                start = 0
+                for name, size in listing.frames:
+                    places.setdefault(name, Place(position, start, start + size, name))
+                    start += size
+        return places
+
+    def _read_whole(self, blob: oci.Descriptor, limit: int) -> bytes:
+        with self.blobs_required():
+            data = fetch_blob(self.source, blob, limit)
+        self._count(len(data))
+        return data
+
+    def _count(self, size: int) -> None:
+        with self._lock:
+            self.bytes_moved += size
+
+
+def range_size(places: list[Place]) -> int:
+    return places[-1].end - places[0].start

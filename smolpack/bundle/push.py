@@ -1,0 +1,149 @@
+"""Writes bundles to a store. Saving a file is the same, with the file as the store."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from smolpack.bundle import manifest as types
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.chunks.table import PackListing, encode_table
+from smolpack.errors import UsageError
+from smolpack.limits import MIB
+from smolpack.support import report
+from smolpack.support.parallel import batches, map_ordered
+from smolpack_registry import oci
+from smolpack_registry.reference import MAX_TAG
+from smolpack_registry.store import BLOCK, Sink
+
+_SMALLEST_PACK = 16 * MIB
+# Half of the manifest's room, which leaves the rest for each part's last pack and for later pushes.
+_FULL_PACKS = 96
+
+
+class Pushed(NamedTuple):
+    digest: str
+    bytes_total: int
+    bytes_moved: int
+
+
+class _Counts:
+    total = moved = 0
+
+
+def push(bundles: Sequence[OpenedBundle], sink: Sink, tag: str, label: str = "Pushing") -> Pushed:
+    """Several bundles become an index. The tag moves last, so a failed push changes no name."""
+    by_platform = {bundle.config.architecture: bundle for bundle in bundles}
+    if len(by_platform) != len({bundle.id for bundle in bundles}) or not bundles:
+        raise UsageError("give one bundle for each platform", "Push the others to another tag.")
+    counts = _Counts()
+    manifests = [_push_blobs(by_platform[key], sink, counts, label) for key in sorted(by_platform)]
+    if len(manifests) == 1:
+        top, data = manifests[0]
+    else:
+        for child, data in manifests:
+            # Tagged too, because some registries delete whatever has no tag.
+            suffix = "-" + str(child.platform).replace("/", "-")
+            sink.put_manifest(child, data, tag[: MAX_TAG - len(suffix)] + suffix)
+        children = tuple(child for child, _ in manifests)
+        data = oci.encode(oci.Index(2, children, oci.INDEX, types.ARTIFACT_TYPE))
+        top = oci.describe(oci.INDEX, data)
+    sink.put_manifest(top, data, tag)
+    return Pushed(top.digest, counts.total, counts.moved)
+
+
+def _push_blobs(
+    bundle: OpenedBundle, sink: Sink, counts: _Counts, label: str
+) -> tuple[oci.Descriptor, bytes]:
+    """Returns the manifest that lists them."""
+    bundle.pull()
+    plan, size = _plan_packs(bundle)
+    listings = []
+    with report.progress(label, size) as advance:
+
+        def send(listing: PackListing) -> tuple[PackListing, bool]:
+            blob = _describe(listing)
+            needed = not sink.has_blob(blob)
+            if needed:
+                sink.put_blob(blob, _PackContent(bundle, listing, advance))
+            else:
+                advance(blob.size)
+            return listing, needed
+
+        measured = map_ordered(partial(_measure, bundle), plan)
+        for listing, sent in map_ordered(send, measured, sink.parallel_writes):
+            listings.append(listing)
+            counts.total += listing.size
+            counts.moved += listing.size * sent
+
+    table = _put_small(sink, types.TABLE_TYPE, encode_table(listings), counts)
+    config = _put_small(sink, types.CONFIG_TYPE, bundle.config_data, counts)
+    manifest = types.bundle_manifest(config, [table, *map(_describe, listings)])
+    data = oci.encode(manifest)
+    descriptor = msgspec.structs.replace(
+        oci.describe(oci.MANIFEST, data),
+        artifact_type=types.ARTIFACT_TYPE,
+        platform=bundle.config.platform,
+        annotations=manifest.annotations,
+    )
+    return descriptor, data
+
+
+def _plan_packs(bundle: OpenedBundle) -> tuple[list[list[bytes]], int]:
+    """Pages first, then each part in packs of its own, so that bundles share their kit's packs."""
+    surveys = [bundle.survey(name) for name in bundle.config.part_names()]
+    groups = [[page for survey in surveys for page in survey.pages]]
+    groups += [list(survey.chunks) for survey in surveys]
+    seen: set[bytes] = set()
+    for position, group in enumerate(groups):
+        groups[position] = [name for name in dict.fromkeys(group) if name not in seen]
+        seen.update(group)
+    sizes = bundle.library.chunks.frame_sizes(seen)
+    sizes.update((name, len(bundle.read_frame(name))) for name in seen - sizes.keys())
+    total = sum(sizes.values())
+    pack_size = max(_SMALLEST_PACK, total // _FULL_PACKS + 1)
+    return [
+        pack for group in groups for pack in batches(group, sizes.__getitem__, pack_size)
+    ], total
+
+
+def _measure(bundle: OpenedBundle, names: list[bytes]) -> PackListing:
+    """A pack is read twice, to name it and then to send it, and so is never held in memory."""
+    hasher, frames = hashlib.sha256(), []
+    for name in names:
+        frame = bundle.read_frame(name)
+        hasher.update(frame)
+        frames.append((name, len(frame)))
+    return PackListing("sha256:" + hasher.hexdigest(), frames)
+
+
+def _describe(listing: PackListing) -> oci.Descriptor:
+    return oci.Descriptor(types.PACK_TYPE, listing.digest, listing.size)
+
+
+class _PackContent:
+    """Counts each byte as progress once, however many attempts the upload takes."""
+
+    def __init__(self, bundle: OpenedBundle, listing: PackListing, advance: report.Advance) -> None:
+        self._bundle, self._listing, self._advance = bundle, listing, advance
+        self._counted = 0
+
+    def __call__(self) -> Iterator[bytes]:
+        position = 0
+        for frames in batches(self._listing.frames, lambda frame: frame[1], BLOCK):
+            block = b"".join([self._bundle.read_frame(name) for name, _ in frames])
+            yield block
+            position += len(block)
+            self._advance(max(position - self._counted, 0))
+            self._counted = max(position, self._counted)
+
+
+def _put_small(sink: Sink, media_type: str, data: bytes, counts: _Counts) -> oci.Descriptor:
+    blob = oci.describe(media_type, data)
+    counts.total += blob.size
+    if not sink.has_blob(blob):
+        sink.put_blob(blob, lambda: [data])
+        counts.moved += blob.size
+    return blob

@@ -1,0 +1,146 @@
+"""From what the user typed to a store, and from a store to the manifests for some platforms."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from smolpack.bundle.manifest import USE_AS_IMAGE
+from smolpack.errors import DamagedError, NotFoundError, UnsupportedError, UsageError
+from smolpack_registry import oci
+from smolpack_registry.layout import INDEX_FILE, MARKER_FILE, LayoutFolder
+from smolpack_registry.reference import (
+    DEFAULT_TAG,
+    Reference,
+    is_tag,
+    names_a_host,
+    parse_reference,
+)
+from smolpack_registry.store import Sink, Source
+
+if TYPE_CHECKING:
+    from smolpack_registry.remote import Repository
+
+LAYOUT_PREFIX = "oci:"
+
+_MAX_INDEX_DEPTH = 4  # `docker save` nests two
+_MAX_INDEX_FETCHES = 64
+_SMOLVM_FOOTER = b"SMOLPACK"
+
+
+class Offer(NamedTuple):
+    """One platform's manifest. `platform` is None unless an index states it."""
+
+    digest: str
+    platform: oci.Platform | None
+    manifest: oci.Manifest | None = None  # if it has been read already
+
+    def read(self, source: Source) -> oci.Manifest:
+        manifest = self.manifest or oci.decode_manifest(source.get_manifest(self.digest))
+        if not isinstance(manifest, oci.Manifest):
+            raise DamagedError("an index lists another index as a manifest")
+        return manifest
+
+
+def list_offers(source: Source, reference: str | None) -> tuple[str, list[Offer]]:
+    """Resolves a tag, once. Returns the digest that it has, and what lies under that."""
+    data = source.get_manifest(reference)
+    digest, document = oci.digest_of(data), oci.decode_manifest(data)
+    if isinstance(document, oci.Manifest):
+        return digest, [Offer(digest, None, document)]
+    return digest, list(_flatten(source, document, 1, iter(range(_MAX_INDEX_FETCHES))))
+
+
+def _flatten(
+    source: Source, index: oci.Index, depth: int, budget: Iterator[int]
+) -> Iterator[Offer]:
+    for entry in index.manifests:
+        if entry.media_type in (oci.INDEX, oci.DOCKER_INDEX):
+            if depth == _MAX_INDEX_DEPTH or next(budget, None) is None:
+                raise DamagedError("an index nests too many others")
+            nested = oci.decode(source.get_manifest(entry.digest), oci.Index, "the index")
+            yield from _flatten(source, nested, depth + 1, budget)
+        # Build tools list their attestations under the platform unknown/unknown.
+        elif entry.media_type in oci.MANIFEST_TYPES and str(entry.platform) != "unknown/unknown":
+            yield Offer(entry.digest, entry.platform)
+
+
+def split_layout(text: str) -> tuple[Path, str | None]:
+    """Parses `oci:DIR[:TAG]`."""
+    rest = text.removeprefix(LAYOUT_PREFIX)
+    folder, colon, tag = rest.rpartition(":")
+    if not colon or "/" in tag:
+        folder, tag = rest, DEFAULT_TAG
+    if not folder or not is_tag(tag):
+        raise UsageError(f"{text!r} is not oci:DIR or oci:DIR:TAG")
+    return Path(folder).expanduser(), None if folder == rest else tag
+
+
+def is_layout_folder(path: Path) -> bool:
+    return (path / MARKER_FILE).is_file()
+
+
+def open_repository(reference: Reference, *, plain_http: bool, push: bool = False) -> "Repository":
+    from smolpack_registry.remote import Repository  # imports requests, which is slow
+
+    return Repository(reference, push=push, plain_http=plain_http)
+
+
+def open_local(path: Path) -> Source:
+    """Opens a layout folder or a bundle file, whatever it is called."""
+    if is_layout_folder(path):
+        return LayoutFolder(path)
+    if not path.exists():
+        raise NotFoundError(f"{path} does not exist")
+    if path.is_dir():
+        raise NotFoundError(f"{path} is a folder, but not an OCI layout")
+    if not path.is_file():
+        raise UsageError(f"{path} is not a plain file", "Save the bundle to a file first.")
+    from smolpack_registry.archive import LayoutArchive  # imports tarfile, which is slow
+
+    file = path.open("rb")
+    try:
+        head = file.read(512)
+        if head[257:262] != b"ustar":
+            file.seek(max(os.fstat(file.fileno()).st_size - 64, 0))
+            raise _not_a_tar(path, head, file.read(len(_SMOLVM_FOOTER)))
+        archive = LayoutArchive(file, str(path))
+        if archive.file_size(MARKER_FILE) is None:
+            raise UnsupportedError(f"{path} is a plain tar, not a smolpack bundle", USE_AS_IMAGE)
+        if archive.file_size(INDEX_FILE) is None:
+            raise DamagedError(f"{path} is damaged or cut short: it has no {INDEX_FILE}")
+    except BaseException:
+        file.close()
+        raise
+    weakref.finalize(archive, file.close)
+    return archive
+
+
+def _not_a_tar(path: Path, head: bytes, footer: bytes) -> Exception:
+    if footer == _SMOLVM_FOOTER:
+        return UnsupportedError(f"{path} is a smolvm pack, not a smolpack bundle")
+    if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
+        return UnsupportedError(
+            f"{path} is a compressed file, not a smolpack bundle",
+            "Unpack it, or if it is an image, pass it to `smolpack build --image`.",
+        )
+    if path.name.endswith("Smolfile"):
+        return UsageError(f"{path} is a Smolfile, not a bundle", f"Run: smolpack boot -s {path}")
+    return DamagedError(f"{path} is not a smolpack bundle, or its start is damaged")
+
+
+def open_destination(text: str, *, plain_http: bool) -> tuple[Sink, str]:
+    """Returns the store and the tag."""
+    if text.startswith(LAYOUT_PREFIX):
+        folder, tag = split_layout(text)
+        return LayoutFolder.create(folder), tag or DEFAULT_TAG
+    if not names_a_host(text) and "://" not in text:
+        raise UsageError(
+            f"{text!r} names no registry, and a push never guesses one",
+            "Write registry.example.com/team/name:tag, or oci:DIR for a folder.",
+        )
+    reference = parse_reference(text)
+    if reference.digest:
+        raise UsageError(f"cannot push to a digest: {text}", "Name a tag.")
+    return open_repository(reference, plain_http=plain_http, push=True), reference.target

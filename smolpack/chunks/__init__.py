@@ -1,0 +1,1 @@
+"""Chunks, index pages, tables and parts. Bytes go in and values come out."""

@@ -1,0 +1,43 @@
+"""A chunk's name, and the zstd frame that carries it."""
+
+import hashlib
+import threading
+
+import zstandard
+
+from smolpack.errors import DamagedError
+from smolpack.limits import MAX_CHUNK
+
+_LEVEL = 3
+
+
+class _Codecs(threading.local):
+    """zstd's contexts are costly to make, and cannot be shared between threads."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=_LEVEL)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_codecs = _Codecs()
+
+
+def name_of(chunk: bytes | bytearray) -> bytes:
+    return hashlib.sha256(chunk).digest()
+
+
+def compress(chunk: bytes | bytearray) -> bytes:
+    return _codecs.compressor.compress(chunk)
+
+
+def expand(name: bytes, frame: bytes) -> bytes:
+    """Returns the chunk with that name, or raises. Nothing else turns a frame into a chunk."""
+    try:
+        # zstandard allocates whatever size the frame states, so look first.
+        if 0 < zstandard.frame_content_size(frame) <= MAX_CHUNK:
+            chunk = _codecs.decompressor.decompress(frame, allow_extra_data=False)
+            if name_of(chunk) == name:
+                return chunk
+    except zstandard.ZstdError:
+        pass
+    raise DamagedError(f"chunk {name.hex()[:12]} does not match its name")

@@ -1,0 +1,90 @@
+"""A part's index: a tree of pages, each a chunk itself, over the part's chunks."""
+
+import struct
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from smolpack.errors import DamagedError, UnsupportedError
+from smolpack.limits import MAX_CHUNK, MAX_EXTENTS, MAX_INDEX_LEVEL, MAX_PAGE_ENTRIES, MAX_PART
+
+HOLE = bytes(32)
+
+_MAGIC = b"SPIX"
+_HEADER = struct.Struct("<4sI")
+_ENTRY = struct.Struct("<Q32s")
+# One name in 64 ends a page. The cut depends on the name and not its place, so an insertion
+# leaves the other pages as they were.
+_CUT_BELOW = 4
+
+
+class Extent(NamedTuple):
+    """A run of a part. `name` is a chunk's, a lower page's, or HOLE for zeros."""
+
+    size: int
+    name: bytes
+
+
+class Page(NamedTuple):
+    level: int
+    extents: tuple[Extent, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(extent.size for extent in self.extents)
+
+
+def encode_page(page: Page) -> bytes:
+    return _HEADER.pack(_MAGIC, page.level) + b"".join(_ENTRY.pack(*each) for each in page.extents)
+
+
+def decode_page(data: bytes) -> Page:
+    count, spare = divmod(len(data) - _HEADER.size, _ENTRY.size)
+    if spare or not 1 <= count <= MAX_PAGE_ENTRIES or not data.startswith(_MAGIC):
+        raise DamagedError("an index page is malformed")
+    level = _HEADER.unpack_from(data)[1]
+    page = Page(level, tuple(map(Extent._make, _ENTRY.iter_unpack(data[_HEADER.size :]))))
+    _check_page(page)
+    return page
+
+
+def _check_page(page: Page) -> None:
+    if page.level > MAX_INDEX_LEVEL:
+        raise DamagedError(f"an index is more than {MAX_INDEX_LEVEL} levels deep")
+    for size, name in page.extents:
+        if not 0 < size <= (MAX_CHUNK if page.level == 0 and name != HOLE else MAX_PART):
+            raise DamagedError(f"an index page has an entry of {size} bytes")
+
+
+def build_index(extents: Iterable[Extent], store: Callable[[bytes], bytes]) -> Extent:
+    """Stores the pages over a part's extents, and returns the root with the part's size."""
+    entries = _merge_holes(extents)
+    if not entries or len(entries) > MAX_EXTENTS or sum(each.size for each in entries) > MAX_PART:
+        raise UnsupportedError(f"a part has from 1 to {MAX_PART} bytes, in {MAX_EXTENTS} chunks")
+    level = 0
+    while level == 0 or len(entries) > 1:
+        pages = [Page(level, run) for run in _cut(entries)]
+        for page in pages:
+            _check_page(page)
+        entries = [Extent(page.size, store(encode_page(page))) for page in pages]
+        level += 1
+    return entries[0]
+
+
+def _merge_holes(extents: Iterable[Extent]) -> list[Extent]:
+    merged: list[Extent] = []
+    for extent in extents:
+        if extent.name == HOLE and merged and merged[-1].name == HOLE:
+            merged[-1] = Extent(merged[-1].size + extent.size, HOLE)
+        elif extent.size:
+            merged.append(extent)
+    return merged
+
+
+def _cut(entries: list[Extent]) -> Iterable[tuple[Extent, ...]]:
+    start = 0
+    for end, entry in enumerate(entries, start=1):
+        # Two entries at least, so that every level is smaller than the one below.
+        chosen = end - start >= 2 and entry.name != HOLE and entry.name[0] < _CUT_BELOW
+        if chosen or end - start == MAX_PAGE_ENTRIES or end == len(entries):
+            yield tuple(entries[start:end])
+            start = end

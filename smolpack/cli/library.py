@@ -1,0 +1,76 @@
+from typing import Any
+
+import click
+
+import smolpack
+from smolpack.cli import options
+from smolpack.cli.output import print_json, print_table, short_id
+from smolpack.support.text import format_size
+
+
+@click.command()
+@click.argument("bundle", required=False)
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def check(bundle: str | None, as_json: bool, **rest: Any) -> None:
+    """Read every chunk of a bundle, or of the whole library.
+
+    A file or a registry is checked where it lies, for every platform. Damage gives exit code 3.
+    """
+    checked = smolpack.check(bundle, **rest)
+    if as_json:
+        print_json(checked)
+    else:
+        print(
+            f"ok: {_count(len(checked.ids), 'bundle')}, {_count(checked.chunks, 'chunk')}, {format_size(checked.bytes)}"
+        )
+
+
+@click.group(invoke_without_command=True)
+@options.json_option
+@options.debug_option
+@click.pass_context
+def bundles(context: click.Context, as_json: bool) -> None:
+    """List the library's bundles, or remove some."""
+    if context.invoked_subcommand:
+        return
+    listings = smolpack.bundles()
+    if as_json:
+        print_json(listings)
+        return
+    rows = [
+        (name, short_id(each.id), each.platform, each.kind, format_size(each.size), each.added)
+        for each in listings
+        for name in each.names or ["-"]
+    ]
+    print_table([("NAME", "ID", "PLATFORM", "KIND", "SIZE", "ADDED"), *rows])
+
+
+@bundles.command("rm")
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@options.debug_option
+def remove(names: tuple[str, ...]) -> None:
+    """Remove bundles by name or id. `smolpack gc` then frees the space."""
+    smolpack.remove_bundles(*names)
+
+
+@click.command()
+@options.json_option
+@options.debug_option
+def gc(as_json: bool) -> None:
+    """Free the caches, and the chunks that no bundle needs.
+
+    Bundles go too if they have lost their name, or were only opened or built in order to boot.
+    """
+    collected = smolpack.gc()
+    if as_json:
+        print_json(collected)
+    else:
+        print(
+            f"Freed {format_size(collected.bytes_freed)}; removed {_count(collected.bundles_removed, 'bundle')}"
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,123 @@
+"""The entry point, and the one place where errors become exit codes."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from smolpack.cli.options import Invocation, debug_option
+from smolpack.cli.output import TerminalReporter, print_error
+from smolpack.errors import Error, GuestError, UsageError
+from smolpack.support.report import reporting
+from smolpack.version import VERSION
+
+# A command's module is imported only when it runs.
+_SECTIONS = {
+    "Bundles": {
+        "build": "build",
+        "push": "transfer",
+        "pull": "transfer",
+        "boot": "boot",
+        "inspect": "inspect",
+        "check": "library",
+        "bundles": "library",
+        "gc": "library",
+        "doctor": "doctor",
+    },
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+# These exit with the guest command's own code, so a failure of ours needs one apart.
+_RUN_GUEST_COMMANDS = ("boot",)
+_OWN_FAILURE = 125
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        ctx.ensure_object(Invocation).command = cmd_name
+        module = importlib.import_module(f"smolpack.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(each.name or "", each.get_short_help_str(70)) for each in commands]
+                )
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, message="smolpack %(version)s")
+@debug_option
+def smolpack() -> None:
+    """Pack, ship and boot Linux machines.
+
+    A BUNDLE is a file, an OCI layout folder, a name or id in the library, or a registry reference.
+    All state is under SMOLPACK_HOME.
+    """
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _terminate(*_: Any) -> NoReturn:
+    raise _Terminated
+
+
+def run(arguments: list[str]) -> int:
+    invocation, reporter = Invocation(), TerminalReporter()
+    try:
+        with reporting(reporter):
+            code = smolpack.main(arguments, "smolpack", standalone_mode=False, obj=invocation)
+        sys.stdout.flush()
+        return int(code or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return UsageError.exit_code
+    except click.Abort as error:
+        return 128 + (signal.SIGTERM if isinstance(error.__cause__, _Terminated) else signal.SIGINT)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        if invocation.debug:
+            import traceback
+
+            traceback.print_exc()
+        reporter.end_line()
+        failure = _as_failure(error)
+        print_error(
+            failure.message,
+            failure.hint,
+            failure.console if isinstance(failure, GuestError) else "",
+        )
+        return _OWN_FAILURE if invocation.command in _RUN_GUEST_COMMANDS else failure.exit_code
+
+
+def _as_failure(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, click.UsageError):
+        path = error.ctx.command_path if error.ctx else "smolpack"
+        return UsageError(error.format_message(), f"See `{path} --help`.")
+    if isinstance(error, OSError):
+        return Error(str(error))
+    return Error(
+        f"unexpected {type(error).__name__}: {error}", "This is a bug; --debug shows where."
+    )
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, _terminate)  # so that scratch files are removed
+    code = run(sys.argv[1:])
+    # All is flushed and closed. Tearing the interpreter down would add a tenth to a warm boot.
+    os._exit(code)

@@ -1,0 +1,54 @@
+"""Options that several commands take."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Invocation:
+    """What `main` must know after a command has failed."""
+
+    command: str | None = None
+    debug = False
+
+
+def _note_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
+    context.ensure_object(Invocation).debug |= value
+
+
+debug_option = click.option(
+    "--debug",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_note_debug,
+    help="Show tracebacks.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+plain_http_option = click.option("--plain-http", is_flag=True, help="Reach a registry without TLS.")
+secret_option = click.option(
+    "--secret",
+    "secrets",
+    multiple=True,
+    metavar="NAME=env:VAR|file:PATH",
+    help="Put a secret in the environment. Its value is never stored.",
+)
+accel_option = click.option(
+    "--accel",
+    type=click.Choice(["auto", "hardware", "emulate"]),
+    help="How to run the guest. `auto` uses hardware where it works.",
+)
+
+
+def bundle_options(function: Function) -> Function:
+    """The flags of every command that reads a BUNDLE. They match `OpenOptions`."""
+    function = plain_http_option(function)
+    function = click.option(
+        "--pull",
+        type=click.Choice(["always", "missing", "never"]),
+        help="When to ask the registry. By default always, with the library to fall back on.",
+    )(function)
+    return click.option("--platform", metavar="P", help="linux/amd64 or linux/arm64.")(function)

@@ -1,0 +1,91 @@
+"""Results go to stdout; notes, progress and errors go to stderr."""
+
+import codecs
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
+
+from smolpack.support.report import Advance, Reporter
+from smolpack.support.text import printable
+
+_COLOURS = r"\x1b\[[0-9;]*[mK]"
+
+
+def print_json(value: object) -> None:
+    import json  # unlike msgspec, it escapes all that a terminal could act on
+
+    print(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def print_error(message: str, hint: str | None, console: str) -> None:
+    if console:
+        say(f"The guest's console ended with:\n{console}")
+    say(f"error: {message}")
+    if hint:
+        say(hint)
+
+
+def short_id(bundle_id: str) -> str:
+    return bundle_id.removeprefix("sha256:")[:12]
+
+
+class TerminalReporter(Reporter):
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
+        self._mid_line = False
+        self._notes: set[str] = set()
+
+    def note(self, message: str) -> None:
+        if message not in self._notes:
+            self._notes.add(message)
+            self.step(f"note: {message}")
+
+    def step(self, message: str) -> None:
+        self.end_line()
+        say(message)
+
+    def output(self, data: bytes) -> None:
+        text = re.sub(r"\r+\n?", "\n", re.sub(_COLOURS, "", self._decoder.decode(data)))
+        print(printable(text), end="", file=sys.stderr, flush=True)
+        self._mid_line = not text.endswith("\n") if text else self._mid_line
+
+    def end_line(self) -> None:
+        if self._mid_line:
+            self._mid_line = False
+            say("")
+
+    @contextmanager
+    def progress(self, label: str, total: int | None) -> Iterator[Advance]:
+        if not sys.stderr.isatty():
+            yield lambda _: None
+            return
+        from rich import progress  # slow to import
+        from rich.console import Console
+
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.DownloadColumn(),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(),
+        )
+        console = Console(stderr=True)
+        with progress.Progress(
+            *columns, console=console, transient=True, redirect_stdout=False
+        ) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda size: bar.advance(task, size)

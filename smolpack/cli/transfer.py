@@ -1,0 +1,53 @@
+from typing import Any
+
+import click
+
+import smolpack
+from smolpack.cli import options
+from smolpack.cli.output import print_json, say
+from smolpack.support.text import format_size
+
+
+@click.command()
+@click.argument("bundles", nargs=-1, required=True, metavar="BUNDLE...")
+@click.argument("destination", metavar="DEST")
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def push(bundles: tuple[str, ...], destination: str, as_json: bool, **rest: Any) -> None:
+    """Push bundles to a registry or a folder, and print the digest.
+
+    DEST is a registry reference, or oci:DIR[:TAG]. Several platforms become one index.
+
+    \b
+    smolpack push agent registry.example.com/team/agent:v1
+    smolpack push agent-amd64 agent-arm64 oci:bundles:v1
+    """
+    done = smolpack.push(bundles, destination, **rest)
+    _report(done, f"Pushed {destination}", "sent", as_json, done.digest or "")
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("-o", "--output", metavar="FILE", help="Also write the bundle to a file.")
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def pull(bundle: str, as_json: bool, **rest: Any) -> None:
+    """Bring a bundle into the library, and print its id.
+
+    \b
+    smolpack pull registry.example.com/team/agent:v1
+    smolpack pull oci:bundles:v1 --platform all -o agent.smolmachine
+    """
+    done = smolpack.pull(bundle, **rest)
+    _report(done, f"Pulled {bundle}", "fetched", as_json, "\n".join(done.ids.values()))
+
+
+def _report(done: "smolpack.Transfer", what: str, verb: str, as_json: bool, result: str) -> None:
+    if as_json:
+        print_json(done)
+        return
+    reused = max(done.bytes_total - done.bytes_moved, 0)
+    say(f"{what}: {format_size(done.bytes_moved)} {verb}, {format_size(reused)} reused")
+    print(result)

@@ -1,0 +1,57 @@
+"""Where ext4 keeps things, with the features that spec/machine.md fixes."""
+
+import struct
+from typing import NamedTuple
+
+BLOCK = 4096
+BLOCKS_PER_GROUP = 8 * BLOCK
+INODES_PER_GROUP = 8192
+INODE_SIZE = 256
+INODE_TABLE_BLOCKS = INODES_PER_GROUP * INODE_SIZE // BLOCK
+
+MAGIC = 0xEF53
+SUPERBLOCK_OFFSET = 1024
+JOURNAL_INODE = 8
+FIRST_INODE = 11  # lost+found; those before it are ext4's own
+
+COMPAT = 0x4 | 0x8 | 0x20  # has_journal, ext_attr, dir_index
+INCOMPAT = 0x2 | 0x10 | 0x40  # filetype, meta_bg, extent
+RO_COMPAT = 0x1 | 0x2 | 0x8 | 0x10 | 0x20 | 0x40  # sparse_super, large_file, huge_file,
+# uninit_bg, dir_nlink, extra_isize
+
+INODES_UNUSED, BLOCKS_UNUSED, TABLE_ZEROED = 1, 2, 4
+
+# Block bitmap, inode bitmap, inode table; free blocks, free inodes, folders; flags; unused inodes.
+# A checksum of two bytes follows.
+DESCRIPTOR = struct.Struct("<IIIHHHH8xH")
+DESCRIPTOR_SIZE = DESCRIPTOR.size + 2
+GROUPS_PER_DESCRIPTOR_BLOCK = BLOCK // DESCRIPTOR_SIZE
+
+EXTENT_MAGIC = 0xF30A
+EXTENT_HEADER = struct.Struct("<HHHH4x")  # magic, entries, room, depth
+EXTENT = struct.Struct("<IHHI")  # block in the file, length, high and low halves of the address
+INODE_EXTENTS_OFFSET = 40
+
+
+class Run(NamedTuple):
+    start: int
+    length: int
+
+
+def has_superblock(group: int) -> bool:
+    """Groups 0 and 1, and the powers of 3, 5 and 7."""
+    return group <= 1 or any(base**20 % group == 0 for base in (3, 5, 7))
+
+
+def has_descriptors(group: int) -> bool:
+    """The first group of each run that shares a block has it; the second and last have copies."""
+    return group % GROUPS_PER_DESCRIPTOR_BLOCK in (0, 1, GROUPS_PER_DESCRIPTOR_BLOCK - 1)
+
+
+def descriptor_block(group: int) -> int:
+    return group * BLOCKS_PER_GROUP + has_superblock(group)
+
+
+def first_own_block(group: int) -> int:
+    """The first block after the group's copies of the superblock and descriptors."""
+    return descriptor_block(group) + has_descriptors(group)

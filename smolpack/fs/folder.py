@@ -1,0 +1,58 @@
+"""Lists files on the host, with nothing that depends on who lists them or in what order."""
+
+import os
+import stat
+from collections.abc import Iterator
+
+from smolpack.fs.content import OnHost
+from smolpack.fs.tar import Entry
+from smolpack.fs.tree import Node, new_folder, new_symlink
+from smolpack.support.files import walk_host
+
+
+def scan_rootfs(top: bytes) -> Iterator[Entry]:
+    """Keeps every attribute. Whoever owns the folder becomes root, as for a rootless unpack."""
+    owner = os.stat(top)
+    first_names: dict[tuple[int, int], bytes] = {}
+    for path, name, status in walk_host(top):
+        node = _node(path, status, stat.S_IMODE(status.st_mode))
+        node.uid = 0 if status.st_uid == owner.st_uid else status.st_uid
+        node.gid = 0 if status.st_gid == owner.st_gid else status.st_gid
+        node.mtime_ns = status.st_mtime_ns
+        if xattrs := _read_xattrs(path):
+            node.xattrs = xattrs
+        first = name
+        if status.st_nlink > 1 and not node.is_folder:
+            first = first_names.setdefault((status.st_dev, status.st_ino), name)
+        yield Entry(name, node, None if first == name else first)
+
+
+def scan_copy(top: bytes, destination: bytes) -> Iterator[Entry]:
+    """Keeps what git does: contents, symlinks and the execute bit. So every checkout is alike."""
+    for path, name, status in walk_host(top):
+        permissions = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+        is_folder = stat.S_ISDIR(status.st_mode)
+        yield Entry(
+            destination + name, new_folder() if is_folder else _node(path, status, permissions)
+        )
+
+
+def _node(path: bytes, status: os.stat_result, permissions: int) -> Node:
+    if stat.S_ISLNK(status.st_mode):
+        return new_symlink(os.readlink(path))
+    node = Node(stat.S_IFMT(status.st_mode) | permissions)
+    if node.is_file:
+        node.size, node.content = status.st_size, OnHost(path)
+    elif stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+        node.device = (os.major(status.st_rdev), os.minor(status.st_rdev))
+    return node
+
+
+def _read_xattrs(path: bytes) -> dict[bytes, bytes]:
+    if not hasattr(os, "listxattr"):  # macOS, whose attributes mean nothing to Linux
+        return {}
+    try:
+        names = os.listxattr(path, follow_symlinks=False)
+    except OSError:  # a filesystem without them
+        return {}
+    return {os.fsencode(name): os.getxattr(path, name, follow_symlinks=False) for name in names}

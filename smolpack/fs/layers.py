@@ -1,0 +1,100 @@
+"""Flattens layers into one tree, by the image spec's rules."""
+
+from collections.abc import Iterable
+
+from smolpack.errors import BuildError, UnsupportedError
+from smolpack.fs.tar import Entry
+from smolpack.fs.tree import Node, TreePath, ensure_folder, lookup, resolve, show, split_path
+from smolpack.limits import MAX_FILES
+
+_WHITEOUT = b".wh."
+_OPAQUE = b".wh..wh..opq"
+
+
+def apply_layer(root: Node, entries: Iterable[Entry]) -> None:
+    """Whiteouts go first, since they hide only what lower layers made, wherever they stand."""
+    additions: list[tuple[TreePath, Entry]] = []
+    whiteouts: list[TreePath] = []
+    for path, entry in _with_paths(entries):
+        if _WHITEOUT not in entry.name or not any(name.startswith(_WHITEOUT) for name in path):
+            additions.append((path, entry))
+        elif not any(name.startswith(_WHITEOUT) for name in path[:-1]):
+            whiteouts.append(path)
+
+    # A renamed file can arrive as a link to its old name, beside a whiteout of that name.
+    targets = {split_path(entry.link_to) for _, entry in additions if entry.link_to is not None}
+    lower = {target: lookup(root, target) for target in targets}
+    if whiteouts:
+        replacements = {path: entry.node for path, entry in additions}
+        for path in whiteouts:
+            if not _is_under_replaced(root, path, replacements):
+                _white_out(root, path)
+    _add_all(root, additions, lower)
+
+
+def add_entries(root: Node, entries: Iterable[Entry]) -> None:
+    """For what is not a layer, and so has no whiteouts."""
+    _add_all(root, _with_paths(entries), {})
+
+
+def _with_paths(entries: Iterable[Entry]) -> Iterable[tuple[TreePath, Entry]]:
+    for count, entry in enumerate(entries):
+        if count >= MAX_FILES:
+            raise UnsupportedError(f"the image has more than {MAX_FILES} files")
+        # The root is always 0755 and root's own, as in Docker.
+        if path := split_path(entry.name):
+            yield path, entry
+
+
+def _is_under_replaced(root: Node, path: TreePath, replacements: dict[TreePath, Node]) -> bool:
+    """If so, there is nothing to hide, and following a lower symlink would hide the wrong files."""
+    for depth in range(1, len(path)):
+        new = replacements.get(path[:depth])
+        if new is not None:
+            old = lookup(root, path[:depth])
+            if not (new.is_folder and old is not None and old.is_folder):
+                return True
+    return False
+
+
+def _white_out(root: Node, path: TreePath) -> None:
+    folder = resolve(root, path[:-1])
+    if folder is not None and path[-1] == _OPAQUE:
+        folder.children.clear()
+    elif folder is not None:
+        folder.children.pop(path[-1].removeprefix(_WHITEOUT), None)
+
+
+def _add_all(
+    root: Node, additions: Iterable[tuple[TreePath, Entry]], lower: dict[TreePath, Node | None]
+) -> None:
+    early_links: dict[TreePath, TreePath] = {}  # to a file that comes later in the tar
+    for path, entry in additions:
+        early_links.pop(path, None)
+        if entry.link_to is None:
+            _place(root, path, entry.node)
+            continue
+        target = split_path(entry.link_to)
+        if node := lookup(root, target) or lower.get(target):
+            _link(root, path, node)
+        else:
+            early_links[path] = target
+    for path, target in early_links.items():
+        node = lookup(root, target)
+        if node is None:
+            raise BuildError(f"{show(path)} is a hard link to {show(target)}, which does not exist")
+        _link(root, path, node)
+
+
+def _link(root: Node, path: TreePath, node: Node) -> None:
+    if node.is_folder:
+        raise BuildError(f"{show(path)} is a hard link to a folder")
+    _place(root, path, node)
+
+
+def _place(root: Node, path: TreePath, node: Node) -> None:
+    siblings = ensure_folder(root, path[:-1]).children
+    old = siblings.get(path[-1])
+    if old is not None and old.is_folder and node.is_folder:
+        node.children = old.children
+    siblings[path[-1]] = node

@@ -1,0 +1,184 @@
+"""A file tree in memory: names and attributes, with the contents left where they are."""
+
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from smolpack.errors import BuildError
+from smolpack.fs.content import Content, InMemory
+from smolpack.limits import MAX_NAME, MAX_SYMLINK_HOPS
+from smolpack.support.text import printable
+
+TreePath = tuple[bytes, ...]
+
+SECOND = 1_000_000_000
+# For files whose own time is unknown or must not count. It is 2000, since ZIP refuses 1970.
+FIXED_TIME = 946_684_800 * SECOND
+NO_XATTRS: Mapping[bytes, bytes] = MappingProxyType({})
+
+_EMPTY = InMemory(b"")
+_XATTR_NAMESPACES = {
+    b"user.": 1,
+    b"system.posix_acl_access": 2,
+    b"system.posix_acl_default": 3,
+    b"trusted.": 4,
+    b"security.": 6,
+}
+# Overlay's own attributes would redirect or hide files, and a label belongs to the builder's host.
+_UNWANTED_XATTRS = (b"trusted.overlay.", b"security.selinux")
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """An inode. Hard links are one node under several names."""
+
+    mode: int
+    uid: int = 0
+    gid: int = 0
+    mtime_ns: int = FIXED_TIME
+    size: int = 0
+    content: Content = _EMPTY  # of a file, or a symlink's target
+    device: tuple[int, int] = (0, 0)
+    xattrs: Mapping[bytes, bytes] = field(default_factory=lambda: NO_XATTRS)
+    children: dict[bytes, "Node"] = field(default_factory=dict)
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_symlink(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+    def read(self) -> bytes:
+        return self.content.read(0, self.size)
+
+
+def new_folder(permissions: int = 0o755) -> Node:
+    return Node(stat.S_IFDIR | permissions)
+
+
+def new_file(data: bytes, permissions: int = 0o644) -> Node:
+    return Node(stat.S_IFREG | permissions, size=len(data), content=InMemory(data))
+
+
+def new_symlink(target: bytes) -> Node:
+    return Node(stat.S_IFLNK | 0o777, size=len(target), content=InMemory(target))
+
+
+def show(path: Sequence[bytes]) -> str:
+    return printable(b"/" + b"/".join(path))
+
+
+def split_path(name: bytes) -> TreePath:
+    path = tuple([each for each in name.split(b"/") if each and each != b"."])
+    if b".." in path or b"\0" in name:
+        raise BuildError(f"the path {printable(name)} is refused: it has `..` or a NUL in it")
+    if len(name) > MAX_NAME and max(map(len, path), default=0) > MAX_NAME:
+        raise BuildError(f"{printable(name[:80])}... has a name of more than {MAX_NAME} bytes")
+    return path
+
+
+def resolve(root: Node, path: Sequence[bytes], *, make_folders: bool = False) -> Node | None:
+    """Follows symlinks as a process rooted at `root` would.
+
+    With `make_folders`, whatever is missing or is not a folder becomes one.
+    """
+    trail, hops = [root], 0
+    remaining = list(reversed(path))
+    while remaining:
+        name = remaining.pop()
+        if name == b"..":
+            del trail[max(len(trail) - 1, 1) :]
+            continue
+        node = trail[-1].children.get(name)
+        if node is not None and node.is_symlink:
+            hops += 1
+            if hops > MAX_SYMLINK_HOPS:
+                if make_folders:
+                    raise BuildError(f"{show(path)} is a loop of symlinks")
+                return None
+            target = node.read()
+            if target.startswith(b"/"):
+                del trail[1:]
+            remaining += [each for each in reversed(target.split(b"/")) if each not in (b"", b".")]
+            continue
+        if make_folders and (node is None or not node.is_folder):
+            if len(name) > MAX_NAME:
+                raise BuildError(f"{show(path)} leads to a name of more than {MAX_NAME} bytes")
+            node = trail[-1].children[name] = new_folder()
+        if node is None:
+            return None
+        trail.append(node)
+    return trail[-1]
+
+
+def ensure_folder(root: Node, path: Sequence[bytes]) -> Node:
+    folder = resolve(root, path, make_folders=True)
+    assert folder is not None
+    return folder
+
+
+def lookup(root: Node, path: TreePath) -> Node | None:
+    """Like `resolve`, but a symlink at the end is not followed."""
+    parent = resolve(root, path[:-1])
+    return parent.children.get(path[-1]) if parent and path else parent
+
+
+def walk(root: Node) -> Iterator[tuple[TreePath, Node, Node]]:
+    """Yields each path with its node and its parent: a folder's entries, sorted, then theirs."""
+    yield (), root, root
+    pending: list[tuple[TreePath, Node]] = [((), root)]
+    while pending:
+        path, folder = pending.pop()
+        entries = [((*path, name), folder.children[name]) for name in sorted(folder.children)]
+        for child_path, child in entries:
+            yield child_path, child, folder
+        pending += [entry for entry in reversed(entries) if entry[1].children]
+
+
+def count_links(root: Node) -> dict[Node, int]:
+    """Every node once, in the order of `walk`, with its link count."""
+    links: dict[Node, int] = {}
+    for path, node, parent in walk(root):
+        if node.is_folder:
+            links[node] = 2
+            links[parent] += bool(path)
+        else:
+            links[node] = links.get(node, 0) + 1
+    return links
+
+
+def storable_xattrs(node: Node) -> list[tuple[int, bytes, bytes]]:
+    """Namespace number, rest of the name, and value. EROFS and ext4 number them alike."""
+    return [
+        (number, name.removeprefix(prefix), value)
+        for name, value in sorted(node.xattrs.items())
+        for prefix, number in _XATTR_NAMESPACES.items()
+        if name.startswith(prefix) and not name.startswith(_UNWANTED_XATTRS)
+    ]
+
+
+def entry_type(node: Node) -> int:
+    """The type in a folder's entry, for EROFS and ext4 alike."""
+    return _ENTRY_TYPES[stat.S_IFMT(node.mode)]
+
+
+def device_number(node: Node) -> int:
+    major, minor = node.device
+    return (minor & 0xFF) | (major << 8) | ((minor & ~0xFF) << 12)
+
+
+_ENTRY_TYPES = {
+    stat.S_IFREG: 1,
+    stat.S_IFDIR: 2,
+    stat.S_IFCHR: 3,
+    stat.S_IFBLK: 4,
+    stat.S_IFIFO: 5,
+    stat.S_IFLNK: 7,
+}

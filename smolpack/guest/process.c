@@ -1,0 +1,245 @@
+/* Runs the host's commands, and carries their streams. */
+#include "init.h"
+
+#define MAX_STRINGS (1 << 18)
+
+enum stream { IN, OUT, ERR };
+enum start_step { STEP_USER = 1, STEP_WORKDIR, STEP_EXEC };
+enum spawn_number { TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
+
+struct process {
+    u32 id;   /* the host's name for it; 0 marks a free slot */
+    int pid;  /* 0 once it has exited */
+    int streams[3];
+    int failure; /* a pipe on which the child says why it could not start */
+    int terminal;
+    long unconsumed; /* output that the host has yet to hand on */
+    u32 input_request;
+    long input_start, input_end;
+};
+
+static struct process processes[MAX_PROCESSES];
+static char inputs[MAX_PROCESSES][MAX_BLOCK];
+
+static struct process *find_process(u32 id) {
+    for (int slot = 0; slot < MAX_PROCESSES; slot++)
+        if (processes[slot].id == id) return &processes[slot];
+    return 0;
+}
+
+static void resize_terminal(struct process *process, long rows, long columns) {
+    struct winsize size = {.ws_row = rows, .ws_col = columns};
+    sys(ioctl, process->streams[OUT], TIOCSWINSZ, &size);
+}
+
+static long open_terminal(struct process *process, int child_ends[3]) {
+    int unlocked = 0;
+    long master = process->streams[OUT] = open_path("/dev/ptmx", O_RDWR, 0);
+    if (master < 0) return master;
+    sys(ioctl, master, TIOCSPTLCK, &unlocked);
+    long copy = process->streams[IN] = sys(fcntl, master, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) return copy;
+    for (int stream = IN; stream <= ERR; stream++) {
+        child_ends[stream] = sys(ioctl, master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC);
+        if (child_ends[stream] < 0) return child_ends[stream];
+    }
+    return 0;
+}
+
+static long open_pipes(struct process *process, int child_ends[3]) {
+    for (int stream = IN; stream <= ERR; stream++) {
+        int ends[2];
+        long result = sys(pipe2, ends, O_CLOEXEC);
+        if (result < 0) return result;
+        child_ends[stream] = ends[stream != IN];
+        process->streams[stream] = ends[stream == IN];
+    }
+    return 0;
+}
+
+static _Noreturn void fail_start(int pipe, int step, long error) {
+    int report[2] = {step, -error};
+    sys(write, pipe, report, sizeof report);
+    for (;;) sys(exit, 127);
+}
+
+/* Returns the next `count` strings of a request, as an array that ends in NULL. */
+static char **take_strings(struct request *request, long count) {
+    static char *strings[MAX_STRINGS], **next = strings;
+    char **first = next;
+    while (count--) *next++ = next_string(request);
+    next++;
+    return first;
+}
+
+static _Noreturn void become(struct request *request, const int ends[3], int failure) {
+    static u32 groups[1 << 16];
+    const i64 *numbers = request->numbers;
+    long no_signals = 0, result;
+
+    sys(setsid);
+    sys(setpriority, PRIO_PROCESS, 0, 0);
+    sys(rt_sigprocmask, SIG_SETMASK, &no_signals, 0, sizeof no_signals);
+    sys(umask, 022);
+    for (int stream = IN; stream <= ERR; stream++) {
+        sys(dup3, ends[stream], stream);
+        /* Else the user could not open /dev/stdout. */
+        if (numbers[UID]) sys(fchown, stream, numbers[UID], -1);
+    }
+    if (numbers[TERMINAL]) sys(ioctl, IN, TIOCSCTTY);
+
+    if ((result = sys(chdir, next_string(request))) < 0) fail_start(failure, STEP_WORKDIR, result);
+
+    long group_count = request->number_count - GROUPS;
+    for (long group = 0; group < group_count; group++) groups[group] = numbers[GROUPS + group];
+    if ((result = sys(setgroups, group_count, groups)) < 0 ||
+        (result = sys(setgid, numbers[GID])) < 0 || (result = sys(setuid, numbers[UID])) < 0)
+        fail_start(failure, STEP_USER, result);
+
+    char **paths = take_strings(request, numbers[PATH_COUNT]);
+    char **arguments = take_strings(request, numbers[ARG_COUNT]);
+    char **environment = take_strings(request, numbers[ENV_COUNT]);
+    long error = -ENOENT;
+    for (; *paths; paths++) {
+        result = sys(execve, *paths, arguments, environment);
+        if (result != -ENOENT && result != -ENOTDIR) error = result;
+    }
+    fail_start(failure, STEP_EXEC, error);
+}
+
+static long spawn(struct request *request) {
+    const i64 *numbers = request->numbers;
+    if (numbers[PATH_COUNT] + numbers[ARG_COUNT] + numbers[ENV_COUNT] + 3 > MAX_STRINGS)
+        return -E2BIG;
+    struct process *process = find_process(0);
+    if (!process) return -EAGAIN;
+    *process = (struct process){.streams = {-1, -1, -1}, .terminal = numbers[TERMINAL]};
+
+    int child_ends[3] = {-1, -1, -1}, failure[2] = {-1, -1};
+    long result = (process->terminal ? open_terminal : open_pipes)(process, child_ends);
+    if (result == 0 && process->terminal) resize_terminal(process, numbers[ROWS], numbers[COLUMNS]);
+    if (result == 0) result = sys(pipe2, failure, O_CLOEXEC | O_NONBLOCK);
+    if (result == 0 && (result = sys(clone, SIGCHLD)) == 0) become(request, child_ends, failure[1]);
+
+    close_fd(&failure[1]);
+    for (int stream = IN; stream <= ERR; stream++) {
+        close_fd(&child_ends[stream]);
+        if (result < 0) close_fd(&process->streams[stream]);
+        else sys(fcntl, process->streams[stream], F_SETFL, O_NONBLOCK);
+    }
+    if (result < 0) {
+        close_fd(&failure[0]);
+        return result;
+    }
+    process->id = request->id;
+    process->pid = result;
+    process->failure = failure[0];
+    return 0;
+}
+
+static void finish_input(struct process *process, long status) {
+    if (process->input_request) send_event(REPLY, process->input_request, status, 0);
+    process->input_request = 0;
+}
+
+static void close_stream(struct process *process, int stream) {
+    if (stream == IN) finish_input(process, -EPIPE);
+    close_fd(&process->streams[stream]);
+    if (!process->pid && process->streams[OUT] < 0 && process->streams[ERR] < 0) process->id = 0;
+}
+
+static long queue_input(struct process *process, struct request *request) {
+    long size = request->end - request->body;
+    if (process->streams[IN] < 0) return -EPIPE;
+    if (process->input_request || size > MAX_BLOCK) return -EINVAL;
+    memcpy(inputs[process - processes], request->body, size);
+    process->input_request = request->id;
+    process->input_start = 0;
+    process->input_end = size;
+    return REPLY_DEFERRED;
+}
+
+static void feed_input(struct process *process) {
+    long written = sys(write, process->streams[IN], inputs[process - processes] + process->input_start,
+                       process->input_end - process->input_start);
+    if (written == -EAGAIN) return;
+    if (written < 0) close_stream(process, IN);
+    else if ((process->input_start += written) == process->input_end) finish_input(process, 0);
+}
+
+/* After the exit, output is read and dropped, so that a daemon left behind is not killed by SIGPIPE. */
+static long forward_output(struct process *process, int stream) {
+    long got = sys(read, process->streams[stream], event_data, MAX_BLOCK);
+    if (got <= 0 && got != -EAGAIN) close_stream(process, stream);
+    if (got <= 0) return 0;
+    if (process->pid) {
+        send_event(stream == OUT ? STDOUT : STDERR, process->id, 0, got);
+        process->unconsumed += got;
+    }
+    return got;
+}
+
+static void report_exit(struct process *process, int status) {
+    /* Bounded by the most that a pipe holds, since a child left behind may write for ever. */
+    for (int stream = OUT; stream <= ERR; stream++)
+        for (long left = OUTPUT_WINDOW, got = 1; left > 0 && got && process->streams[stream] >= 0; left -= got)
+            got = forward_output(process, stream);
+    long report_size = sys(read, process->failure, event_data, 2 * sizeof(int));
+    close_fd(&process->failure);
+    send_event(EXITED, process->id, status, report_size > 0 ? report_size : 0);
+    process->pid = 0;
+    process->unconsumed = 0;
+    close_stream(process, IN);
+}
+
+void reap_children(int wait_flags) {
+    int status;
+    for (long pid; (pid = sys(wait4, -1, &status, wait_flags | __WALL)) > 0;)
+        for (int slot = 0; slot < MAX_PROCESSES; slot++)
+            if (processes[slot].pid == pid) report_exit(&processes[slot], status);
+}
+
+long handle_process_request(struct request *request) {
+    if (request->kind == SPAWN) return spawn(request);
+    const i64 *numbers = request->numbers;
+    struct process *process = find_process(numbers[0]);
+    if (!process || !process->pid) return -ESRCH;
+    switch (request->kind) {
+    case INPUT:
+        return queue_input(process, request);
+    case CLOSE_STREAM:
+        close_stream(process, numbers[1]);
+        return 0;
+    case SIGNAL: /* The child has no group of its own until it has called setsid. */
+        return sys(kill, -process->pid, numbers[1]) == 0 ? 0 : sys(kill, process->pid, numbers[1]);
+    case RESIZE:
+        resize_terminal(process, numbers[1], numbers[2]);
+        return 0;
+    case CONSUMED:
+        process->unconsumed -= numbers[1];
+        return 0;
+    }
+    return -ENOSYS;
+}
+
+/* Fills WATCHES_PER_PROCESS entries a slot, up to the last slot in use. Returns how many slots that is. */
+int watch_processes(struct pollfd *watches) {
+    int count = MAX_PROCESSES;
+    while (count && !processes[count - 1].id) count--;
+    for (struct process *process = processes; process < processes + count; process++) {
+        int may_send = process->id && process->unconsumed < OUTPUT_WINDOW;
+        *watches++ = (struct pollfd){process->input_request ? process->streams[IN] : -1, POLLOUT, 0};
+        *watches++ = (struct pollfd){may_send ? process->streams[OUT] : -1, POLLIN, 0};
+        *watches++ = (struct pollfd){may_send ? process->streams[ERR] : -1, POLLIN, 0};
+    }
+    return count;
+}
+
+void serve_processes(const struct pollfd *watches, int count) {
+    for (struct process *process = processes; count--; process++, watches += WATCHES_PER_PROCESS) {
+        if (watches[IN].revents & POLLHUP) close_stream(process, IN);
+        else if (watches[IN].revents) feed_input(process);
+        if (watches[OUT].revents) forward_output(process, OUT);
+        if (watches[ERR].revents) forward_output(process, ERR);
+    }
+}

@@ -1,0 +1,185 @@
+"""QEMU's command line, as a pure function of the host, the guest and the accelerator."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from smolpack.errors import LaunchError
+
+EMULATION = "tcg"
+
+
+class Row(NamedTuple):
+    machine: str
+    cpu: str
+    kernel_options: str
+
+
+_MICROVM = "microvm,acpi=on,x-option-roms=off,rtc=on"
+_X86_KERNEL = "console=ttyS0 reboot=triple i8042.noaux i8042.nokbd i8042.nopnp"
+_ARM_KERNEL = "console=ttyAMA0"
+
+# Emulated CPUs do not speculate, so defences against that would only cost time.
+# Five-level paging is slow to emulate, and so is pointer authentication, which Neoverse N1 lacks.
+_EMULATED_X86 = Row(_MICROVM, "max,la57=off", f"{_X86_KERNEL} mitigations=off no_timer_check")
+_EMULATED_ARM = Row("virt,gic-version=3", "neoverse-n1", f"{_ARM_KERNEL} mitigations=off")
+
+# (host system, host CPU, guest CPU, accelerator)
+TABLE: dict[tuple[str, str, str, str], Row] = {
+    ("linux", "amd64", "amd64", "kvm"): Row(_MICROVM, "host", _X86_KERNEL),
+    ("linux", "arm64", "arm64", "kvm"): Row("virt,gic-version=max", "host", _ARM_KERNEL),
+    ("darwin", "amd64", "amd64", "hvf"): Row(_MICROVM, "host", _X86_KERNEL),
+    ("darwin", "arm64", "arm64", "hvf"): Row("virt,gic-version=3", "host", _ARM_KERNEL),
+    # WHPX has no `host` model.
+    ("windows", "amd64", "amd64", "whpx"): Row(_MICROVM, "Nehalem", _X86_KERNEL),
+    **{
+        (system, host, guest, EMULATION): row
+        for system in ("linux", "darwin", "windows")
+        for host in ("amd64", "arm64")
+        for guest, row in (("amd64", _EMULATED_X86), ("arm64", _EMULATED_ARM))
+    },
+}
+
+PROGRAMS = {"amd64": "qemu-system-x86_64", "arm64": "qemu-system-aarch64"}
+
+_ACCELERATOR_OPTIONS = {"whpx": ",kernel-irqchip=off", EMULATION: ",tb-size=256"}
+_SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+
+
+class Target(NamedTuple):
+    system: str
+    host: str
+    guest: str
+    accelerator: str
+
+
+class Hardware(NamedTuple):
+    """All that the guest can see of its VM. Saved RAM fits only the same."""
+
+    target: Target
+    cpus: int
+    memory_mib: int
+    tsc_khz: int | None = None  # the rate of an emulated x86's clock, if known
+
+
+class Layer(NamedTuple):
+    path: str
+    format: str  # always stated, so that QEMU never guesses it from what a guest wrote
+
+
+class Drive(NamedTuple):
+    """Layers go top first. With none, the drive is a placeholder."""
+
+    serial: str
+    read_only: bool
+    layers: tuple[Layer, ...] = ()
+
+
+class BootFiles(NamedTuple):
+    kernel: str
+    initramfs: str
+
+
+class RamFile(NamedTuple):
+    path: str
+    shared: bool  # whether the guest's writes reach the file
+
+
+class Sockets(NamedTuple):
+    """Descriptors that QEMU inherits."""
+
+    monitor: int
+    channel: int
+    console: int
+
+
+def hardware_accelerator(system: str, host: str) -> str | None:
+    matches = (key[3] for key in TABLE if key[:3] == (system, host, host) and key[3] != EMULATION)
+    return next(matches, None)
+
+
+def qemu_arguments(
+    hardware: Hardware,
+    drives: Sequence[Drive],
+    sockets: Sockets,
+    *,
+    boot: BootFiles | None,
+    ram: RamFile | None = None,
+    sandbox: bool = False,
+) -> list[str]:
+    """With no `boot`, QEMU waits to be given a saved guest."""
+    target = hardware.target
+    row = TABLE.get(target)
+    if row is None:
+        raise LaunchError(
+            f"{target.accelerator} cannot run an {target.guest} guest on {target.system}/{target.host}"
+        )
+    options = [
+        ("-machine", row.machine + (",memory-backend=ram" if ram else "")),
+        ("-accel", target.accelerator + _ACCELERATOR_OPTIONS.get(target.accelerator, "")),
+        ("-cpu", row.cpu),
+        ("-smp", str(hardware.cpus)),
+        ("-m", f"{hardware.memory_mib}M"),
+        ("-display", "none"),
+        ("-global", "virtio-mmio.force-legacy=false"),
+        *(("-chardev", f"socket,id={name},fd={fd}") for name, fd in sockets._asdict().items()),
+        ("-mon", "chardev=monitor,mode=control"),
+        ("-serial", "chardev:console"),
+        ("-device", "virtio-serial-device,max_ports=2"),
+        ("-device", "virtserialport,chardev=channel,nr=1"),
+    ]
+    for drive in drives:
+        options += [
+            ("-blockdev", json.dumps({"node-name": drive.serial, **_block_node(drive)})),
+            (
+                "-device",
+                f"virtio-blk-device,drive={drive.serial},serial={drive.serial},werror=report",
+            ),
+        ]
+    if ram:
+        backend = {
+            "qom-type": "memory-backend-file",
+            "id": "ram",
+            "size": hardware.memory_mib << 20,
+        }
+        options.append(
+            ("-object", json.dumps({**backend, "mem-path": ram.path, "share": ram.shared}))
+        )
+    if boot:
+        options += [
+            ("-kernel", boot.kernel),
+            ("-initrd", boot.initramfs),
+            ("-append", _kernel_command_line(row, hardware)),
+        ]
+    else:
+        options.append(("-incoming", "defer"))
+    if sandbox:
+        options.append(("-sandbox", _SANDBOX))
+    return [
+        "-nodefaults",
+        "-no-user-config",
+        "-no-reboot",
+        *(word for pair in options for word in pair),
+    ]
+
+
+def _kernel_command_line(row: Row, hardware: Hardware) -> str:
+    # A panic reboots at once, and a reboot ends QEMU.
+    line = f"{row.kernel_options} quiet panic=-1 oops=panic rdinit=/init"
+    # On a busy host, an emulated kernel can hang while it measures its clock.
+    return f"{line} tsc_early_khz={hardware.tsc_khz} tsc=reliable" if hardware.tsc_khz else line
+
+
+def _block_node(drive: Drive, depth: int = 0) -> dict[str, object]:
+    read_only = drive.read_only or depth > 0
+    if not drive.layers:
+        return {"driver": "null-co", "read-only": read_only, "read-zeroes": True}
+    layer = drive.layers[depth]
+    # No disk outlives its VM without being read back through the host's cache, so syncs are waste.
+    common = {"read-only": read_only, "cache": {"no-flush": True}}
+    file = {"driver": "file", "filename": layer.path, "locking": "off", **common}
+    node: dict[str, object] = {"driver": layer.format, "file": file, **common}
+    if layer.format == "qcow2":
+        # Stated here, so that QEMU never follows a name inside the file.
+        node["backing"] = _block_node(drive, depth + 1) if depth + 1 < len(drive.layers) else None
+    return node

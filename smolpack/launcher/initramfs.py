@@ -1,0 +1,52 @@
+"""What the launcher appends to a kit's initramfs: its own init, and the modules to load."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from smolpack.errors import LaunchError
+from smolpack.fs.cpio import write_cpio
+
+# ext4 asks for crc32c by its algorithm's name, so no dependency leads to it.
+BOOT_MODULES = (
+    *("virtio_mmio", "virtio_console", "virtio_blk"),
+    *("crc32c_generic", "ext4", "erofs", "overlay"),
+)
+
+
+def init_program(architecture: str) -> bytes:
+    try:
+        return (Path(__file__).parents[1] / "guest" / f"init-{architecture}").read_bytes()
+    except FileNotFoundError:
+        raise LaunchError(
+            "the guest's init has not been compiled",
+            "Install smolpack with pip, which compiles it.",
+        ) from None
+
+
+def load_order(modules: Mapping[str, Sequence[str]], wanted: Sequence[str]) -> list[str]:
+    """A module that the kit lacks is taken to be built into its kernel."""
+    order: list[str] = []
+    seen: set[str] = set()
+
+    def visit(name: str) -> None:
+        if name in modules and name not in seen:
+            seen.add(name)
+            for needed in modules[name]:
+                visit(needed)
+            order.append(name)
+
+    for name in wanted:
+        visit(name)
+    return order
+
+
+def launcher_archive(architecture: str, modules: Mapping[str, Sequence[str]]) -> bytes:
+    paths = "".join(f"/modules/{name}.ko\0" for name in load_order(modules, BOOT_MODULES))
+    folders = ("dev", "sys", "machine", "disks", "disks/rootfs", "disks/delta", "disks/workspace")
+    return write_cpio(
+        {
+            **dict.fromkeys(folders),
+            "init": init_program(architecture),
+            "modules.load": paths.encode(),
+        }
+    )

@@ -1,0 +1,107 @@
+"""Chooses between hardware and emulation, and starts the VM."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from smolpack.errors import LaunchError, UsageError
+from smolpack.launcher import host
+from smolpack.launcher.argv import EMULATION, Hardware, Target
+from smolpack.launcher.facts import Facts
+from smolpack.launcher.saved import SavedGuests
+from smolpack.launcher.starter import Disk, KitFiles, Starter
+from smolpack.launcher.vm import Vm
+from smolpack.platforms import host_architecture
+from smolpack.support import report
+from smolpack.support.text import parse_duration
+
+Accel = Literal["auto", "hardware", "emulate"]
+
+PATIENCE_VARIABLE = "SMOLPACK_GUEST_TIMEOUT"
+
+_DEFAULT_PATIENCE = "60s"
+_HARDWARE_BOOT_PATIENCE = 20  # it takes about a second where it works
+
+
+class Plan(NamedTuple):
+    architecture: str
+    cpus: int
+    memory_mib: int
+    kit: KitFiles
+    disks: Mapping[str, Disk]
+    accel: Accel = "auto"
+    cold: bool = False
+
+
+class Launched(NamedTuple):
+    vm: Vm
+    resumed: bool
+
+
+def launch(plan: Plan, folder: Path, saved: SavedGuests, facts: Facts) -> Launched:
+    """Returns with the machine's disks mounted. `folder` must last as long as the VM."""
+    qemu = host.find_qemu(plan.architecture, facts)
+    patience = _patience()
+
+    def start(accelerator: str, boot_patience: float) -> Launched:
+        target = Target(host.host_system(), host_architecture(), plan.architecture, accelerator)
+        needs_rate = (plan.architecture, accelerator) == ("amd64", EMULATION)
+        tsc_khz = host.emulated_tsc_khz() if needs_rate else None
+        hardware = Hardware(target, plan.cpus, plan.memory_mib, tsc_khz)
+        starter = Starter(qemu, hardware, plan.kit, plan.disks, folder, boot_patience, patience)
+        return (
+            Launched(starter.cold(), False) if plan.cold else Launched(*starter.warm(saved, facts))
+        )
+
+    if plan.accel == "emulate":
+        return start(EMULATION, patience)
+    if plan.accel == "hardware":
+        if obstacle := host.hardware_obstacle(plan.architecture, qemu):
+            problem = f"hardware cannot run this {plan.architecture} guest: {obstacle.problem}"
+            raise LaunchError(problem, obstacle.remedy)
+        launched = start(host.hypervisor(), patience)
+        facts.forget(*_failure_key(qemu))
+        return launched
+
+    if obstacle := find_obstacle(plan.architecture, qemu, facts):
+        _note_emulation(plan.architecture, obstacle.problem, facts)
+        return start(EMULATION, patience)
+    try:
+        return start(host.hypervisor(), min(patience, _HARDWARE_BOOT_PATIENCE))
+    except LaunchError as error:
+        failure = f"{host.hypervisor()} failed to boot one ({error.message.splitlines()[0]})"
+    # Hardware is to blame only if emulation does better.
+    launched = start(EMULATION, patience)
+    facts.set(*_failure_key(qemu), value=failure)
+    _note_emulation(plan.architecture, failure, facts)
+    return launched
+
+
+def find_obstacle(architecture: str, qemu: host.Qemu, facts: Facts) -> host.Obstacle | None:
+    """Why `auto` would emulate."""
+    obstacle = host.hardware_obstacle(architecture, qemu)
+    if obstacle is None and (failure := facts.get(*_failure_key(qemu))):
+        return host.Obstacle(failure, "Boot once with --accel hardware to try it again.")
+    return obstacle
+
+
+def _failure_key(qemu: host.Qemu) -> tuple[object, ...]:
+    """A new QEMU, kernel or CPU gets a new chance."""
+    return ("hardware failed", qemu, os.uname().release, host.cpu_identity())
+
+
+def _note_emulation(architecture: str, reason: str, facts: Facts) -> None:
+    if facts.get("told of emulation", architecture, reason) is None:
+        report.note(
+            f"{architecture} guests are emulated, because {reason}. That is slower, and QEMU "
+            "promises no isolation under it. `--accel hardware` refuses to emulate."
+        )
+        facts.set("told of emulation", architecture, reason)
+
+
+def _patience() -> float:
+    try:
+        return max(parse_duration(os.environ.get(PATIENCE_VARIABLE) or _DEFAULT_PATIENCE), 1)
+    except ValueError as error:
+        raise UsageError(f"{PATIENCE_VARIABLE}: {error}") from None

@@ -1,0 +1,50 @@
+"""The cache of saved guests, which warm starts resume. Each is a folder, and appears whole."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from smolpack.support.files import scratch_folder
+from smolpack_registry.durable import sync_path
+
+RAM, DEVICES = "ram", "devices"
+
+_KEPT = 8  # each takes 100 to 300 MB
+
+
+class SavedGuests:
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        self._folder = folder
+        self._scratch = scratch
+
+    def find(self, key: str) -> Path | None:
+        path = self._folder / key
+        try:
+            os.utime(path)  # for the order of eviction
+        except FileNotFoundError:
+            return None
+        return path
+
+    def save(self, key: str, fill: Callable[[Path], None]) -> Path:
+        with scratch_folder(self._scratch) as scratch:
+            staged = scratch / key
+            staged.mkdir()
+            fill(staged)
+            for path in (*staged.iterdir(), staged):
+                sync_path(path)
+            try:
+                staged.rename(self._folder / key)
+            except OSError:
+                if self.find(key) is None:  # else another process saved one first
+                    raise
+        with suppress(FileNotFoundError):  # another process is evicting too
+            for old in sorted(self._folder.iterdir(), key=os.path.getmtime)[:-_KEPT]:
+                self.discard(old.name)
+        return self._folder / key
+
+    def discard(self, key: str) -> None:
+        """Guests that were resumed from it run on, since they hold its files open."""
+        with scratch_folder(self._scratch) as scratch, suppress(FileNotFoundError):
+            shutil.move(self._folder / key, scratch)

@@ -1,0 +1,203 @@
+"""Brings one VM to the point where its disks are mounted: cold, or from a saved guest.
+
+There are two kinds of saved guest. A *booted* one has seen no disk, and serves every bundle with
+that kit. A *mounted* one serves one set of disks. Neither has seen an environment or a command.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from smolpack.errors import GuestError, LaunchError
+from smolpack.launcher import argv, guest, host
+from smolpack.launcher.argv import BootFiles, Drive, Hardware, Layer, RamFile
+from smolpack.launcher.facts import Facts, fingerprint
+from smolpack.launcher.initramfs import launcher_archive
+from smolpack.launcher.qcow2 import create_overlay
+from smolpack.launcher.saved import DEVICES, RAM, SavedGuests
+from smolpack.launcher.vm import Vm
+from smolpack.support import report
+from smolpack.support.files import copy_sparse
+
+_RESUME_PATIENCE = 15
+_RETRY_WARM_AFTER = 24 * 3600
+
+
+class KitFiles(NamedTuple):
+    identity: str
+    modules: Mapping[str, Sequence[str]]
+    files: Callable[[], tuple[Path, Path]]  # the kernel and the initramfs; a resume needs neither
+
+
+class Disk(NamedTuple):
+    """A raw file. Unless it is `direct`, it is never written, and its name stands for its bytes."""
+
+    path: Path
+    size: int  # as the guest is to see it, which may be more than the file's
+    direct: bool = False
+
+
+class Starter:
+    """`disks` are by the names in `guest.DISKS`. `folder` lasts as long as the VM."""
+
+    def __init__(
+        self,
+        qemu: host.Qemu,
+        hardware: Hardware,
+        kit: KitFiles,
+        disks: Mapping[str, Disk],
+        folder: Path,
+        boot_patience: float,
+        patience: float,
+    ) -> None:
+        self._qemu, self._hardware, self._kit, self._disks = qemu, hardware, kit, disks
+        self._folder = folder
+        self._boot_patience, self._patience = boot_patience, patience
+        self._archive = launcher_archive(hardware.target.guest, kit.modules)
+
+    def cold(self) -> Vm:
+        with _closed_on_failure(self._boot(self._drives(self._folder), None)) as vm:
+            guest.refresh(vm.channel)
+            self._mount(vm)
+        return vm
+
+    def warm(self, saved: SavedGuests, facts: Facts) -> tuple[Vm, bool]:
+        """Returns the VM, and whether it was resumed. If anything is off, it boots cold."""
+        booted_key = self._booted_key()
+        failed_at = facts.get("cannot resume", booted_key)
+        if failed_at and time.time() - float(failed_at) < _RETRY_WARM_AFTER:
+            return self.cold(), False
+        mounted_key = fingerprint(
+            booted_key, [(disk.path.name, disk.size) for disk in self._disks.values()]
+        )
+        is_first = has_booted = False
+        try:
+            mounted = saved.find(mounted_key)
+            has_booted = mounted is not None
+            if mounted is None:
+                booted = saved.find(booted_key)
+                is_first = booted is None
+                booted = booted or saved.save(booted_key, self._save_booted)
+                has_booted = True
+                # Most disks that are booted once are never booted again, and are not worth saving.
+                if not self._seen_before(mounted_key, facts):
+                    return self._resume_and_mount(
+                        booted, self._folder, RamFile(str(booted / RAM), False)
+                    ), True
+                mounted = saved.save(mounted_key, lambda staged: self._save_mounted(booted, staged))
+            return self._resume_mounted(mounted), True
+        except (LaunchError, OSError) as error:
+            if isinstance(error, GuestError) and not has_booted:
+                raise  # the kernel itself failed, and would again
+            vm = self.cold()
+            report.note(f"booted cold, since a warm start failed: {str(error).splitlines()[0]}")
+        with _closed_on_failure(vm):
+            saved.discard(mounted_key)
+            saved.discard(booted_key)
+            if is_first:
+                facts.set("cannot resume", booted_key, value=str(time.time()))
+        return vm, False
+
+    def _booted_key(self) -> str:
+        boot, sockets = BootFiles("", ""), argv.Sockets(0, 0, 0)
+        return fingerprint(
+            self._qemu,
+            host.cpu_identity(),
+            os.uname().release,
+            argv.qemu_arguments(self._hardware, self._placeholders(), sockets, boot=boot),
+            self._kit.identity,
+            self._archive,
+            os.stat(guest.__file__).st_mtime_ns,  # the steps that a saved guest has been through
+        )
+
+    def _seen_before(self, key: str, facts: Facts) -> bool:
+        if any(disk.direct for disk in self._disks.values()):
+            return False
+        seen = (facts.get("booted once") or "").split()
+        if key not in seen:
+            facts.set("booted once", value=" ".join([*seen[-63:], key]))
+        return key in seen
+
+    def _save_booted(self, staged: Path) -> None:
+        report.step("Booting this kit for the first time")
+        with self._boot(self._placeholders(), RamFile(str(staged / RAM), True)) as vm:
+            guest.release_disks(vm.channel)
+            (staged / DEVICES).write_bytes(vm.save_devices())
+
+    def _save_mounted(self, booted: Path, staged: Path) -> None:
+        copy_sparse(booted / RAM, staged / RAM)
+        with self._resume_and_mount(booted, staged, RamFile(str(staged / RAM), True)) as vm:
+            (staged / DEVICES).write_bytes(vm.save_devices())
+
+    def _resume_and_mount(self, booted: Path, overlays: Path, ram: RamFile) -> Vm:
+        with _closed_on_failure(self._resume(booted, self._drives(overlays), ram)) as vm:
+            guest.probe_disks(vm.channel)
+            self._mount(vm)
+        return vm
+
+    def _resume_mounted(self, mounted: Path) -> Vm:
+        drives = self._drives(self._folder, copy_from=mounted)
+        return self._resume(mounted, drives, RamFile(str(mounted / RAM), False))
+
+    def _boot(self, drives: Sequence[Drive], ram: RamFile | None) -> Vm:
+        kernel, kit_initramfs = self._kit.files()
+        initramfs = self._folder / "initramfs"
+        shutil.copyfile(kit_initramfs, initramfs)
+        with initramfs.open("ab") as file:
+            file.write(bytes(-file.tell() % 4) + self._archive)
+        boot = BootFiles(str(kernel), str(initramfs))
+        vm = Vm(
+            self._qemu, self._hardware, drives, boot=boot, ram=ram, patience=self._boot_patience
+        )
+        with _closed_on_failure(vm):
+            guest.greet(vm.channel)
+        vm.channel.patience = self._patience
+        return vm
+
+    def _resume(self, saved: Path, drives: Sequence[Drive], ram: RamFile) -> Vm:
+        # QEMU would make a missing file, and the guest would wake to empty RAM.
+        if os.stat(ram.path).st_size != self._hardware.memory_mib << 20:
+            raise LaunchError("the saved RAM has the wrong size")
+        vm = Vm(self._qemu, self._hardware, drives, boot=None, ram=ram, patience=_RESUME_PATIENCE)
+        with _closed_on_failure(vm):
+            vm.load_devices((saved / DEVICES).read_bytes())
+            guest.refresh(vm.channel)
+        vm.channel.patience = self._patience
+        return vm
+
+    def _mount(self, vm: Vm) -> None:
+        larger = {
+            name: disk.size
+            for name, disk in self._disks.items()
+            if disk.size > disk.path.stat().st_size
+        }
+        guest.mount_machine(vm.channel, larger)
+
+    def _placeholders(self) -> list[Drive]:
+        return [Drive(name, name == "rootfs") for name in guest.DISKS]
+
+    def _drives(self, overlays: Path, copy_from: Path | None = None) -> list[Drive]:
+        drives = []
+        for drive in self._placeholders():
+            disk = self._disks[drive.serial]
+            layers = [Layer(str(disk.path), "raw")]
+            if not (drive.read_only or disk.direct):
+                overlay = overlays / f"{drive.serial}.qcow2"
+                if copy_from:
+                    shutil.copyfile(copy_from / overlay.name, overlay)
+                else:
+                    create_overlay(overlay, disk.size)
+                layers.insert(0, Layer(str(overlay), "qcow2"))
+            drives.append(drive._replace(layers=tuple(layers)))
+        return drives
+
+
+@contextmanager
+def _closed_on_failure(vm: Vm) -> Iterator[Vm]:
+    with ExitStack() as stack:
+        yield stack.enter_context(vm)
+        stack.pop_all()

@@ -1,0 +1,133 @@
+"""One QEMU process, which cannot outlive the process that started it."""
+
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Self, TypeVar
+
+from smolpack.errors import GuestError, LaunchError
+from smolpack.launcher.argv import BootFiles, Drive, Hardware, RamFile, Sockets, qemu_arguments
+from smolpack.launcher.channel import Channel, wait_readable
+from smolpack.launcher.host import Qemu
+from smolpack.launcher.qmp import Monitor
+from smolpack.limits import CONSOLE_TAIL
+from smolpack.support.tail import Tail
+from smolpack.support.text import printable
+
+Outcome = TypeVar("Outcome")
+
+# Shares a process group with QEMU, and kills the group when its pipe from us closes, however we
+# ended. Unlike Linux's parent-death signal, that works on macOS, and from any thread.
+_WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
+_CONSOLE_LINES = 40
+_EXIT_WAIT = 5
+
+
+class Vm:
+    def __init__(
+        self,
+        qemu: Qemu,
+        hardware: Hardware,
+        drives: Sequence[Drive],
+        *,
+        boot: BootFiles | None,
+        ram: RamFile | None,
+        patience: float,
+    ) -> None:
+        self.hardware = hardware
+        self._console, self._complaints = Tail(CONSOLE_TAIL), Tail(CONSOLE_TAIL)
+        self._ending = threading.Lock()
+        with ExitStack() as stack:
+            with ExitStack() as handed_over:
+                pairs = [socket.socketpair() for _ in range(4)]
+                monitor, channel, console, log = (stack.enter_context(pair[0]) for pair in pairs)
+                *wires, stderr = (handed_over.enter_context(pair[1]).fileno() for pair in pairs)
+                arguments = qemu_arguments(
+                    hardware, drives, Sockets(*wires), boot=boot, ram=ram, sandbox=qemu.has_sandbox
+                )
+                quiet = subprocess.DEVNULL
+                watchdog = subprocess.Popen(
+                    _WATCHDOG, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+                )
+                stack.enter_context(watchdog)
+                self._process = subprocess.Popen(
+                    [qemu.path, *arguments],
+                    stdin=quiet,
+                    stdout=stderr,
+                    stderr=stderr,
+                    pass_fds=wires,
+                    process_group=watchdog.pid,
+                )
+            tails = {console.fileno(): self._console, log.fileno(): self._complaints}
+            self._recorder = threading.Thread(target=_record, args=(tails,), daemon=True)
+            self._recorder.start()
+            stack.callback(self._end)
+            self._monitor = Monitor(monitor)
+            stack.callback(self._monitor.close)
+            self.channel = Channel(channel, patience, self._explain)
+            stack.callback(self.channel.close)
+            self._resources = stack.pop_all()
+
+    def save_devices(self) -> bytes:
+        return self._with_monitor(self._monitor.save_devices)
+
+    def load_devices(self, state: bytes) -> None:
+        self._with_monitor(lambda: self._monitor.load_devices(state))
+
+    def close(self) -> None:
+        """Pulls the plug."""
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _with_monitor(self, action: Callable[[], Outcome]) -> Outcome:
+        try:
+            return action()
+        except OSError as error:
+            raise self._explain(None) from error
+
+    def _end(self) -> None:
+        with self._ending:
+            self._process.kill()
+            self._process.wait()
+            self._recorder.join(_EXIT_WAIT)
+
+    def _explain(self, reason: str | None) -> LaunchError:
+        """`reason` is None if QEMU hung up."""
+        status = None
+        if reason is None:
+            with suppress(subprocess.TimeoutExpired):
+                status = self._process.wait(_EXIT_WAIT)
+        self._end()
+        if reason is None and status != 0:
+            complaint = printable(self._complaints.last_lines(3))
+            how = f"was killed by signal {-status}" if status and status < 0 else "failed"
+            return LaunchError(
+                f"QEMU {how}: {complaint}".removesuffix(": "),
+                "`smolpack doctor` says what this host can do.",
+            )
+        console = self._console.value()
+        if reason is None:
+            panicked = b"Kernel panic" in console
+            reason = "the guest's kernel panicked" if panicked else "the guest shut itself down"
+        return GuestError(reason, console=printable(self._console.last_lines(_CONSOLE_LINES)))
+
+
+def _record(tails: dict[int, Tail]) -> None:
+    while tails:
+        for descriptor in wait_readable(list(tails), None):
+            try:
+                data = os.read(descriptor, CONSOLE_TAIL)
+            except OSError:
+                data = b""
+            if data:
+                tails[descriptor].write(data)
+            else:
+                del tails[descriptor]

@@ -1,0 +1,45 @@
+"""Every limit on input, with its reason. Writers enforce the limits that readers do."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+# The format. spec/README.md repeats these.
+
+MAX_CHUNK = 4 * MIB  # one chunk is unpacked in memory, on each core
+MAX_FRAME = MAX_CHUNK + 64 * KIB  # zstd's worst case, and room for a seal
+MAX_PAGE_ENTRIES = 1024  # so a page is at most 40 KiB
+MAX_INDEX_LEVEL = 24  # enough for MAX_EXTENTS even with two entries a page
+MAX_EXTENTS = 1 << 25  # pages can be shared, so a small index could otherwise take for ever to walk
+MAX_PART = 16 * 1024 * GIB  # all that 32-bit block numbers reach
+MAX_KIT_PART = 1 * GIB  # QEMU holds the kernel and the initramfs in memory
+MAX_PARTS = 64
+MAX_CONFIG = 1 * MIB
+MAX_BLOBS = 190  # GitLab allows 200 references in a manifest
+MAX_TABLES = 8  # a push and a pull read them all
+MAX_TABLE = 1280 * MIB  # MAX_EXTENTS entries
+MAX_MODULES = 512  # their paths fit init's buffer
+
+# Smolfiles
+
+MAX_SMOLFILE = 128 * KIB  # it goes into the config twice: as text and as settings
+MAX_PORTS = 4096  # as in smolvm
+MAX_DISK_GIB = 8192  # within MAX_PART
+
+# Images
+
+MAX_LAYERS = 1024  # eight times what Docker can run
+MAX_FILES = 10_000_000  # each costs a few hundred bytes of memory
+MAX_NAME = 255  # Linux's NAME_MAX
+MAX_LINK_TARGET = 4095  # Linux's PATH_MAX, less the NUL
+MAX_SYMLINK_HOPS = 40  # as in Linux
+MAX_TAR_METADATA = 16 * MIB  # a long name, a PAX header or a sparse map is read whole
+MAX_IMAGE_JSON = 16 * MIB
+MAX_OWNER = (1 << 32) - 2  # the next one means "no change" to Linux
+
+# Guests
+
+MAX_CAPTURED_OUTPUT = 16 * MIB  # of each stream; the end is kept
+MAX_ACCOUNT_FILE = 16 * MIB  # /etc/passwd and /etc/group
+MAX_SECRET = 120 * KIB  # Linux allows a variable 128 KiB, with its name
+CONSOLE_TAIL = 16 * KIB

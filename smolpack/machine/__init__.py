@@ -1,0 +1,1 @@
+"""A bundle, running: its disks, its users and its processes."""

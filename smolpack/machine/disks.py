@@ -1,0 +1,43 @@
+"""A machine's three disks, as files."""
+
+from functools import partial
+
+from smolpack.bundle.config import WRITABLE_DISKS
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.part_files import cached_file, part_file
+from smolpack.launcher.starter import Disk
+from smolpack.limits import GIB
+from smolpack.smolfile.settings import DEFAULT_OVERLAY_GIB, DEFAULT_STORAGE_GIB, Settings
+from smolpack.support import report
+
+# What the root of each writable disk holds.
+DISK_FOLDERS = {"delta": (b"upper", b"work"), "workspace": (b"workspace",)}
+
+
+def wanted_size(disk: str, settings: Settings) -> int:
+    if disk == "delta":
+        return (settings.overlay or DEFAULT_OVERLAY_GIB) * GIB
+    return (settings.storage or DEFAULT_STORAGE_GIB) * GIB
+
+
+def bundle_disks(bundle: OpenedBundle, settings: Settings) -> dict[str, Disk]:
+    """A disk that the bundle lacks is blank. One that it has can grow, but not shrink."""
+    disks = {"rootfs": Disk(part_file(bundle, "rootfs"), bundle.config.parts["rootfs"].size)}
+    for name in WRITABLE_DISKS:
+        size = wanted_size(name, settings)
+        if part := bundle.config.parts.get(name):
+            if size < part.size:
+                report.note(f"the {name} stays at {part.size // GIB} GiB: a disk cannot shrink")
+            disks[name] = Disk(part_file(bundle, name), max(size, part.size))
+        else:
+            fill = partial(_format_blank, name, size)
+            disks[name] = Disk(cached_file(bundle.library, f"blank-{name}-{size}", fill), size)
+    return disks
+
+
+def _format_blank(name: str, size: int, descriptor: int) -> None:
+    # Slow to import, and needed once for each size.
+    from smolpack.fs.ext4_write import write_ext4
+    from smolpack.fs.tree import new_folder
+
+    write_ext4(descriptor, size, name, {folder: new_folder() for folder in DISK_FOLDERS[name]})

@@ -1,0 +1,28 @@
+"""Architectures, under their OCI names."""
+
+import os
+
+from smolpack.errors import UnsupportedError, UsageError
+
+ARCHITECTURES = ("amd64", "arm64")
+
+_ALIASES = {"amd64": "amd64", "x86_64": "amd64", "arm64": "arm64", "aarch64": "arm64"}
+
+
+def parse_platform(text: str) -> str:
+    """Returns the architecture of `linux/amd64`, `linux/arm64/v8`, `aarch64` and the like."""
+    name, _, variant = text.strip().lower().removeprefix("linux/").partition("/")
+    if name not in _ALIASES or variant not in ("", "v1", "v8"):
+        raise UsageError(f"unknown platform {text!r}", "Use linux/amd64 or linux/arm64.")
+    return _ALIASES[name]
+
+
+def platform_name(architecture: str) -> str:
+    return f"linux/{architecture}"
+
+
+def host_architecture() -> str:
+    machine = os.uname().machine
+    if machine not in _ALIASES:
+        raise UnsupportedError(f"this host is {machine}; smolpack runs on x86-64 and arm64")
+    return _ALIASES[machine]

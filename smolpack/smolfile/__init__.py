@@ -1,0 +1,1 @@
+"""From a Smolfile's TOML to a frozen, validated value."""

@@ -1,0 +1,212 @@
+"""Every key that a Smolfile may have, and what its value must be."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_args
+
+from smolpack.errors import UsageError
+from smolpack.limits import MAX_DISK_GIB, MAX_PORTS
+from smolpack.platforms import parse_platform
+from smolpack.smolfile import syntax
+from smolpack.smolfile.settings import RestartPolicy
+from smolpack.support.text import parse_duration
+
+Check = Callable[[Any], object]  # raises ValueError
+
+
+class ListOf(NamedTuple):
+    item: "Rule"
+    whole: Check | None = None
+
+
+class Named(NamedTuple):
+    """A table whose keys the user chooses."""
+
+    key: Check
+    value: "Rule"
+    whole: Check | None = None  # of each value
+
+
+Rule = Check | ListOf | Named | dict[str, "Rule"]
+
+_U16, _U32, _I64 = (1 << 16) - 1, (1 << 32) - 1, (1 << 63) - 1
+
+
+def describe(value: object) -> str:
+    kinds = {bool: "true or false", str: "a string", list: "a list", dict: "a table"}
+    return kinds.get(type(value), str(value))
+
+
+def _text(check: Callable[[str], object] = str) -> Check:
+    def check_text(value: Any) -> None:
+        if not isinstance(value, str):
+            raise ValueError(f"expected a string in quotes, found {describe(value)}")
+        if "\0" in value:
+            raise ValueError("it has a NUL character")
+        check(value)
+
+    return check_text
+
+
+def _integer(lowest: int, highest: int, unit: str = "") -> Check:
+    def check_integer(value: Any) -> None:
+        if type(value) is not int or not lowest <= value <= highest:
+            wanted = f"a whole number{unit} from {lowest} to {highest}"
+            raise ValueError(f"expected {wanted}, found {describe(value)}")
+
+    return check_integer
+
+
+def _flag(value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected true or false, found {describe(value)}")
+
+
+def _one_of(*choices: str) -> Check:
+    def check_choice(text: str) -> None:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+
+    return _text(check_choice)
+
+
+def _not_empty(text: str) -> None:
+    if not text.strip():
+        raise ValueError("it is empty")
+
+
+def _platform(text: str) -> None:
+    try:
+        parse_platform(text)
+    except UsageError:
+        raise ValueError(f"{text!r} is not linux/amd64 or linux/arm64") from None
+
+
+def _few_enough_ports(items: list[str]) -> None:
+    if sum(len(syntax.parse_ports(item).host) for item in items) > MAX_PORTS:
+        raise ValueError(f"it maps more than {MAX_PORTS} ports")
+
+
+def _one_source(table: dict[str, str]) -> None:
+    if len(table) != 1:
+        raise ValueError("give exactly one of from_env, from_file and from_keychain")
+
+
+_TEXTS = ListOf(_text())
+_DURATION = _text(parse_duration)
+_CIDRS = ListOf(_text(syntax.check_cidr))
+_DISK = _integer(1, MAX_DISK_GIB, " of GiB")
+
+_ARTIFACT: dict[str, Rule] = {
+    "cpus": _integer(1, 255),
+    "memory": _integer(64, _U32, " of MiB"),
+    "entrypoint": _TEXTS,
+    "cmd": _TEXTS,
+}
+_DEV: dict[str, Rule] = {
+    "volumes": ListOf(_text(syntax.parse_volume)),
+    "ports": ListOf(_text(syntax.parse_ports), _few_enough_ports),
+    "init": _TEXTS,
+    "env": ListOf(_text(syntax.check_assignment)),
+    "workdir": _text(syntax.check_absolute),
+    "user": _text(syntax.check_user),
+}
+_BRANCH: dict[str, Rule] = {
+    "enabled": _flag,
+    "pool_size": _integer(0, _U32),
+    "cuda_vram_limit_mib": _integer(0, _I64),
+}
+
+KEYS: dict[str, Rule] = {
+    "image": _text(_not_empty),
+    **_ARTIFACT,
+    **_DEV,
+    "storage": _DISK,
+    "overlay": _DISK,
+    "net": _flag,
+    "net_backend": _one_of("tsi", "virtio-net"),
+    "auto_ports": _flag,
+    "auto_ports_exclude": ListOf(_integer(0, _U16)),
+    "gpu": _flag,
+    "gpu_vram": _integer(0, _U32, " of MiB"),
+    "cuda": _flag,
+    "auto_graph": _flag,
+    "rosetta": _flag,
+    "docker_socket": _flag,
+    "block_io": _one_of("sync", "async"),
+    "disk_durability": _one_of("full", "deferred"),
+    "stop_on_exit": _flag,
+    "stop_signal": _text(syntax.parse_signal),
+    "stop_timeout": _integer(0, 300, " of seconds"),
+    "dev": _DEV,
+    "artifact": {**_ARTIFACT, "oci_platform": _text(_platform)},
+    "pack": {**_ARTIFACT, "oci_platform": _text(_platform)},
+    "network": {
+        "allow_hosts": ListOf(_text(syntax.check_host_name)),
+        "allow_host_patterns": ListOf(_text(syntax.check_host_pattern)),
+        "allow_cidrs": _CIDRS,
+        "deny_cidrs": _CIDRS,
+        "allow_udp": ListOf(_text(syntax.check_udp_rule)),
+        "allow_private": _CIDRS,
+        "block_private": _flag,
+        "credentials": ListOf(
+            {
+                "name": _text(),
+                "environment_variable": _text(),
+                "allowed_hosts": _TEXTS,
+                "injection_location": {"header": _flag, "body": _flag},
+                "methods": _TEXTS,
+                "set_header": _text(),
+            }
+        ),
+    },
+    "secrets": Named(
+        syntax.check_variable_name,
+        {
+            "from_env": _text(_not_empty),
+            "from_file": _text(syntax.check_absolute),
+            "from_keychain": _text(_not_empty),
+        },
+        _one_source,
+    ),
+    "auth": {"ssh_agent": _flag},
+    "health": {
+        "exec": _TEXTS,
+        "interval": _DURATION,
+        "timeout": _DURATION,
+        "startup_grace": _DURATION,
+        "retries": _integer(0, _U32),
+    },
+    "restart": {
+        "policy": _one_of(*get_args(RestartPolicy)),
+        "max_retries": _integer(0, _U32),
+        "max_backoff": _DURATION,
+    },
+    "branch": _BRANCH,
+    "fork": _BRANCH,
+    "service": {"port": _integer(0, _U16), "listen": _integer(0, _U16), "protocol": _text()},
+    "smolpack": {
+        "copy": ListOf(_text(syntax.parse_copy)),
+        "kernel": _text(_not_empty),
+        "idle_timeout": _DURATION,
+        "on_start": _TEXTS,
+    },
+}
+
+# Accepted, noted and never acted on. Without each, a guest gets less of the host, not more.
+IGNORED = (
+    "net_backend",
+    "auto_ports",
+    "auto_ports_exclude",
+    "gpu",
+    "gpu_vram",
+    "cuda",
+    "auto_graph",
+    "rosetta",
+    "docker_socket",
+    "block_io",
+    "disk_durability",
+    "network.credentials",
+    "branch",
+    "fork",
+    "service",
+)

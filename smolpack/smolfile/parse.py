@@ -1,0 +1,126 @@
+"""Reads and validates a Smolfile. A mistake names the file, the line and the key."""
+
+import codecs
+import difflib
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from smolpack.errors import NotFoundError, SmolfileError
+from smolpack.limits import MAX_SMOLFILE
+from smolpack.smolfile.keys import KEYS, Check, ListOf, Named, Rule, describe
+from smolpack.smolfile.lines import KeyPath, find_line
+from smolpack.smolfile.resolve import Smolfile
+from smolpack.support.text import printable
+
+FILE_NAME = "Smolfile"
+
+
+class _MistakeError(Exception):
+    def __init__(self, path: KeyPath, problem: str, hint: str | None = None) -> None:
+        self.path, self.problem, self.hint = path, problem, hint
+
+
+def load_smolfile(path: Path) -> Smolfile:
+    """`path` is the file, or the folder that it is in."""
+    if path.is_dir():
+        path /= FILE_NAME
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_SMOLFILE + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFoundError(
+            f"{path} does not exist", "Write a Smolfile, or name an image with --image."
+        ) from None
+    return parse_smolfile(data, path)
+
+
+def parse_smolfile(data: bytes, path: Path) -> Smolfile:
+    text = _decode(data, path)
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _syntax_error(str(error), text, path) from None
+    try:
+        _validate(document, KEYS, ())
+        if "branch" in document and "fork" in document:
+            raise _MistakeError(("fork",), "it is another name for [branch]", "Keep one of them.")
+    except _MistakeError as mistake:
+        key = ".".join(step for step in mistake.path if isinstance(step, str))
+        message = f"{path}:{find_line(text, mistake.path)}: {key}: {mistake.problem}"
+        raise SmolfileError(printable(message), mistake.hint) from None
+    return Smolfile(text, path.parent, document)
+
+
+def _decode(data: bytes, path: Path) -> str:
+    """Drops a BOM and evens out line ends, so that a checkout on Windows builds the same bundle."""
+    if len(data) > MAX_SMOLFILE:
+        raise SmolfileError(
+            f"{path} is larger than {MAX_SMOLFILE} bytes, so it is no Smolfile",
+            "To build from an image, pass it with --image.",
+        )
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SmolfileError(
+            f"{path}:{line}: this is not UTF-8", "Save the file as UTF-8."
+        ) from None
+
+
+def _syntax_error(message: str, text: str, path: Path) -> SmolfileError:
+    lines = text.rstrip("\n").split("\n")
+    match = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", message)
+    number = min(int(match[1]), len(lines)) if match and match[1] else len(lines)
+    problem = message[: match.start()] if match else message
+    return SmolfileError(
+        f"{path}:{number}: this is not valid TOML: {printable(problem)}",
+        f"The line is: {printable(lines[number - 1].strip()[:120])}",
+    )
+
+
+def _validate(value: Any, rule: Rule, path: KeyPath) -> None:
+    if isinstance(rule, ListOf):
+        if not isinstance(value, list):
+            raise _MistakeError(path, f"expected a list in [ ], found {describe(value)}")
+        for position, item in enumerate(value):
+            _validate(item, rule.item, (*path, position))
+        _check(value, rule.whole, path)
+    elif callable(rule):
+        _check(value, rule, path)
+    elif not isinstance(value, dict):
+        raise _MistakeError(path, f"expected a table, found {describe(value)}")
+    else:
+        for key, item in value.items():
+            if isinstance(rule, Named):
+                _check(key, rule.key, (*path, key))
+                _validate(item, rule.value, (*path, key))
+                _check(item, rule.whole, (*path, key))
+            elif key in rule:
+                _validate(item, rule[key], (*path, key))
+            else:
+                raise _MistakeError((*path, key), "unknown key", _suggest(key, rule))
+
+
+def _check(value: Any, check: Check | None, path: KeyPath) -> None:
+    try:
+        if check is not None:
+            check(value)
+    except ValueError as error:
+        raise _MistakeError(path, str(error)) from None
+
+
+def _suggest(key: str, table: dict[str, Rule]) -> str:
+    if key in KEYS and not isinstance(KEYS[key], dict | Named):
+        return f"`{key}` belongs at the top of the file, before any [table]."
+    if home := next((name for name, keys in _tables() if key in keys), None):
+        return f"`{key}` belongs in [{home}]."
+    nearest = difflib.get_close_matches(key.lower()[:80], table, n=1, cutoff=0)[0]
+    return f"The nearest valid key is `{nearest}`."
+
+
+def _tables() -> Iterator[tuple[str, dict[str, Rule]]]:
+    return ((name, rule) for name, rule in KEYS.items() if isinstance(rule, dict))

@@ -1,0 +1,99 @@
+"""A valid Smolfile, and smolvm's precedence among its tables."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from smolpack.platforms import parse_platform
+from smolpack.smolfile.keys import IGNORED
+from smolpack.smolfile.settings import Settings
+from smolpack.smolfile.syntax import Copy, parse_copy, parse_signal
+from smolpack.support.text import parse_duration
+
+_AS_WRITTEN = (
+    *("entrypoint", "cmd", "env", "workdir", "user", "cpus", "memory", "storage", "overlay"),
+    *("init", "stop_on_exit", "stop_timeout"),
+)
+_DURATIONS = ("interval", "timeout", "startup_grace", "max_backoff", "idle_timeout")
+
+
+class Smolfile:
+    """`folder` is what its relative paths start from."""
+
+    def __init__(self, text: str, folder: Path, document: dict[str, Any]) -> None:
+        self.text = text
+        self.folder = folder
+        self._document = document
+        self._own = _with_seconds(document.get("smolpack", {}))
+        self._artifact = document.get("pack", {}) | document.get("artifact", {})
+
+    @property
+    def image(self) -> str | None:
+        image: str | None = self._document.get("image")
+        return image
+
+    @property
+    def architecture(self) -> str | None:
+        platform = self._artifact.get("oci_platform")
+        return parse_platform(platform) if platform else None
+
+    @property
+    def kernel(self) -> Path | None:
+        return self.folder / self._own["kernel"] if "kernel" in self._own else None
+
+    @property
+    def copies(self) -> list[Copy]:
+        return [
+            Copy(str(self.folder / source), destination)
+            for source, destination in map(parse_copy, self._own.get("copy", ()))
+        ]
+
+    @property
+    def has_dev_table(self) -> bool:
+        return bool(self._document.get("dev"))
+
+    def ignored_keys(self) -> list[str]:
+        """Those that ask for something which smolpack does not do."""
+        tables = {"": self._document, "network": self._document.get("network", {})}
+        return [key for key in IGNORED if tables[key.rpartition(".")[0]].get(key.split(".")[-1])]
+
+    def settings(self, *, dev: bool) -> Settings:
+        """A bundle to ship takes [artifact]. One to run here takes [dev]."""
+        values = dict(self._document)
+        if dev:
+            table = values.get("dev", {})
+            values |= {key: value for key, value in table.items() if value}
+            values["env"] = self._document.get("env", []) + table.get("env", [])
+        else:
+            values |= self._artifact
+
+        fields = {key: values[key] for key in _AS_WRITTEN if key in values}
+        fields |= {key: self._own[key] for key in ("on_start", "idle_timeout") if key in self._own}
+        fields |= {
+            key: _with_seconds(values[key]) for key in ("health", "restart") if key in values
+        }
+        if "stop_signal" in values:
+            fields["stop_signal"] = parse_signal(values["stop_signal"])
+        fields["network"] = _network(values)
+        fields["requests"] = {
+            "volumes": values.get("volumes", ()),
+            "ports": values.get("ports", ()),
+            "ssh_agent": values.get("auth", {}).get("ssh_agent", False),
+            "secrets": [
+                {"name": name, "source": source.removeprefix("from_"), "key": key}
+                for name, table in values.get("secrets", {}).items()
+                for source, key in table.items()
+            ],
+        }
+        return msgspec.convert(fields, Settings)
+
+
+def _with_seconds(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: parse_duration(table[key]) if key in _DURATIONS else table[key] for key in table}
+
+
+def _network(values: dict[str, Any]) -> dict[str, Any] | None:
+    """Any rule turns the network on. Credentials are ignored, so they do not."""
+    rules = {key: rule for key, rule in values.get("network", {}).items() if key != "credentials"}
+    return rules if values.get("net") or any(rules.values()) else None

@@ -1,0 +1,148 @@
+"""The small languages inside a Smolfile's strings and in flags. Each raises ValueError."""
+
+import re
+from typing import NamedTuple
+
+from smolpack.smolfile.settings import Secret
+
+# Linux's numbers, in order from 1. The host's may differ.
+_SIGNALS = (
+    "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT "
+    "CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
+)
+_FIRST_REALTIME, _LAST_SIGNAL = 34, 64
+_HOST_NAME = r"(?:[A-Za-z0-9_](?:[A-Za-z0-9_-]{0,62})\.)*[A-Za-z0-9_][A-Za-z0-9_-]{0,62}\.?"
+
+
+class PortMapping(NamedTuple):
+    host: range
+    guest: range
+    protocol: str
+
+
+class Volume(NamedTuple):
+    host: str | None  # None keeps the folder on the machine's own disk
+    guest: str
+    mode: str = "rw"
+    uid: int | None = None
+    gid: int | None = None
+
+
+class Copy(NamedTuple):
+    source: str
+    destination: str
+
+
+def parse_signal(text: str) -> int:
+    name = text.upper().removeprefix("SIG")
+    names = _SIGNALS.split()
+    number = 0
+    if name in names:
+        number = names.index(name) + 1
+    elif match := re.fullmatch(r"RTMIN(\+[0-9]+)?|RTMAX(-[0-9]+)?|([0-9]+)", name):
+        base = 0 if match[3] else _FIRST_REALTIME if name.startswith("RTMIN") else _LAST_SIGNAL
+        number = base + int(match[1] or match[2] or match[3] or 0)
+    if not 1 <= number <= _LAST_SIGNAL:
+        raise ValueError(f"{text!r} is not a signal, such as SIGTERM or '15'")
+    return number
+
+
+def check_assignment(text: str) -> str:
+    if not re.fullmatch(r"[^=\0]+=[^\0]*", text):
+        raise ValueError(f"{text!r} is not NAME=value")
+    return text
+
+
+def check_variable_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise ValueError(f"{text!r} cannot name an environment variable")
+    return text
+
+
+def check_absolute(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError(f"{text!r} is not an absolute path")
+    return text
+
+
+def check_user(text: str) -> str:
+    if not re.fullmatch(r"[^:\s]+(:[^:\s]+)?", text):
+        raise ValueError(f"{text!r} is not a user's name or uid[:gid]")
+    return text
+
+
+def check_host_name(text: str) -> str:
+    if len(text) > 254 or not re.fullmatch(_HOST_NAME, text):
+        raise ValueError(f"{text!r} is not a host name; leave out any scheme, port, path or *")
+    return text
+
+
+def check_host_pattern(text: str) -> str:
+    if len(text) > 254 or not re.fullmatch(rf"(\*\.)?{_HOST_NAME}", text):
+        raise ValueError(f"{text!r} is not a host name, or *. before one")
+    return text
+
+
+def check_cidr(text: str) -> str:
+    import ipaddress  # slow to import, and few machines have ranges
+
+    try:
+        ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        raise ValueError(f"{text!r} is not an address or a range such as 192.0.2.0/24") from None
+    return text
+
+
+def check_udp_rule(text: str) -> str:
+    match = re.fullmatch(r"([0-9.]+(?:/[0-9]+)?|.*/[0-9]+):([0-9-]+)", text)
+    check_cidr(match[1] if match else text)
+    if match:
+        _parse_port_range(match[2])
+    return text
+
+
+def parse_ports(text: str) -> PortMapping:
+    mapping, slash, protocol = text.partition("/")
+    if slash and protocol not in ("tcp", "udp"):
+        raise ValueError(f"{text!r} must end in /tcp or /udp, or in neither")
+    sides = mapping.split(":")
+    if len(sides) > 2 or "." in mapping:
+        raise ValueError(f"{text!r} has an address, but ports always listen on 127.0.0.1")
+    host, guest = _parse_port_range(sides[0]), _parse_port_range(sides[-1])
+    if len(host) != len(guest):
+        raise ValueError(f"the two ranges in {text!r} differ in length")
+    return PortMapping(host, guest, protocol or "tcp")
+
+
+def _parse_port_range(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= 65535:
+        raise ValueError(f"{text!r} is not a port from 1 to 65535, or a rising range of them")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def parse_volume(text: str) -> Volume:
+    if re.fullmatch(r"/[^:]*", text):
+        return Volume(None, text)
+    match = re.fullmatch(
+        r"((?:s3://)?[^:]+):(/[^:]*)(?::(ro|rw|staged))?(?::uid=([0-9]+)(?:,gid=([0-9]+))?)?", text
+    )
+    if not match:
+        raise ValueError(f"{text!r} is not HOST:/GUEST[:ro|rw|staged][:uid=N[,gid=N]] or /GUEST")
+    uid, gid = (None if number is None else int(number) for number in match.group(4, 5))
+    return Volume(match[1], match[2], match[3] or "rw", uid, gid)
+
+
+def parse_copy(text: str) -> Copy:
+    source, _, destination = text.partition(":/")
+    if not source or ":/" not in text or ".." in destination.split("/"):
+        raise ValueError(f"{text!r} is not SOURCE:/DESTINATION, with no `..` in the destination")
+    return Copy(source, "/" + destination)
+
+
+def parse_secret(text: str) -> Secret:
+    match = re.fullmatch(r"([^=]*)=(env|file):(.+)", text)
+    if not match:
+        # Not quoted, in case it is the secret itself.
+        raise ValueError("a secret is given as NAME=env:VARIABLE or NAME=file:PATH")
+    return Secret(check_variable_name(match[1]), "env" if match[2] == "env" else "file", match[3])

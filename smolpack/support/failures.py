@@ -1,0 +1,45 @@
+"""Turns what the layers beneath us raise into `smolpack.Error`."""
+
+import errno
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from smolpack import errors
+from smolpack_registry import errors as store
+
+_STORE_ERRORS: dict[type[Exception], type[errors.Error]] = {
+    store.InvalidReferenceError: errors.UsageError,
+    store.MissingError: errors.NotFoundError,
+    store.CorruptError: errors.DamagedError,
+    store.UnreachableError: errors.TransferError,
+    store.RefusedError: errors.TransferError,
+}
+_FREE_SPACE = "Free some space; `smolpack gc` may help."
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    """Also a decorator."""
+    try:
+        yield
+    except store.StoreError as error:
+        kinds = (ours for theirs, ours in _STORE_ERRORS.items() if isinstance(error, theirs))
+        raise next(kinds, errors.Error)(str(error), error.hint) from error
+    except BrokenPipeError:
+        raise  # the reader of our output has left, which the command does not call a failure
+    except OSError as error:
+        kind = errors.NotFoundError if error.errno == errno.ENOENT else errors.Error
+        path = error.filename2 or error.filename
+        where = f"{os.fsdecode(path)}: " if isinstance(path, str | bytes | os.PathLike) else ""
+        hint = _FREE_SPACE if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
+        raise kind(f"{where}{error.strerror or error}", hint) from error
+    except sqlite3.OperationalError as error:
+        hint = _FREE_SPACE if error.sqlite_errorname == "SQLITE_FULL" else None
+        raise errors.Error(f"cannot use the library's database: {error}", hint) from error
+    except sqlite3.DatabaseError as error:
+        raise errors.DamagedError(
+            f"the library's database is damaged: {error}",
+            "Move SMOLPACK_HOME aside, and pull or build your bundles again.",
+        ) from error

@@ -1,0 +1,101 @@
+"""Scratch folders, sparse files and folder walks, on Linux and macOS alike."""
+
+import errno
+import fcntl
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from smolpack_registry.durable import locked, random_name
+
+_ZEROS = bytes(64 << 10)
+
+
+def is_zero(data: bytes | bytearray) -> bool:
+    if len(data) <= len(_ZEROS):
+        return _ZEROS.startswith(data)
+    return data.startswith(_ZEROS) and data == bytes(len(data))
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A folder that goes at exit. It stays locked, so that one left by a kill can be told apart."""
+    remove_abandoned(parent)
+    folder = parent / random_name()
+    with locked(parent, shared=True):
+        folder.mkdir(mode=0o700)
+        descriptor = os.open(folder, os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Removes the scratch folders whose owners have died."""
+    with locked(parent):
+        for folder in parent.iterdir():
+            try:
+                with locked(folder, wait=False):
+                    shutil.rmtree(folder, ignore_errors=True)
+            except (BlockingIOError, FileNotFoundError):
+                continue
+
+
+def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
+    """Yields the start and end of each run of a sparse file that is not a hole."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        yield start, end
+
+
+def copy_sparse(source: Path, destination: Path) -> None:
+    with source.open("rb") as reader, destination.open("wb") as writer:
+        for start, end in data_ranges(reader.fileno()):
+            for offset in range(start, end, len(_ZEROS)):
+                block = os.pread(reader.fileno(), min(len(_ZEROS), end - offset), offset)
+                if not is_zero(block):
+                    write_at(writer.fileno(), block, offset)
+        writer.truncate(source.stat().st_size)
+
+
+def walk_host(top: bytes) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
+    """Yields each file's path, its name below `top`, and its status. Sockets are left out."""
+    pending = [(os.path.realpath(top), b"")]
+    while pending:
+        path, name = pending.pop()
+        status = os.lstat(path)
+        if not stat.S_ISSOCK(status.st_mode):
+            yield path, name, status
+        if stat.S_ISDIR(status.st_mode):
+            children = sorted(os.listdir(path), reverse=True)
+            pending += [(os.path.join(path, child), name + b"/" + child) for child in children]
+
+
+def disk_usage(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        try:
+            total += path.lstat().st_blocks * 512
+        except FileNotFoundError:
+            continue
+    return total

@@ -1,0 +1,53 @@
+"""Work on several threads, with results in order and a bound on what is in flight."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Outcome = TypeVar("Outcome")
+
+# Each thread holds a few chunks, and past this many Python's own lock is the limit anyway.
+_MAX_THREADS = 12
+_AHEAD_PER_THREAD = 4
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)  # Linux only
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def map_ordered(
+    work: Callable[[Job], Outcome], jobs: Iterable[Job], threads: int | None = None
+) -> Generator[Outcome, None, None]:
+    from concurrent.futures import Future, ThreadPoolExecutor  # slow to import; a boot needs none
+
+    threads = threads or min(usable_cores(), _MAX_THREADS)
+    pending: deque[Future[Outcome]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) >= threads * _AHEAD_PER_THREAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def batches(
+    items: Iterable[Job], weigh: Callable[[Job], int], weight: int
+) -> Generator[list[Job], None, None]:
+    """Groups items in order, closing each group once it has reached `weight`."""
+    batch: list[Job] = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += weigh(item)
+        if total >= weight:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,31 @@
+"""Turning values into text for people, and back."""
+
+import re
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_TERM = r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h|d|$)"
+
+
+def printable(text: str | bytes) -> str:
+    """Escapes all that a terminal might act on. For any text from a bundle, image or guest."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="backslashreplace")
+    return "".join(
+        character if character.isprintable() or character in "\n\t" else ascii(character)[1:-1]
+        for character in text
+    )
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def parse_duration(text: str) -> float:
+    """Returns the seconds in `90`, `10s`, `5m` or `1h30m`."""
+    if not re.fullmatch(f"(?:{_DURATION_TERM})+", text):
+        raise ValueError(f"{text!r} is not a duration such as 30s, 5m or 2h")
+    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_DURATION_TERM, text))
