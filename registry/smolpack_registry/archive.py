@@ -1,8 +1,10 @@
 """An OCI image layout as one uncompressed tar, read in place."""
 
+import os
 import posixpath
 import tarfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -19,7 +21,7 @@ from smolpack_registry.layout import (
     read_range,
     tagged,
 )
-from smolpack_registry.store import BlobContent
+from smolpack_registry.store import BLOCK, BlobContent
 
 _MAX_MEMBERS = 100_000  # far more blobs than an image has; bounds the memory that a listing takes
 
@@ -54,8 +56,10 @@ class ArchiveWriter:
 
     parallel_writes = 1
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, syncer: Executor) -> None:
         self._file = file
+        self._syncer = syncer
+        self._syncs: list[Future[None]] = []
         self._digests: set[str] = set()
         self._top: tuple[oci.Descriptor, ...] = ()
         self._add(MARKER_FILE, len(MARKER), [MARKER])
@@ -77,6 +81,8 @@ class ArchiveWriter:
         index = oci.encode(oci.Index(2, self._top, oci.INDEX))
         self._add(INDEX_FILE, len(index), [index])
         self._file.write(bytes(2 * tarfile.BLOCKSIZE))
+        for sync in self._syncs:
+            sync.result()  # Linux reports a failed write to one sync only
 
     def _add(self, path: str, size: int, blocks: Iterable[bytes]) -> None:
         header = tarfile.TarInfo(path)
@@ -85,12 +91,15 @@ class ArchiveWriter:
         if sum(map(self._file.write, blocks)) != size:
             raise CorruptError(f"{path} changed size while it was written")
         self._file.write(bytes(-size % tarfile.BLOCKSIZE))
+        # The disk can work while we do. The sync that counts is the last one, and is then quick.
+        if size >= BLOCK:
+            self._syncs.append(self._syncer.submit(os.fsync, self._file.fileno()))
 
 
 @contextmanager
 def write_archive(path: Path) -> Iterator[ArchiveWriter]:
     """The file appears only if the block ends well."""
-    with atomic_write(path) as file:
-        writer = ArchiveWriter(file)
+    with atomic_write(path) as file, ThreadPoolExecutor(1) as syncer:
+        writer = ArchiveWriter(file, syncer)
         yield writer
         writer.finish()

@@ -67,7 +67,7 @@ def decompressed(blocks: Iterable[bytes], what: str) -> Iterator[bytes]:
         decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_ZSTD_WINDOW)
         reader = decompressor.stream_reader(stream, read_across_frames=True)
     elif head.startswith(b"\xfd7zXZ\0"):
-        reader = lzma.LZMAFile(stream)
+        reader = lzma.LZMAFile(stream)  # noqa: SIM115 (it holds nothing to release)
     elif head.startswith(b"BZh"):
         reader = bz2.BZ2File(stream)
     try:

@@ -3,7 +3,8 @@
 import os
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -13,10 +14,12 @@ from smolpack.chunks.frames import compress, expand, name_of
 from smolpack.errors import DamagedError
 from smolpack.limits import MIB
 from smolpack.support.files import write_at
+from smolpack.support.parallel import batches, map_ordered
 from smolpack_registry.durable import random_name, sync_path
 
 # How much work a kill can lose.
 _PACK_SIZE = 16 * MIB
+_NAMES_PER_QUERY = 500
 
 
 class ChunkStore:
@@ -26,24 +29,33 @@ class ChunkStore:
         self.folder = folder
         self._database = database
 
-    def frame(self, name: bytes) -> bytes | None:
-        """For passing on. The CRC shows that it is still the frame that was checked on arrival."""
-        rows = self._database.run("SELECT pack, start, size, crc FROM chunks WHERE name = ?", name)
-        if not rows:
-            return None
-        pack, start, size, crc = rows[0]
-        try:
-            descriptor = os.open(f"{self.folder}/{pack}", os.O_RDONLY)
-        except FileNotFoundError:
-            return None
-        try:
-            frame = os.pread(descriptor, size, start)
-        finally:
-            os.close(descriptor)
-        return frame if len(frame) == size and zlib.crc32(frame) == crc else None
+    def frames(self, names: Sequence[bytes]) -> dict[bytes, bytes]:
+        """For passing on. The CRC shows that each is still the frame that was checked on arrival."""
+        by_pack: dict[str, list[tuple[bytes, int, int, int]]] = defaultdict(list)
+        for name, pack, start, size, crc in self._rows(names):
+            by_pack[pack].append((name, start, size, crc))
+        frames = {}
+        for pack, places in by_pack.items():
+            with suppress(FileNotFoundError), open(f"{self.folder}/{pack}", "rb", 0) as file:
+                for name, start, size, crc in places:
+                    frame = os.pread(file.fileno(), size, start)
+                    if len(frame) == size and zlib.crc32(frame) == crc:
+                        frames[name] = frame
+        return frames
+
+    def absent(self, names: Collection[bytes]) -> list[bytes]:
+        """Reads the frames of the others, to be sure of them."""
+        sizes = self.frame_sizes(names)
+        groups = batches(sizes, sizes.__getitem__, MIB)
+        whole = {
+            name
+            for some in map_ordered(lambda each: list(self.frames(each)), groups)
+            for name in some
+        }
+        return [name for name in names if name not in whole]
 
     def read(self, name: bytes) -> bytes | None:
-        frame = self.frame(name)
+        frame = self.frames([name]).get(name)
         try:
             return None if frame is None else expand(name, frame)
         except DamagedError:
@@ -52,15 +64,13 @@ class ChunkStore:
 
     def frame_sizes(self, names: Iterable[bytes]) -> dict[bytes, int]:
         """Of those that the table lists, without reading them."""
-        wanted = list(names)
-        sizes: dict[bytes, int] = {}
-        for start in range(0, len(wanted), 500):
-            some = wanted[start : start + 500]
+        return {name: size for name, _, _, size, _ in self._rows(list(names))}
+
+    def _rows(self, names: Sequence[bytes]) -> Iterator[tuple[bytes, str, int, int, int]]:
+        for start in range(0, len(names), _NAMES_PER_QUERY):
+            some = names[start : start + _NAMES_PER_QUERY]
             marks = ",".join("?" * len(some))
-            sizes.update(
-                self._database.run(f"SELECT name, size FROM chunks WHERE name IN ({marks})", *some)
-            )
-        return sizes
+            yield from self._database.run(f"SELECT * FROM chunks WHERE name IN ({marks})", *some)
 
     @contextmanager
     def writer(self) -> Iterator["ChunkWriter"]:
@@ -84,12 +94,14 @@ class ChunkWriter:
         self._lock = threading.Lock()
         self._pack: _OpenPack | None = None
 
-    def store(self, chunk: bytes) -> bytes:
-        """Adds a chunk unless the library has it, and returns its name."""
-        name = name_of(chunk)
-        if self._store.frame(name) is None:
-            self.add(name, compress(chunk))
-        return name
+    def store(self, chunks: Sequence[bytes]) -> list[bytes]:
+        """Adds the chunks that the library lacks, and returns the names of all."""
+        names = list(map(name_of, chunks))
+        held = self._store.frames(names)
+        for name, chunk in dict(zip(names, chunks, strict=True)).items():
+            if name not in held:
+                self.add(name, compress(chunk))
+        return names
 
     def add(self, name: bytes, frame: bytes) -> None:
         """The caller has checked that the frame holds that chunk."""

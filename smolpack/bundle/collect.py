@@ -70,6 +70,6 @@ def _keep_only(library: Library, needed: set[bytes]) -> None:
         if path.stat().st_size > live_size[path.name] or not live[path.name]:
             with chunks.writer() as writer:
                 for name in live[path.name]:
-                    if frame := chunks.frame(name):
+                    if frame := chunks.frames([name]).get(name):
                         writer.add(name, frame)
             path.unlink()

@@ -28,22 +28,22 @@ def store_part(
 ) -> PartRef:
     with chunks.writer() as writer:
 
-        def store(span: Span) -> Extent:
-            if span.read is None:
-                return Extent(span.size, HOLE)
-            chunk = span.read()
-            advance(span.size)
-            return Extent(span.size, HOLE if is_zero(chunk) else writer.store(chunk))
+        def store(job: list[Span]) -> list[Extent]:
+            read = {at: span.read() for at, span in enumerate(job) if span.read}
+            data = {at: chunk for at, chunk in read.items() if not is_zero(chunk)}
+            names = dict(zip(data, writer.store(list(data.values())), strict=True))
+            advance(sum(map(len, read.values())))
+            return [Extent(span.size, names.get(at, HOLE)) for at, span in enumerate(job)]
 
-        jobs = batches(spans, lambda span: span.size, 2 * MIB)
-        done = map_ordered(lambda job: [store(span) for span in job], jobs)
-        return PartRef.of(build_index((each for some in done for each in some), writer.store))
+        done = map_ordered(store, batches(spans, lambda span: span.size, 2 * MIB))
+        extents = (extent for some in done for extent in some)
+        return PartRef.of(build_index(extents, lambda page: writer.store([page])[0]))
 
 
 def kit_spans(data: bytes) -> Iterator[Span]:
     for start in range(0, len(data), _KIT_CHUNK):
-        end = min(start + _KIT_CHUNK, len(data))
-        yield Span(end - start, partial(data.__getitem__, slice(start, end)))
+        piece = memoryview(data)[start : start + _KIT_CHUNK]
+        yield Span(len(piece), piece.tobytes)
 
 
 def disk_spans(descriptor: int, size: int, read: Callable[[int, int], bytes]) -> Iterator[Span]:

@@ -31,7 +31,7 @@ def keep_kit(library: Library, name: str, kit: Kit) -> None:
 
 def is_whole(library: Library, kit: Kit) -> bool:
     try:
-        return all(library.chunks.frame(name) for name in chunk_names(library, *kit.parts))
+        return not library.chunks.absent(chunk_names(library, *kit.parts))
     except DamagedError:
         return False
 

@@ -1,8 +1,8 @@
 """A bundle whose config is at hand. Its chunks come from the library, or else from its origin."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from smolpack.bundle.config import decode_config
 from smolpack.bundle.library import Library
@@ -10,8 +10,9 @@ from smolpack.bundle.origin import Origin, range_size
 from smolpack.chunks.part import Part, Survey
 from smolpack.errors import DamagedError
 from smolpack.support import report
-from smolpack.support.parallel import batches, map_ordered
 from smolpack_registry import oci
+
+Data = TypeVar("Data")
 
 
 class Tag(NamedTuple):
@@ -51,10 +52,14 @@ class OpenedBundle:
         return Part(self.config.parts[name].root, read_page).survey(self._fetch_absent)
 
     def read_chunk(self, name: bytes) -> bytes:
-        return self._read(name, self.library.chunks.read)
+        return self._read(lambda: self.library.chunks.read(name))
 
-    def read_frame(self, name: bytes) -> bytes:
-        return self._read(name, self.library.chunks.frame)
+    def read_frames(self, names: Sequence[bytes]) -> list[bytes]:
+        def read() -> list[bytes] | None:
+            frames = self.library.chunks.frames(names)
+            return [frames[name] for name in names] if frames.keys() >= set(names) else None
+
+        return self._read(read)
 
     def fetch_parts(self, parts: Iterable[str]) -> None:
         """Fetches the chunks that the library lacks, or holds damaged."""
@@ -71,27 +76,21 @@ class OpenedBundle:
                 self.tag.name, {self.config.architecture: self.id}, self.tag.digest
             )
 
-    def _read(self, name: bytes, read: Callable[[bytes], bytes | None]) -> bytes:
-        data = read(name)
+    def _read(self, read: Callable[[], Data | None]) -> Data:
+        data = read()
         if data is None:
             with self._mending:
                 # One bad chunk is seldom alone, and fetching them singly would take long.
-                if read(name) is None:
+                if read() is None:
                     self.fetch_parts(self.config.parts)
-            data = read(name)
+            data = read()
         if data is None:
             raise self.damaged()
         return data
 
     def _fetch_absent(self, names: Collection[bytes], label: str | None = None) -> None:
         chunks = self.library.chunks
-        listed = chunks.frame_sizes(names)
-        absent = [name for name in names if name not in listed]
-        for damaged in map_ordered(
-            lambda some: [name for name in some if chunks.frame(name) is None],
-            batches(listed, lambda _: 1, 64),
-        ):
-            absent += damaged
+        absent = chunks.absent(names)
         if not absent:
             return
         origin = self.origin = self.origin or self._reopen()

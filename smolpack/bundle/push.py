@@ -9,7 +9,7 @@ import msgspec
 
 from smolpack.bundle import manifest as types
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.chunks.table import PackListing, encode_table
+from smolpack.chunks.table import Frame, PackListing, encode_table
 from smolpack.errors import UsageError
 from smolpack.limits import MIB
 from smolpack.support import report
@@ -59,9 +59,9 @@ def _push_blobs(
 ) -> tuple[oci.Descriptor, bytes]:
     """Returns the manifest that lists them."""
     bundle.pull()
-    plan, size = _plan_packs(bundle)
+    plan = _plan_packs(bundle)
     listings = []
-    with report.progress(label, size) as advance:
+    with report.progress(label, sum(size for pack in plan for _, size in pack)) as advance:
 
         def send(listing: PackListing) -> tuple[PackListing, bool]:
             blob = _describe(listing)
@@ -91,32 +91,38 @@ def _push_blobs(
     return descriptor, data
 
 
-def _plan_packs(bundle: OpenedBundle) -> tuple[list[list[bytes]], int]:
+def _plan_packs(bundle: OpenedBundle) -> list[list[Frame]]:
     """Pages first, then each part in packs of its own, so that bundles share their kit's packs."""
     surveys = [bundle.survey(name) for name in bundle.config.part_names()]
     groups = [[page for survey in surveys for page in survey.pages]]
     groups += [list(survey.chunks) for survey in surveys]
-    seen: set[bytes] = set()
-    for position, group in enumerate(groups):
-        groups[position] = [name for name in dict.fromkeys(group) if name not in seen]
-        seen.update(group)
-    sizes = bundle.library.chunks.frame_sizes(seen)
-    sizes.update((name, len(bundle.read_frame(name))) for name in seen - sizes.keys())
-    total = sum(sizes.values())
-    pack_size = max(_SMALLEST_PACK, total // _FULL_PACKS + 1)
-    return [
-        pack for group in groups for pack in batches(group, sizes.__getitem__, pack_size)
-    ], total
+    names = {name for group in groups for name in group}
+    if len(sizes := bundle.library.chunks.frame_sizes(names)) < len(names):
+        bundle.pull(thorough=True)
+        sizes = bundle.library.chunks.frame_sizes(names)
+    pack_size = max(_SMALLEST_PACK, sum(sizes.values()) // _FULL_PACKS + 1)
+    unique = ([(name, sizes.pop(name)) for name in group if name in sizes] for group in groups)
+    return [pack for frames in unique for pack in batches(frames, _size_of, pack_size)]
 
 
-def _measure(bundle: OpenedBundle, names: list[bytes]) -> PackListing:
+def _size_of(frame: Frame) -> int:
+    return frame[1]
+
+
+def _read(bundle: OpenedBundle, frames: list[Frame]) -> Iterator[list[bytes]]:
     """A pack is read twice, to name it and then to send it, and so is never held in memory."""
-    hasher, frames = hashlib.sha256(), []
-    for name in names:
-        frame = bundle.read_frame(name)
-        hasher.update(frame)
-        frames.append((name, len(frame)))
-    return PackListing("sha256:" + hasher.hexdigest(), frames)
+    for some in batches(frames, _size_of, BLOCK):
+        yield bundle.read_frames([name for name, _ in some])
+
+
+def _measure(bundle: OpenedBundle, planned: list[Frame]) -> PackListing:
+    hasher = hashlib.sha256()
+    sizes: list[int] = []  # a frame that had to be fetched again may differ from the plan
+    for frames in _read(bundle, planned):
+        hasher.update(b"".join(frames))
+        sizes += map(len, frames)
+    listed = [(name, size) for (name, _), size in zip(planned, sizes, strict=True)]
+    return PackListing("sha256:" + hasher.hexdigest(), listed)
 
 
 def _describe(listing: PackListing) -> oci.Descriptor:
@@ -132,8 +138,7 @@ class _PackContent:
 
     def __call__(self) -> Iterator[bytes]:
         position = 0
-        for frames in batches(self._listing.frames, lambda frame: frame[1], BLOCK):
-            block = b"".join([self._bundle.read_frame(name) for name, _ in frames])
+        for block in map(b"".join, _read(self._bundle, self._listing.frames)):
             yield block
             position += len(block)
             self._advance(max(position - self._counted, 0))

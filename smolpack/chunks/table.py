@@ -12,12 +12,14 @@ _HEADER = struct.Struct("<4sI")
 _PACK = struct.Struct("<32sI")
 _FRAME = struct.Struct("<32sI")
 
+Frame = tuple[bytes, int]  # a chunk's name, and the size of its frame
+
 
 class PackListing(NamedTuple):
     """The frames lie end to end from the pack's first byte, so none can overlap another."""
 
     digest: str
-    frames: list[tuple[bytes, int]]  # each chunk's name, and its frame's size
+    frames: list[Frame]
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """The entry point, and the one place where errors become exit codes."""
 
+import gc
 import importlib
 import os
 import signal
@@ -118,6 +119,7 @@ def _as_failure(error: Exception) -> Error:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)  # so that scratch files are removed
+    gc.set_threshold(100_000)  # imports and file trees make many objects, and little garbage
     code = run(sys.argv[1:])
     # All is flushed and closed. Tearing the interpreter down would add a tenth to a warm boot.
     os._exit(code)

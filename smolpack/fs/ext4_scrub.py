@@ -29,7 +29,7 @@ class ScrubbedDisk:
             or not 0 < block_count * BLOCK <= os.fstat(descriptor).st_size
         ):
             raise DamagedError("a disk was not stopped cleanly, or is no longer smolpack's ext4")
-        self._group_count = -(-block_count // BLOCKS_PER_GROUP)
+        self._group_count: int = -(-block_count // BLOCKS_PER_GROUP)
         self._kept: dict[int, bytes] = {}
         self._journal_body = self._find_journal_body()
 

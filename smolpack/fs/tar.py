@@ -126,10 +126,8 @@ class _Scanner:
             int(records.get(b"gid") or _number(gid)),
             _parse_time(records[b"mtime"]) if records.get(b"mtime") else _number(mtime) * SECOND,
         )
-        if xattrs := {
-            key[len(_XATTR) :]: records[key] for key in records if key.startswith(_XATTR)
-        }:
-            node.xattrs = xattrs
+        if names := [key for key in records if key.startswith(_XATTR)]:
+            node.xattrs = {key.removeprefix(_XATTR): records[key] for key in names}
         link = records.get(b"linkpath") or _text(link)
         stored_size = int(records.get(b"size") or _number(size))
 
@@ -205,7 +203,9 @@ def _what_linux_cannot_hold(node: Node) -> str | None:
         return f"the device number {node.device}"
     if node.is_symlink and (not 0 < node.size <= MAX_LINK_TARGET or b"\0" in node.read()):
         return f"a link target that is empty, holds a NUL or is over {MAX_LINK_TARGET} bytes"
-    if any(len(name) > MAX_NAME or len(value) >> 16 for name, value in node.xattrs.items()):
+    if node.xattrs and any(
+        len(name) > MAX_NAME or len(value) >> 16 for name, value in node.xattrs.items()
+    ):
         return "an extended attribute that large"
     return None
 
@@ -215,11 +215,10 @@ def _text(field: bytes) -> bytes:
 
 
 def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # GNU's binary forms
-        return int.from_bytes(field[1:])
-    if field[0] == 0xFF:
-        return int.from_bytes(field, signed=True)
-    return int(_text(field).strip() or b"0", 8)
+    if field[0] < 0x80:
+        return int(field.partition(b"\0")[0].strip() or b"0", 8)
+    # GNU's binary forms.
+    return int.from_bytes(field[1:]) if field[0] == 0x80 else int.from_bytes(field, signed=True)
 
 
 def _checksum_holds(header: bytes) -> bool:

@@ -97,6 +97,9 @@ def resolve(root: Node, path: Sequence[bytes], *, make_folders: bool = False) ->
             del trail[max(len(trail) - 1, 1) :]
             continue
         node = trail[-1].children.get(name)
+        if node is not None and node.children:  # the usual case, and worth the short cut
+            trail.append(node)
+            continue
         if node is not None and node.is_symlink:
             hops += 1
             if hops > MAX_SYMLINK_HOPS:

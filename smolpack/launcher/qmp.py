@@ -19,6 +19,7 @@ class Monitor:
         self._socket = connection
         self._lines = connection.makefile("rb")
         self._events: list[dict[str, Any]] = []
+        self._negotiated = False
 
     def close(self) -> None:
         self._lines.close()
@@ -44,15 +45,20 @@ class Monitor:
         with theirs:
             try:
                 ours.settimeout(_TIMEOUT)
-                self._receive()  # the greeting
-                self._execute("qmp_capabilities")
-                self._execute("migrate-set-capabilities", capabilities=_CAPABILITIES)
+                self._negotiate()
                 self._execute("getfd", theirs.fileno(), fdname="stream")
                 self._execute(command, uri="fd:stream")
             except BaseException:
                 ours.close()
                 raise
         return ours
+
+    def _negotiate(self) -> None:
+        if not self._negotiated:
+            self._receive()  # the greeting
+            self._execute("qmp_capabilities")
+            self._execute("migrate-set-capabilities", capabilities=_CAPABILITIES)
+            self._negotiated = True
 
     def _await_migration(self) -> None:
         while True:

@@ -23,7 +23,7 @@ def map_ordered(
 ) -> Generator[Outcome, None, None]:
     from concurrent.futures import Future, ThreadPoolExecutor  # slow to import; a boot needs none
 
-    threads = threads or min(usable_cores(), _MAX_THREADS)
+    threads = threads or min(usable_cores() + 1, _MAX_THREADS)  # one may be waiting on the disk
     pending: deque[Future[Outcome]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
