@@ -92,7 +92,10 @@ def encode(document: object) -> bytes:
 def parse_json(data: bytes, what: str) -> Any:
     """Refuses repeated keys, since two readers could take them differently."""
     try:
-        return json.loads(data.decode(), object_pairs_hook=_unique_keys)
+        document = json.loads(data.decode(), object_pairs_hook=_unique_keys)
+        # Python lets NaN and half a surrogate pair through, and they do not survive this.
+        json.dumps(document, ensure_ascii=False, allow_nan=False).encode()
+        return document
     except (ValueError, RecursionError) as error:
         raise CorruptError(f"{what} is not valid JSON: {error}") from None
 
@@ -100,7 +103,7 @@ def parse_json(data: bytes, what: str) -> Any:
 def convert(document: Any, kind: type[Value], what: str) -> Value:
     try:
         return msgspec.convert(document, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except msgspec.ValidationError as error:
         raise CorruptError(f"{what} is malformed: {error}") from None
 
 

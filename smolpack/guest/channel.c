@@ -1,7 +1,7 @@
 /* Framing on the virtio-serial port. */
 #include "init.h"
 
-#define PORT_WAIT_MS 20000
+#define PORT_ATTEMPTS 120 /* each waits a millisecond longer: seven seconds in all */
 
 int channel = -1;
 
@@ -15,7 +15,7 @@ char *const event_data = event.data;
 /* The port's name holds its device's number, which depends on the machine's other devices. */
 void open_channel(void) {
     char one_digit[] = "/dev/vport0p1", two_digits[] = "/dev/vport00p1";
-    for (int waited = 0; waited < PORT_WAIT_MS; waited++, nap()) {
+    for (int attempt = 1; attempt <= PORT_ATTEMPTS; nap(attempt++)) {
         for (int device = 0; device < 32; device++) {
             one_digit[10] = two_digits[11] = '0' + device % 10;
             two_digits[10] = '0' + device / 10;
@@ -30,7 +30,7 @@ static void receive(void *buffer, long size) {
     for (char *next = buffer; size > 0;) {
         long got = sys(read, channel, next, size);
         if (got <= 0) { /* the port reads as empty until the host's end is announced */
-            nap();
+            nap(1);
             continue;
         }
         next += got;

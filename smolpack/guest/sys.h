@@ -70,9 +70,9 @@ static inline long write_all(int fd, const char *data, long size) {
     return 0;
 }
 
-static inline void nap(void) {
-    struct timespec millisecond = {0, 1000000};
-    sys(nanosleep, &millisecond);
+static inline void nap(long milliseconds) {
+    struct timespec duration = {0, milliseconds * 1000000};
+    sys(nanosleep, &duration);
 }
 
 /* The compiler emits calls to these two. */

@@ -16,7 +16,7 @@ class Row(NamedTuple):
 
 
 _MICROVM = "microvm,acpi=on,x-option-roms=off,rtc=on"
-_X86_KERNEL = "console=ttyS0 reboot=triple i8042.noaux i8042.nokbd i8042.nopnp"
+_X86_KERNEL = "console=ttyS0 reboot=triple pci=off i8042.noaux i8042.nokbd i8042.nopnp"
 _ARM_KERNEL = "console=ttyAMA0"
 
 # Emulated CPUs do not speculate, so defences against that would only cost time.

@@ -1,0 +1,80 @@
+# Sourced by the scripts beside it. Each step says what it installs, and is skipped if it is there.
+# shellcheck shell=bash
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+PATH=$PWD/.venv/bin:$PATH:/usr/sbin:/sbin
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+apt_install() {
+  local root=()
+  [ "$(id -u)" = 0 ] || root=(sudo)
+  say "Installing with apt: $*"
+  "${root[@]}" apt-get update -qq
+  "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+}
+
+# Each argument is PROGRAM:APT_PACKAGE:BREW_FORMULA. A program with no formula is done without on macOS.
+need_programs() {
+  local wanted program package formula packages=() formulas=()
+  for wanted; do
+    IFS=: read -r program package formula <<<"$wanted"
+    command -v "$program" >/dev/null && continue
+    packages+=("$package")
+    [ -z "$formula" ] || formulas+=("$formula")
+  done
+  if [ ${#packages[@]} = 0 ]; then
+    return
+  elif command -v apt-get >/dev/null; then
+    apt_install "${packages[@]}"
+  elif ! command -v brew >/dev/null; then
+    say "There is neither apt nor Homebrew here. Install your system's equivalent of: ${packages[*]}"
+  elif [ ${#formulas[@]} != 0 ]; then
+    say "Installing with Homebrew: ${formulas[*]}"
+    brew install "${formulas[@]}"
+  fi
+}
+
+need_qemu() {
+  need_programs qemu-system-x86_64:qemu-system-x86:qemu qemu-system-aarch64:qemu-system-arm:qemu
+}
+
+find_python() {
+  local python
+  for python in python3 python3.14 python3.13 python3.12 python3.11; do
+    if "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  return 1
+}
+
+# The argument is what pip installs: `.` or `.[dev]`.
+need_environment() {
+  if [ ! -x .venv/bin/pip ]; then
+    if ! find_python >/dev/null; then
+      if command -v apt-get >/dev/null; then
+        apt_install python3 python3-venv ca-certificates
+      elif command -v brew >/dev/null; then
+        say "Installing with Homebrew: python"
+        brew install python
+      fi
+    fi
+    local python
+    python=$(find_python) || { say "smolpack needs Python 3.11 or newer, with venv."; exit 1; }
+    say "Making a virtual environment in .venv"
+    "$python" -m venv .venv
+  fi
+  # Installing compiles the guest's init, so it is done again when that changes.
+  local stamp
+  stamp=.venv/installed-$(cat pyproject.toml hatch_build.py smolpack/guest/*.[ch] - <<<"$1" | cksum | tr ' ' -)
+  if [ ! -e "$stamp" ] || [ ! -e smolpack/guest/init-amd64 ]; then
+    say "Installing smolpack and its dependencies in .venv: pip install -e '$1'"
+    .venv/bin/pip install --quiet --editable "$1"
+    rm -f .venv/installed-*
+    touch "$stamp"
+  fi
+  # As an ordinary install would. Without it, every command starts a tenth of a second later.
+  .venv/bin/python -m compileall -q smolpack registry
+}

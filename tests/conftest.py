@@ -1,0 +1,143 @@
+import os
+import shutil
+import subprocess
+import time
+
+import hypothesis
+import pytest
+import requests
+
+import downloads
+import smolpack
+from helpers import SMALL_MACHINE, fake_kernel, free_port, make_tar, need, need_file, tar_file
+from smolpack.builder.kits import install_default_kit
+from smolpack.bundle.library import Library
+from smolpack.platforms import ARCHITECTURES
+from smolpack_registry.durable import locked
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has an empty library and its own folder, and cannot reach the outside."""
+    monkeypatch.setenv("SMOLPACK_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
+    monkeypatch.setenv("SMOLPACK_SNAPSHOT_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path / "home"
+    shutil.rmtree(tmp_path / "home", ignore_errors=True)  # saved guests are large
+
+
+@pytest.fixture
+def new_home(tmp_path, monkeypatch):
+    """Call it to move to another, empty library."""
+    homes = []
+
+    def switch():
+        homes.append(tmp_path / f"home{len(homes)}")
+        monkeypatch.setenv("SMOLPACK_HOME", str(homes[-1]))
+        return homes[-1]
+
+    yield switch
+    for each in homes:
+        shutil.rmtree(each, ignore_errors=True)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """Builds a small bundle around a kernel that is only a header, so it cannot boot."""
+
+    def build(files=None, *, architecture=downloads.NATIVE, smolfile=None, **options):
+        files = files or {"hello": b"hello\n"}
+        image = make_tar(
+            tmp_path / "tiny.tar", [tar_file(name, data) for name, data in files.items()]
+        )
+        kernel = fake_kernel(tmp_path, architecture)
+        return smolpack.build(
+            smolfile, image=image, kernel=kernel, platform=architecture, **options
+        )
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def kit_template(tmp_path_factory):
+    """A library with the real kits, made once for all workers."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with locked(shared):
+        if not (shared / "kits").exists():
+            library = Library(shared / "kits.partial")
+            for architecture in ARCHITECTURES:
+                need_file(downloads.packages(architecture).kernel)
+                install_default_kit(library, architecture, downloads.packages(architecture))
+            library.home.rename(shared / "kits")
+    return shared / "kits"
+
+
+@pytest.fixture
+def kits(home, kit_template):
+    """The test's own library, with the kits in it."""
+    need("qemu-system-x86_64", "qemu-system-aarch64")
+    shutil.copytree(kit_template, home)
+    return home
+
+
+@pytest.fixture(scope="session")
+def _lasting_home(tmp_path_factory, kit_template):
+    folder = tmp_path_factory.mktemp("lasting")
+    shutil.copytree(kit_template, folder / "home")
+    (folder / "Smolfile").write_text(SMALL_MACHINE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SMOLPACK_HOME", str(folder / "home"))
+        smolpack.build(folder, name="busybox")
+        smolpack.boot("busybox").close()
+    yield folder / "home"
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def warm(home, request, monkeypatch):
+    """A library that lasts between tests, so that boots are warm. It has a bundle, `busybox`."""
+    need("qemu-system-x86_64", "qemu-system-aarch64")
+    lasting = request.getfixturevalue("_lasting_home")
+    monkeypatch.setenv("SMOLPACK_HOME", str(lasting))
+    return lasting
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    """The host and port of a CNCF Distribution."""
+    need("docker-registry")
+    folder, address = tmp_path_factory.mktemp("registry"), f"127.0.0.1:{free_port()}"
+    (folder / "config.yml").write_text(
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}/data}}}}\n"
+        f"http: {{addr: '{address}'}}\n"
+    )
+    with (folder / "log").open("wb") as log:
+        server = subprocess.Popen(
+            ["docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log
+        )
+    try:
+        for _ in range(200):
+            try:
+                requests.get(f"http://{address}/v2/", timeout=5)
+                break
+            except requests.ConnectionError:
+                time.sleep(0.05)
+        yield address
+    finally:
+        server.kill()
+        server.wait()
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def repository(registry):
+    """A repository of the test's own in that registry."""
+    return f"{registry}/test/r{os.urandom(6).hex()}"

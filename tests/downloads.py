@@ -1,0 +1,83 @@
+"""Fetches, once, what the tests and benchmarks need from outside. They then use only loopback."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+import zlib
+from pathlib import Path
+
+from smolpack.builder import debian
+from smolpack.platforms import ARCHITECTURES, host_architecture
+
+PROJECT = Path(__file__).parents[1]
+CACHE = PROJECT / ".cache" / "downloads"
+NATIVE = host_architecture()
+FOREIGN = next(each for each in ARCHITECTURES if each != NATIVE)
+
+DEBIAN = CACHE / f"debian-{NATIVE}.tar"
+FOREIGN_DEBIAN = CACHE / f"python-{FOREIGN}.tar"
+
+_PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
+_REQUIREMENTS = [
+    "pip",
+    *_PYPROJECT["project"]["dependencies"],
+    *_PYPROJECT["build-system"]["requires"],
+]
+WHEELS = CACHE / f"wheels-{zlib.crc32(repr(_REQUIREMENTS).encode()):08x}"
+
+
+def packages(architecture):
+    folder = CACHE / f"packages-{debian.KERNEL_VERSION}-{architecture}"
+    return debian.Packages(folder / "kernel.deb", folder / "busybox.deb")
+
+
+def public_python():
+    """One that any user can run. Ours may be in a private home folder."""
+    ours = Path(sys.executable).resolve()
+    is_public = all(folder.stat().st_mode & 0o001 for folder in ours.parents)
+    return ours if is_public else Path("/usr/bin/python3")
+
+
+def _once(path, make):
+    if not path.exists():
+        print(f"==> Fetching {path.relative_to(PROJECT)}", file=sys.stderr)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            make(Path(scratch) / path.name)
+            (Path(scratch) / path.name).rename(path)
+
+
+def _fetch_packages(architecture, folder):
+    fetched = debian.fetch_packages(architecture, folder.parent)
+    folder.mkdir()
+    for source, name in zip(fetched, packages(architecture), strict=True):
+        source.rename(folder / name.name)
+
+
+def _bootstrap(tar, *options):
+    with tar.open("wb") as file:
+        command = ["mmdebstrap", "--quiet", "--format=tar", *options, "bookworm", "-"]
+        subprocess.run(command, stdout=file, check=True)
+
+
+def _fetch_wheels(folder):
+    pip = [sys.executable, "-m", "pip", "--python", public_python()]
+    subprocess.run([*pip, "download", "--quiet", "--dest", folder, *_REQUIREMENTS], check=True)
+
+
+def main():
+    CACHE.mkdir(parents=True, exist_ok=True)
+    for each in ARCHITECTURES:
+        _once(packages(each).kernel.parent, lambda folder, each=each: _fetch_packages(each, folder))
+    _once(WHEELS, _fetch_wheels)
+    if shutil.which("mmdebstrap"):
+        tools = "--include=python3,python3-pip,git,ca-certificates"
+        _once(DEBIAN, lambda tar: _bootstrap(tar, "--variant=apt", tools))
+        # Only unpacked, since configuring it would take an emulator.
+        foreign = ("--variant=extract", f"--architectures={FOREIGN}", "--include=python3-minimal")
+        _once(FOREIGN_DEBIAN, lambda tar: _bootstrap(tar, *foreign))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+import os
+import shlex
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+import smolpack
+from downloads import NATIVE
+from helpers import SMALL_MACHINE
+from smolpack.launcher import argv, host, launch
+from smolpack.launcher.saved import SavedGuests
+from smolpack.support.files import data_ranges
+
+
+def boots(count, bundle="busybox", **options):
+    for _ in range(count):
+        with smolpack.boot(bundle, **options) as machine:
+            yield machine
+
+
+def test_each_resumed_guest_has_the_time_its_own_random_numbers_and_clean_disks(warm):
+    draws = set()
+    for machine in boots(4):
+        before = time.time()
+        seen = machine.exec(
+            "date +%s; head -c 16 /dev/urandom | md5sum; ls /mark /workspace; touch /mark /workspace/mark"
+        )
+        clock, draw, *files = seen.stdout.splitlines()
+        assert machine.warm
+        assert before - 2 <= int(clock) <= time.time() + 1
+        assert files == [b"/workspace:"]
+        draws.add(draw)
+    assert len(draws) == 4
+
+
+def test_the_guests_clock_runs_at_the_hosts_rate(warm):
+    for machine in boots(1):
+        time.sleep(4)
+        before = time.time()
+        seconds, _, microseconds = machine.exec(
+            "adjtimex | awk '/tv_/ {printf \"%s \", $2}'"
+        ).stdout.partition(b" ")
+        assert before - 0.4 <= int(seconds) + int(microseconds) / 1e6 <= time.time() + 0.4
+
+
+def test_one_saved_guest_serves_disks_of_any_size(warm):
+    Path("Smolfile").write_text(SMALL_MACHINE)
+    Path("big").write_bytes(b"x" * 30_000_000 + b"end")
+    saved_before = set(os.listdir(warm / "warm"))
+    for machine in boots(1, smolpack.build(copy=["big:/"])):
+        assert machine.warm
+        assert machine.exec(["tail", "-c", "4", "/big"]).stdout == b"xend"
+    assert set(os.listdir(warm / "warm")) <= saved_before
+
+
+def test_no_saved_guest_holds_an_environment(warm):
+    for machine in boots(3, overlay=3, env={"MARK": "very-private-value"}):
+        assert machine.exec("echo $MARK").stdout == b"very-private-value\n"
+    for path in (warm / "warm").glob("*/*"):
+        with path.open("rb") as file:
+            for start, end in data_ranges(file.fileno()):
+                assert b"very-private" not in os.pread(file.fileno(), end - start, start)
+
+
+@pytest.fixture
+def bundle(kits):
+    Path("Smolfile").write_text(SMALL_MACHINE)
+    return smolpack.build()
+
+
+def test_cold_uses_no_saved_guest_and_makes_none(bundle, kits):
+    assert [machine.warm for machine in boots(1, bundle, cold=True)] == [False]
+    assert not os.listdir(kits / "warm")
+
+
+def test_a_saved_guest_that_is_off_gives_a_cold_boot_and_is_dropped(bundle, kits, caplog):
+    list(boots(1, bundle))
+    (devices,) = (kits / "warm").glob("*/devices")
+    devices.write_bytes(devices.read_bytes()[:5000])
+    for machine in boots(1, bundle):
+        assert not machine.warm
+        assert machine.exec("exit 5").exit_code == 5
+    assert "booted cold" in caplog.text
+    assert not os.listdir(kits / "warm")
+
+
+def test_another_shape_has_its_own_saved_guest_and_gc_spares_a_running_one(bundle, kits):
+    list(boots(1, bundle))
+    for machine in boots(1, bundle, cpus=2, memory=64):
+        assert len(os.listdir(kits / "warm")) == 2
+        smolpack.gc()
+        assert not list(kits.glob("warm/*"))
+        assert machine.exec(["nproc"]).stdout == b"2\n"
+
+
+def test_only_the_most_recently_used_are_kept(tmp_path):
+    os.mkdir("warm")
+    os.mkdir("scratch")
+    saved = SavedGuests(tmp_path / "warm", tmp_path / "scratch")
+    for number in range(12):
+        os.utime(saved.save(str(number), lambda _: None), (number, number))
+        assert saved.find("0")
+    assert sorted(map(int, os.listdir("warm"))) == [0, *range(5, 12)]
+
+
+@pytest.mark.parametrize(
+    "failure", ["exec sleep 1000", "echo no such ioctl >&2; exit 1"], ids=["hangs", "fails"]
+)
+def test_useless_hardware_is_tried_once_and_then_remembered(
+    bundle, tmp_path, monkeypatch, caplog, failure
+):
+    program = argv.PROGRAMS[NATIVE]
+    Path(program).write_text(
+        f'#!/bin/sh\ncase "$*" in *"-accel {host.hypervisor()}"*) echo >> {tmp_path}/tries; {failure};; esac\n'
+        f'exec {shlex.quote(shutil.which(program))} "$@"\n'
+    )
+    os.chmod(program, 0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(host, "hardware_obstacle", lambda *_: None)
+    monkeypatch.setattr(launch, "_HARDWARE_BOOT_PATIENCE", 1)
+
+    assert [machine.accelerator for machine in boots(1, bundle)] == ["tcg"]
+    tries = Path("tries").read_text()
+    assert [machine.exec("exit 9").exit_code for machine in boots(1, bundle)] == [9]
+    assert Path("tries").read_text() == tries
+    assert caplog.text.count("promises no isolation") == 1
+    assert any("failed to boot" in finding.detail for finding in smolpack.doctor())
+
+    monkeypatch.setenv("SMOLPACK_GUEST_TIMEOUT", "1")
+    with pytest.raises(smolpack.LaunchError):
+        smolpack.boot(bundle, accel="hardware")

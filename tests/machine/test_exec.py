@@ -1,0 +1,131 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import smolpack
+from helpers import SMALL_MACHINE, LayoutMaker, eventually, noise, tar_bytes, tar_file
+from smolpack.limits import MAX_CAPTURED_OUTPUT
+
+
+@pytest.fixture
+def machine(warm):
+    with smolpack.boot("busybox") as running:
+        yield running
+
+
+def test_streams_are_apart_and_binary_safe(machine):
+    data = noise(3_000_000)
+    result = machine.exec("cat; printf 'e\\0\\r\\n' >&2; exit 123", stdin=data)
+    assert (result.exit_code, result.stdout == data, result.stderr) == (123, True, b"e\0\r\n")
+
+
+def test_exit_codes_are_a_shells(machine):
+    commands = [["nothing"], ["/etc/passwd"], ["/etc"], "kill -9 $$", "exit 255", ["cat"]]
+    assert [machine.exec(each).exit_code for each in commands] == [127, 126, 126, 137, 255, 0]
+    assert machine.exec(["nothing"]).stderr == b"smolpack: nothing: command not found\n"
+
+
+def test_arguments_arrive_as_they_are(machine):
+    words = ["", "a b", "$HOME;'\"", "é\udcff", "x" * 100_000]
+    assert machine.exec(["printf", "%s|", *words]).stdout == "|".join([*words, ""]).encode(
+        errors="surrogateescape"
+    )
+    with pytest.raises(smolpack.UsageError):
+        machine.exec(["echo", "a\0b"])
+
+
+def test_user_folder_and_environment(machine):
+    seen = machine.exec(
+        "echo $(id -u):$(id -g) $PWD $A $HOME > /dev/stdout",
+        user="5:6",
+        workdir="/tmp",
+        env={"A": "b"},
+    )
+    assert seen.stdout == b"5:6 /tmp b /\n"
+    with pytest.raises(smolpack.LaunchError, match="cannot work in /absent"):
+        machine.exec(["true"], workdir="/absent")
+
+
+def test_a_time_out_kills_the_process_group(machine):
+    result = machine.exec("sleep 600 & sleep 600", timeout=1)
+    assert (result.exit_code, result.timed_out) == (124, True)
+    eventually(lambda: machine.exec(["pidof", "sleep"]).exit_code == 1)
+
+
+def test_what_is_left_running_neither_holds_up_the_call_nor_dies(machine):
+    assert (
+        machine.exec("(while :; do echo tick; echo >> /ticks; sleep 0.1; done) & exit 4").exit_code
+        == 4
+    )
+    eventually(lambda: len(machine.exec(["cat", "/ticks"]).stdout) > 5)
+
+
+def test_unread_input_is_no_obstacle(machine):
+    assert machine.exec(["head", "-c", "1"], stdin=b"x" * 5_000_000).stdout == b"x"
+
+
+def test_captured_output_keeps_its_end(machine):
+    result = machine.exec(
+        f"dd if=/dev/zero bs=1M count={(MAX_CAPTURED_OUTPUT >> 20) + 1}; echo end"
+    )
+    assert (result.truncated, len(result.stdout), result.stdout[-4:]) == (
+        True,
+        MAX_CAPTURED_OUTPUT,
+        b"end\n",
+    )
+
+
+def test_calls_run_side_by_side_and_a_stalled_reader_stops_no_other(machine):
+    machine.spawn(["cat", "/dev/zero"])
+    with ThreadPoolExecutor(10) as pool:
+        outputs = pool.map(
+            lambda n: machine.exec(["cat"], stdin=noise(100_000, n)).stdout, range(20)
+        )
+        assert list(outputs) == [noise(100_000, n) for n in range(20)]
+
+
+def test_it_is_an_ordinary_linux_with_no_network(machine):
+    seen = machine.exec(
+        "ls /sys/class/net; ping -c 1 localhost >/dev/null && hostname; stat -f -c %T /tmp /run /dev/shm"
+    )
+    assert seen.stdout.split() == [b"lo", b"smolpack", b"tmpfs", b"tmpfs", b"tmpfs"]
+
+
+def test_a_closed_machine_says_so(machine):
+    machine.close()
+    with pytest.raises(smolpack.LaunchError, match="stopped"):
+        machine.exec(["true"])
+
+
+def test_an_image_with_no_shell_no_passwd_and_no_tmp(machine):
+    busybox = machine.exec(["cat", "/bin/busybox"]).stdout
+    process = {
+        "Entrypoint": ["/busybox", "sh"],
+        "Cmd": ["-c"],
+        "User": "7:8",
+        "WorkingDir": "/a/b",
+        "Env": ["A=1"],
+    }
+    layout = LayoutMaker("image")
+    layout.tag(
+        layout.image([tar_bytes([tar_file("busybox", busybox, mode=0o755)])], process=process)
+    )
+    with smolpack.boot(image="image", cpus=1, memory=512) as bare:
+        assert bare.workload(["x"]) == ["/busybox", "sh", "x"]
+        seen = bare.exec(
+            [*bare.workload(), "echo $A $PWD > /tmp/t; /busybox cat /tmp/t; /busybox id"]
+        )
+        assert seen.stdout == b"1 /a/b\nuid=7 gid=8 groups=8\n"
+        assert bare.exec("true").exit_code == 127
+
+
+def test_a_file_past_4_gib(warm):
+    Path("Smolfile").write_text(SMALL_MACHINE)
+    with open("huge", "wb") as file:
+        file.seek(4_400_000_000)
+        file.write(b"the end")
+    with smolpack.boot(smolpack.build(copy=["huge:/"])) as machine:
+        seen = machine.exec("stat -c %s /huge; dd if=/huge bs=100 skip=44000000")
+    assert seen.stdout == b"4400000007\nthe end"
+    assert sum(path.stat().st_blocks for path in (warm / "parts").glob("*-44*")) * 512 < 10_000_000
