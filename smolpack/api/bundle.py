@@ -130,7 +130,7 @@ def pull(
 def push(
     bundles: BundleLike | Sequence[BundleLike], destination: str, **options: Unpack[OpenOptions]
 ) -> Transfer:
-    """`destination` is a registry reference or `oci:DIR[:TAG]`. Several platforms become an index."""
+    """`destination` is a registry reference or `oci:DIR[:TAG]`. Platforms become an index."""
     from smolpack.bundle.push import push as push_to
 
     opened = _find_each(bundles, options)

@@ -19,7 +19,7 @@ def apply_copy(root: Node, copy: Copy) -> None:
     path = split_path(destination)
     if path[:1] and path[0] in _NOT_ON_DISK:
         raise BuildError(
-            f"cannot copy to {copy.destination}: /{path[0].decode()} is memory, made anew at each start",
+            f"cannot copy to {copy.destination}: /{path[0].decode()} is memory in the guest",
             "Copy to /opt, /workspace or another folder.",
         )
     existing = resolve(root, path)
@@ -28,7 +28,7 @@ def apply_copy(root: Node, copy: Copy) -> None:
         destination += b"/" + os.path.basename(source)
     for entry in scan_copy(source, destination):
         if entry.node.is_folder:
-            # One that the image has keeps its attributes, and a link to one, as /bin often is, stays.
+            # The image's own folders keep their attributes, and links to folders stay links.
             ensure_folder(root, split_path(entry.name))
         else:
             add_entries(root, [entry])

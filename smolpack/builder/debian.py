@@ -133,7 +133,8 @@ class _PrivateApt:
             "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n"
             "#clear APT::Update::Post-Invoke-Success;\n#clear APT::Architectures;\n"
             f'APT::Architecture "{architecture}";\nAPT::Architectures {{ "{architecture}"; }};\n'
-            'Acquire::Languages "none";\nAcquire::Retries "2";\nDir::Cache::pkgcache "packages.bin";\n'
+            'Acquire::Languages "none";\nAcquire::Retries "2";\n'
+            'Dir::Cache::pkgcache "packages.bin";\n'
         )
         places = {"State::lists": "lists", "State::status": "status", "Cache": "cache"}
         self._options = ["-c", str(folder / "apt.conf")]

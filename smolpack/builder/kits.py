@@ -74,7 +74,8 @@ def custom_kit(library: Library, path: Path, architecture: str, modules_from: Ki
         )
     if modules_from.info.release != kernel.release:
         raise BuildError(
-            f"{path} is Linux {kernel.release}, but the kit's modules are for {modules_from.info.release}"
+            f"{path} is Linux {kernel.release}, "
+            f"but the kit's modules are for {modules_from.info.release}"
         )
     return msgspec.structs.replace(modules_from, kernel=_store(library, kernel.data))
 

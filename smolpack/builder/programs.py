@@ -31,7 +31,7 @@ def elf_architecture(header: bytes) -> str | None:
 
 
 def settle_architecture(root: Node, stated: str | None, where: str) -> str:
-    """`stated` is the label or the request. With neither, the programs decide, and then the host."""
+    """`stated` is the label or the request. With neither, the programs decide, or the host."""
     headers = (node.content.read(0, 20) for node in _executables(root))
     sample = itertools.islice(filter(None, map(elf_architecture, headers)), _SAMPLE)
     counts = Counter(_RUNS_ON.get(each, each) for each in sample)

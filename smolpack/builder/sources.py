@@ -36,7 +36,7 @@ ReadImage = Callable[[str | None], Image]
 def open_source(
     source: str | Path, spool: Spool, stack: ExitStack, *, plain_http: bool
 ) -> ReadImage:
-    """A path is a file or a folder. Files stay open, in `stack`, since the tree points into them."""
+    """A path is a file or a folder. A file stays open in `stack`, as the tree points into it."""
     if source == STDIN:
         if sys.stdin.isatty():
             raise UsageError("the image is to come from standard input, but that is a terminal")

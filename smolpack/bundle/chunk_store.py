@@ -30,7 +30,7 @@ class ChunkStore:
         self._database = database
 
     def frames(self, names: Sequence[bytes]) -> dict[bytes, bytes]:
-        """For passing on. The CRC shows that each is still the frame that was checked on arrival."""
+        """For passing on. The CRC shows that each is as it was when it was checked."""
         by_pack: dict[str, list[tuple[bytes, int, int, int]]] = defaultdict(list)
         for name, pack, start, size, crc in self._rows(names):
             by_pack[pack].append((name, start, size, crc))

@@ -24,7 +24,7 @@ def collect_garbage(library: Library) -> tuple[int, int]:
             report.step("Waiting for other smolpack commands to finish with the library")
             stack.enter_context(locked(library.chunks.folder))
         before = disk_usage(library.home)
-        # Moved away whole, so that no half of a cache is ever found. Running machines keep theirs open.
+        # Moved away whole, so that no half of a cache is ever found. QEMU keeps its files open.
         with library.scratch() as scratch:
             for cache in _CACHES:
                 shutil.move(library.folder(cache), scratch)

@@ -1,4 +1,4 @@
-"""Finds what a BUNDLE argument means: a file, a layout, the library's name or id, or a reference."""
+"""Finds what a BUNDLE argument means: a file, a layout, a name or id, or a reference."""
 
 import os
 from pathlib import Path

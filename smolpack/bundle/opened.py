@@ -66,7 +66,7 @@ class OpenedBundle:
         self._fetch_absent({name for part in parts for name in self.survey(part).chunks}, "Pulling")
 
     def pull(self, *, thorough: bool = False) -> None:
-        """Makes the library hold the whole bundle. Unless `thorough`, takes its word that it does."""
+        """Makes the library hold the whole bundle. Unless `thorough`, trusts its record."""
         if thorough or not self.library.has(self.id):
             self.fetch_parts(self.config.parts)
         if self.origin is not None:

@@ -69,7 +69,7 @@ class Origin:
         take: Callable[[bytes, bytes, bytes], None],
         advance: Advance = lambda _: None,
     ) -> None:
-        """Calls `take` on several threads with each name, frame and chunk, once they are checked."""
+        """Calls `take` on several threads with each name, frame and chunk, once checked."""
 
         def fetch_range(places: list[Place]) -> None:
             first, size = places[0].start, range_size(places)

@@ -20,7 +20,7 @@ FOLDER = "parts"
 
 
 def cached_file(library: Library, name: str, fill: Callable[[int], None]) -> Path:
-    """`name` must stand for the contents, which `fill` writes to the descriptor that it is given."""
+    """`name` must stand for the contents, which `fill` writes to a descriptor."""
     path = library.folder(FOLDER) / name
     if not path.exists():
         with library.scratch() as scratch:

@@ -10,7 +10,7 @@ from smolpack.support.text import parse_duration
 
 
 class _WithGuestCommand(click.Command):
-    """click drops the `--`, and then could not tell a missing BUNDLE from a COMMAND's first word."""
+    """click drops the `--`, and then could not tell a missing BUNDLE from a COMMAND."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)

@@ -22,9 +22,8 @@ def check(bundle: str | None, as_json: bool, **rest: Any) -> None:
     if as_json:
         print_json(checked)
     else:
-        print(
-            f"ok: {_count(len(checked.ids), 'bundle')}, {_count(checked.chunks, 'chunk')}, {format_size(checked.bytes)}"
-        )
+        counts = [_count(len(checked.ids), "bundle"), _count(checked.chunks, "chunk")]
+        print(f"ok: {', '.join(counts)}, {format_size(checked.bytes)}")
 
 
 @click.group(invoke_without_command=True)
@@ -67,9 +66,8 @@ def gc(as_json: bool) -> None:
     if as_json:
         print_json(collected)
     else:
-        print(
-            f"Freed {format_size(collected.bytes_freed)}; removed {_count(collected.bundles_removed, 'bundle')}"
-        )
+        removed = _count(collected.bundles_removed, "bundle")
+        print(f"Freed {format_size(collected.bytes_freed)}; removed {removed}")
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,7 +1,7 @@
 """Writes a tree as an uncompressed EROFS image, already cut into chunks.
 
 The order is: superblock and inodes, long folders and symlinks, small files, large files. Data is
-block-aligned and holds no addresses, so a file's chunks are the same wherever in the image it lands.
+block-aligned and holds no addresses, so a file's chunks are the same wherever it lands.
 """
 
 import struct

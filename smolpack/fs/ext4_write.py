@@ -280,7 +280,7 @@ def _encode_folder(entries: Sequence[tuple[int, bytes, Node]]) -> bytes:
 
 
 def _encode_xattrs(node: Node) -> bytes:
-    """A block of attributes: entries from the front, sorted as Linux expects; values from the back."""
+    """One block: entries from the front, sorted as Linux expects, and values from the back."""
     xattrs = sorted(storable_xattrs(node), key=lambda each: (each[0], len(each[1]), each[1]))
     if not xattrs:
         return b""

@@ -15,7 +15,8 @@ class Row(NamedTuple):
     kernel_options: str
 
 
-_MICROVM = "microvm,acpi=on,x-option-roms=off,rtc=on"
+# Option ROMs stay on: most builds have SeaBIOS, which needs one to start a kernel.
+_MICROVM = "microvm,acpi=on,rtc=on"
 _X86_KERNEL = "console=ttyS0 reboot=triple pci=off i8042.noaux i8042.nokbd i8042.nopnp"
 _ARM_KERNEL = "console=ttyAMA0"
 
@@ -111,9 +112,8 @@ def qemu_arguments(
     target = hardware.target
     row = TABLE.get(target)
     if row is None:
-        raise LaunchError(
-            f"{target.accelerator} cannot run an {target.guest} guest on {target.system}/{target.host}"
-        )
+        system, host, guest, accelerator = target
+        raise LaunchError(f"{accelerator} cannot run an {guest} guest on {system}/{host}")
     options = [
         ("-machine", row.machine + (",memory-backend=ram" if ram else "")),
         ("-accel", target.accelerator + _ACCELERATOR_OPTIONS.get(target.accelerator, "")),
