@@ -79,13 +79,11 @@ def boot(
             else:
                 opened = bundles.open(bundle, **options)._opened
                 opened.pull()
-                if (
-                    file
-                    and file.text == opened.config.smolfile
-                    and local.init == file.settings(dev=False).init
-                ):
-                    local = msgspec.structs.replace(local, init=())  # the build has seen to these
+                if local.init == opened.config.init_ran:
+                    local = msgspec.structs.replace(local, init=())
                 settings = overlay_settings(opened.config.settings, local)
+                if file and file.refuses_network:
+                    settings = msgspec.structs.replace(settings, network=None)
             settings = overlay_settings(settings, flags)
             disks = bundle_disks(opened, settings)
             running = RunningMachine(opened, settings, disks, secret_values, accel=accel, cold=cold)

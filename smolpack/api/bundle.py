@@ -109,7 +109,7 @@ def pull(
     """Brings a bundle into the library, and into the file `output`. `platform` may be `all`."""
     if output is not None:
         check_output(output)
-    bundles, digest = find(bundle, options)
+    bundles, digest, _ = find(bundle, options)
     library = bundles[0].library
     with library.in_use():
         for each in bundles:

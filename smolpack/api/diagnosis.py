@@ -15,7 +15,7 @@ from smolpack.errors import Error
 from smolpack.launcher import host
 from smolpack.launcher.facts import Facts
 from smolpack.launcher.initramfs import init_program
-from smolpack.launcher.launch import find_obstacle
+from smolpack.launcher.launch import hardware_failures
 from smolpack.limits import GIB
 from smolpack.platforms import ARCHITECTURES, host_architecture
 from smolpack.support.failures import translated_errors
@@ -68,7 +68,10 @@ def _guests(library: Library, architecture: str) -> Iterator[Finding]:
         return
     sandbox = "with" if qemu.has_sandbox else "without"
     yield Finding(f"{architecture} QEMU", "ok", f"{qemu.path} {qemu.version}, {sandbox} seccomp")
-    obstacle = find_obstacle(architecture, qemu, facts)
+    obstacle = host.hardware_obstacle(architecture, qemu)
+    if obstacle is None and (failures := hardware_failures(qemu, facts)):
+        _, failure = max(failures.values())
+        obstacle = host.Obstacle(failure, "Boot once with --accel hardware to try it again.")
     if obstacle is None:
         yield Finding(subject, "ok", f"run on hardware, by {host.hypervisor()}")
     else:

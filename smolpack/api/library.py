@@ -87,6 +87,7 @@ def check(bundle: BundleLike | None = None, **options: Unpack[OpenOptions]) -> C
     with library.in_use():
         if bundle is None:
             return _check_library(library)
+        options["pull"] = options.get("pull") or "always"  # the library's copy would prove nothing
         opened = find(bundle, every_platform(options)).bundles
         for each in opened:
             sizes |= (

@@ -41,7 +41,7 @@ class Machine:
     def __init__(self, running: RunningMachine, bundle: Bundle) -> None:
         self.bundle = bundle
         self._running = running
-        self._close = weakref.finalize(self, running.close)
+        self._close = weakref.finalize(self, _close_in, os.getpid(), running)
 
     @property
     def accelerator(self) -> str:
@@ -111,3 +111,9 @@ class Machine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _close_in(owner: int, running: RunningMachine) -> None:
+    """A forked child that exits must leave its parent's machine alone."""
+    if os.getpid() == owner:
+        running.close()

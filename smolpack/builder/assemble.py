@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from smolpack.builder.busybox import busybox_root
-from smolpack.builder.copies import apply_copy
+from smolpack.builder.copies import apply_copy, check_mount_points
 from smolpack.builder.images import Image
 from smolpack.builder.kits import custom_kit, default_kit
 from smolpack.builder.programs import settle_architecture
@@ -54,8 +54,9 @@ def _build_one(library: Library, recipe: Recipe, image: Image, wanted: str | Non
     settings = overlay_settings(image.settings, recipe.settings)
     runs_init = recipe.run_init and bool(settings.init)
     secrets = read_secrets(recipe.secrets) if runs_init else {}
+    check_mount_points(image.root)
     for copy in recipe.copies:
-        apply_copy(image.root, copy)
+        apply_copy(image.root, copy, settings.user)
 
     kit = _choose_kit(library, recipe, architecture)
     parts = {"kernel": kit.kernel, "initramfs": kit.initramfs}
@@ -74,7 +75,8 @@ def _build_one(library: Library, recipe: Recipe, image: Image, wanted: str | Non
     if runs_init:
         disks = run_init(OpenedBundle(library, encode_config(config)), secrets, recipe.accel)
         fixed = {name: part for name, part in parts.items() if name not in WRITABLE_DISKS}
-        config = replace(config, parts=fixed | disks, settings=replace(settings, init=()))
+        done = replace(settings, init=())
+        config = replace(config, parts=fixed | disks, settings=done, init_ran=settings.init)
     return encode_config(config)
 
 

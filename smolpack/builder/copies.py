@@ -5,13 +5,25 @@ import os
 from smolpack.errors import BuildError, NotFoundError
 from smolpack.fs.folder import scan_copy
 from smolpack.fs.layers import add_entries
-from smolpack.fs.tree import Node, ensure_folder, resolve, split_path
+from smolpack.fs.tar import Entry
+from smolpack.fs.tree import Node, ensure_folder, lookup, resolve, show, split_path
+from smolpack.limits import MAX_ACCOUNT_FILE
+from smolpack.machine.accounts import find_account
 from smolpack.smolfile.syntax import Copy
 
+_WORKSPACE = b"workspace"
 _NOT_ON_DISK = (b"tmp", b"run", b"dev", b"proc", b"sys")
 
 
-def apply_copy(root: Node, copy: Copy) -> None:
+def check_mount_points(root: Node) -> None:
+    for name in (*_NOT_ON_DISK, _WORKSPACE):
+        if name in root.children:
+            node = resolve(root, (name,)) or ensure_folder(root, (name,))  # a link may dangle
+            if not node.is_folder or node is root:
+                raise BuildError(f"the image's {show((name,))} must be a folder, to be mounted on")
+
+
+def apply_copy(root: Node, copy: Copy, user: str | None) -> None:
     """As Docker's COPY: a folder's contents are merged in, and a file can go into a folder."""
     source, destination = os.fsencode(copy.source), os.fsencode(copy.destination)
     if not os.path.exists(source):
@@ -19,16 +31,41 @@ def apply_copy(root: Node, copy: Copy) -> None:
     path = split_path(destination)
     if path[:1] and path[0] in _NOT_ON_DISK:
         raise BuildError(
-            f"cannot copy to {copy.destination}: /{path[0].decode()} is memory in the guest",
+            f"cannot copy to {copy.destination}: {show(path[:1])} is memory in the guest",
             "Copy to /opt, /workspace or another folder.",
         )
     existing = resolve(root, path)
-    is_folder = existing.is_folder if existing else path == (b"workspace",)
+    is_folder = existing.is_folder if existing else path == (_WORKSPACE,)
     if not os.path.isdir(source) and (is_folder or destination.endswith(b"/")):
         destination += b"/" + os.path.basename(source)
+    owner = _owner(root, user) if path[:1] == (_WORKSPACE,) else (0, 0)
     for entry in scan_copy(source, destination):
-        if entry.node.is_folder:
-            # The image's own folders keep their attributes, and links to folders stay links.
-            ensure_folder(root, split_path(entry.name))
-        else:
-            add_entries(root, [entry])
+        entry.node.uid, entry.node.gid = owner
+        _place(root, entry)
+
+
+def _place(root: Node, entry: Entry) -> None:
+    path = split_path(entry.name)
+    for depth in range(1, len(path) + entry.node.is_folder):
+        if (above := resolve(root, path[:depth])) and not above.is_folder:
+            raise BuildError(f"cannot copy to {show(path)}: {show(path[:depth])} is a file")
+    old = lookup(root, path)
+    if old and entry.node.is_folder:
+        # The image's own folders keep their attributes, and links to folders stay links.
+        ensure_folder(root, path)
+    elif old and old.is_folder:
+        raise BuildError(f"cannot copy a file to {show(path)}, which is a folder")
+    else:
+        add_entries(root, [entry])
+
+
+def _owner(root: Node, user: str | None) -> tuple[int, int]:
+    """The workload's, so that it can edit them. Root, if only `init` will make that user."""
+    files = (resolve(root, (b"etc", name)) for name in (b"passwd", b"group"))
+    passwd, group = (
+        each.content.read(0, min(each.size, MAX_ACCOUNT_FILE)) if each else b"" for each in files
+    )
+    try:
+        return find_account(user or "0", passwd, group)[:2]
+    except NotFoundError:
+        return 0, 0

@@ -33,7 +33,7 @@ def image_in_smolfile(text: str, folder: Path) -> str | Path:
     if text.startswith("oci:"):
         return f"oci:{os.path.join(folder, text.removeprefix('oci:'))}"
     if text in (".", "..") or text.startswith(_LOCAL_STARTS) or text.endswith(_LOCAL_ENDS):
-        return folder / Path(text).expanduser()
+        return folder / os.path.expanduser(text)
     return text
 
 

@@ -1,5 +1,6 @@
 """A bundle's delta and workspace: from the image's /workspace, and from what `init` writes."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from smolpack.bundle.library import Library
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.fs.ext4_scrub import ScrubbedDisk
 from smolpack.fs.ext4_write import write_ext4
-from smolpack.fs.tree import Node, new_folder
+from smolpack.fs.tree import Node, resolve
 from smolpack.launcher.launch import Accel
 from smolpack.launcher.starter import Disk
 from smolpack.machine.disks import DISK_FOLDERS, bundle_disks
@@ -20,10 +21,10 @@ from smolpack.support.files import copy_sparse
 
 def take_workspace(library: Library, root: Node, size: int) -> dict[str, PartRef]:
     """Moves the tree's /workspace to a disk of its own, which would otherwise hide it."""
-    folder = root.children.get(b"workspace")
-    if folder is None or not folder.children:
+    lower = resolve(root, (b"workspace",))
+    if lower is None:
         return {}
-    root.children[b"workspace"] = new_folder()
+    folder, lower.children = dataclasses.replace(lower), {}
     with library.scratch() as scratch:
         with (scratch / "workspace").open("xb") as file:
             write_ext4(file.fileno(), size, "workspace", {b"workspace": folder})
@@ -52,7 +53,7 @@ def _store_disk(library: Library, path: Path) -> dict[str, PartRef]:
     """The file is named for its part. An empty disk is left out of a bundle."""
     with path.open("rb") as file:
         disk = ScrubbedDisk(file.fileno())
-        if disk.count_files() <= len(DISK_FOLDERS[path.name]):
+        if disk.holds_only_folders(len(DISK_FOLDERS[path.name])):
             return {}
         spans = disk_spans(file.fileno(), os.fstat(file.fileno()).st_size, disk.read)
         with report.progress(f"Packing the {path.name}", None) as advance:

@@ -28,12 +28,13 @@ def collect_garbage(library: Library) -> tuple[int, int]:
         with library.scratch() as scratch:
             for cache in _CACHES:
                 shutil.move(library.folder(cache), scratch)
-        removed = library.database.run(
-            "DELETE FROM bundles WHERE NOT pinned AND id NOT IN (SELECT id FROM names) RETURNING id"
-        )
+        with library.database.transaction() as connection:
+            removed = connection.execute(
+                "DELETE FROM bundles WHERE NOT pinned AND id NOT IN (SELECT id FROM names)"
+            ).rowcount
         library.database.run("DELETE FROM builds WHERE id NOT IN (SELECT id FROM bundles)")
         _keep_only(library, _needed_chunks(library))
-        return len(removed), max(before - disk_usage(library.home), 0)
+        return removed, max(before - disk_usage(library.home), 0)
 
 
 def _needed_chunks(library: Library) -> set[bytes]:

@@ -8,7 +8,7 @@ from smolpack.chunks.index import Extent
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.limits import GIB, MAX_CONFIG, MAX_KIT_PART, MAX_MODULES, MAX_PART, MAX_PARTS
 from smolpack.platforms import ARCHITECTURES
-from smolpack.smolfile.settings import Settings
+from smolpack.smolfile.settings import Settings, Texts
 from smolpack.support.failures import translated_errors
 from smolpack_registry import oci
 
@@ -61,6 +61,7 @@ class Config(Struct, frozen=True, omit_defaults=True):
     kit: KitInfo
     settings: Settings
     smolfile: str | None = None
+    init_ran: Texts = ()
     checkpoint: Lineage | None = None
 
     @property

@@ -20,10 +20,10 @@ _MIGRATIONS = (
             size INTEGER NOT NULL, crc INTEGER NOT NULL) WITHOUT ROWID""",
         """CREATE TABLE bundles (
             id TEXT PRIMARY KEY, config BLOB NOT NULL, added INTEGER NOT NULL,
-            origin TEXT, pinned INTEGER NOT NULL DEFAULT 0)""",
+            origin BLOB, pinned INTEGER NOT NULL DEFAULT 0)""",
         """CREATE TABLE names (
             name TEXT NOT NULL, architecture TEXT NOT NULL, id TEXT NOT NULL, digest TEXT,
-            PRIMARY KEY (name, architecture))""",
+            offered TEXT, PRIMARY KEY (name, architecture))""",
         "CREATE TABLE kits (name TEXT PRIMARY KEY, kit BLOB NOT NULL)",
         "CREATE TABLE builds (inputs TEXT PRIMARY KEY, id TEXT NOT NULL)",
     ),

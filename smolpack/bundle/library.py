@@ -27,9 +27,17 @@ class Record(NamedTuple):
     origin: str | None  # where it was pulled from; None if it was made here
 
 
+class Tag(NamedTuple):
+    """The registry reference that a bundle was found by, and what it named then."""
+
+    name: str
+    digest: str
+    offered: tuple[str, ...]  # the architectures of its index; none if it named one bundle
+
+
 def default_home() -> Path:
     if home := os.environ.get("SMOLPACK_HOME"):
-        return Path(home).expanduser().absolute()
+        return Path(os.path.expanduser(home)).absolute()
     import platformdirs
 
     return platformdirs.user_data_path("smolpack")
@@ -71,18 +79,20 @@ class Library:
         """Call it once the library has every chunk of the bundle."""
         self.database.run(
             """INSERT INTO bundles (id, config, added, origin) VALUES (?1, ?2, ?3, ?4)
-            ON CONFLICT DO UPDATE SET config = ?2, origin = iif(origin IS NULL, NULL, ?4)
+            ON CONFLICT (id) DO UPDATE
+            SET config = ?2, origin = CASE WHEN origin IS NOT NULL THEN ?4 END
             WHERE config != ?2 OR (origin IS NOT NULL AND origin IS NOT ?4)""",
-            *(oci.digest_of(config), config, int(time.time()), origin),
+            *(oci.digest_of(config), config, int(time.time()), origin and os.fsencode(origin)),
         )
 
     def pin(self, bundle_id: str) -> None:
         """Keeps a bundle that has no name."""
         self.database.run("UPDATE bundles SET pinned = 1 WHERE id = ? AND NOT pinned", bundle_id)
 
-    def set_name(self, name: str, ids: Mapping[str, str], digest: str | None = None) -> None:
-        """`ids` is by architecture. Other platforms stay only if they came by the same `digest`."""
-        rows = {(name, architecture, each, digest) for architecture, each in ids.items()}
+    def set_name(self, name: str, ids: Mapping[str, str], tag: Tag | None = None) -> None:
+        """`ids` is by architecture. Other platforms stay only if they came by the same digest."""
+        digest, offered = (tag.digest, " ".join(tag.offered)) if tag else (None, None)
+        rows = {(name, architecture, each, digest, offered) for architecture, each in ids.items()}
         if digest and rows <= set(self.database.run("SELECT * FROM names WHERE name = ?", name)):
             return
         with self.database.transaction() as connection:
@@ -90,7 +100,7 @@ class Library:
                 "DELETE FROM names WHERE name = ?1 AND (?2 IS NULL OR digest IS NOT ?2)",
                 (name, digest),
             )
-            connection.executemany("INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?)", rows)
+            connection.executemany("INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?, ?)", rows)
 
     def has(self, bundle_id: str) -> bool:
         return bool(self.database.run("SELECT 1 FROM bundles WHERE id = ?", bundle_id))
@@ -104,7 +114,10 @@ class Library:
                 f"the library's config of {bundle_id[:19]} does not match its id",
                 "Pull or build the bundle again.",
             )
-        return Record(*rows[0]) if rows else None
+        if not rows:
+            return None
+        _, config, added, origin = rows[0]
+        return Record(bundle_id, config, added, origin and os.fsdecode(origin))
 
     def ids(self) -> list[str]:
         """Newest first."""
@@ -115,12 +128,17 @@ class Library:
         rows = self.database.run("SELECT name FROM names WHERE id = ? ORDER BY name", bundle_id)
         return [name for (name,) in rows]
 
-    def digest_of_name(self, name: str) -> str | None:
-        rows = self.database.run("SELECT digest FROM names WHERE name = ?", name)
-        return rows[0][0] if rows else None
+    def tag(self, name: str) -> Tag | None:
+        """None unless the name is a registry reference."""
+        rows = self.database.run(
+            "SELECT digest, offered FROM names WHERE name = ? AND digest IS NOT NULL", name
+        )
+        return Tag(name, rows[0][0], tuple(rows[0][1].split())) if rows else None
 
     def find(self, text: str) -> list[str]:
         """The ids that a name has, one for each platform, or the one id that starts so."""
+        if not text.isascii():
+            return []
         rows = self.database.run("SELECT id FROM names WHERE name = ? ORDER BY architecture", text)
         if not rows and (match := re.fullmatch(_ID_PREFIX, text)):
             rows = self.database.run(

@@ -1,13 +1,14 @@
 """Finds what a BUNDLE argument means: a file, a layout, a name or id, or a reference."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from smolpack.bundle import stores
-from smolpack.bundle.library import Library
+from smolpack.bundle.library import Library, Tag
 from smolpack.bundle.manifest import no_such_platform, require_bundle
-from smolpack.bundle.opened import OpenedBundle, Tag
+from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
 from smolpack.errors import DamagedError, Error, NotFoundError
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
@@ -33,12 +34,13 @@ class Wanted(NamedTuple):
 class Found(NamedTuple):
     bundles: list[OpenedBundle]
     digest: str | None  # of the manifest or index, if they came from a store
+    offered: tuple[str, ...] = ()  # the architectures of that index
 
 
 def locate(library: Library, text: str, wanted: Wanted) -> Found:
     if text.startswith(stores.LAYOUT_PREFIX):
         return _from_path(library, *stores.split_layout(text), wanted)
-    if os.path.isfile(text) or os.path.isfile(os.path.join(text, "oci-layout")):
+    if stores.looks_like_a_store(Path(text)):
         return _from_path(library, Path(text), None, wanted)
     looks_like_file = text.endswith((".smolmachine", ".smolcheckpoint"))
     if names_a_host(text) and not looks_like_file and not os.path.exists(text):
@@ -77,8 +79,15 @@ def _from_library(library: Library, name: str, wanted: Wanted) -> Found:
     ]
     if not bundles:
         raise NotFoundError(f"the library has no {name}", "Pull it, or leave out --pull never.")
-    architecture = wanted.architecture or (ALL if len(bundles) == 1 else host_architecture())
-    return Found(_only(architecture, bundles, name), library.digest_of_name(name))
+    tag = library.tag(name)
+    count = len(tag.offered) if tag else 0
+    is_index = count > 0 or len(bundles) > 1
+    architecture = wanted.architecture or (host_architecture() if is_index else ALL)
+    if architecture == ALL and len(bundles) < count:
+        raise NotFoundError(
+            f"the library has only some platforms of {name}", "Name one with --platform."
+        )
+    return Found(_only(architecture, bundles, f"the library's {name}"), tag.digest if tag else None)
 
 
 def _from_registry(library: Library, reference: Reference, wanted: Wanted) -> Found:
@@ -86,22 +95,22 @@ def _from_registry(library: Library, reference: Reference, wanted: Wanted) -> Fo
     if wanted.pull == "never":
         return _from_library(library, name, wanted)
     if wanted.pull == "missing":
-        try:
+        with suppress(NotFoundError):
             return _from_library(library, name, wanted)
-        except NotFoundError:
-            pass
     source = stores.open_repository(reference, plain_http=wanted.plain_http)
     try:
         found = _from_store(library, source, reference.target, name, wanted)
     except UnreachableError as error:
-        if wanted.pull == "always" or not library.find(name):
-            raise
-        report.note(f"{error}, so the library's copy of {name} is used")
-        return _from_library(library, name, wanted)
+        if wanted.pull != "always":
+            with suppress(NotFoundError):
+                found = _from_library(library, name, wanted)
+                report.note(f"{error}, so the library's copy of {name} is used")
+                return found
+        raise
     for bundle in found.bundles:
         assert bundle.origin is not None
         assert found.digest is not None
-        bundle.tag = Tag(name, found.digest)
+        bundle.tag = Tag(name, found.digest, found.offered)
         bundle.origin.address = str(reference._replace(digest=found.digest))
     return found
 
@@ -139,7 +148,8 @@ def _from_store(
         if offers:
             require_bundle(offers[0].read(source), address)
         raise no_such_platform(address, sorted(chosen), architecture)
-    return Found(_only(architecture, bundles, address), digest)
+    offered = tuple(each for each in ARCHITECTURES if platform_name(each) in chosen)
+    return Found(_only(architecture, bundles, address), digest, offered)
 
 
 def _only(architecture: str, bundles: list[OpenedBundle], where: str) -> list[OpenedBundle]:

@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from smolpack.bundle.config import decode_config
-from smolpack.bundle.library import Library
+from smolpack.bundle.library import Library, Tag
 from smolpack.bundle.origin import Origin, range_size
 from smolpack.chunks.part import Part, Survey
 from smolpack.errors import DamagedError
@@ -13,13 +13,6 @@ from smolpack.support import report
 from smolpack_registry import oci
 
 Data = TypeVar("Data")
-
-
-class Tag(NamedTuple):
-    """The registry reference that a bundle was found by, and the digest that it had."""
-
-    name: str
-    digest: str
 
 
 class OpenedBundle:
@@ -72,9 +65,7 @@ class OpenedBundle:
         if self.origin is not None:
             self.library.add(self.config_data, self.origin.address)
         if self.tag is not None:
-            self.library.set_name(
-                self.tag.name, {self.config.architecture: self.id}, self.tag.digest
-            )
+            self.library.set_name(self.tag.name, {self.config.architecture: self.id}, self.tag)
 
     def _read(self, read: Callable[[], Data | None]) -> Data:
         data = read()

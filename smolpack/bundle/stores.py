@@ -74,11 +74,22 @@ def split_layout(text: str) -> tuple[Path, str | None]:
         folder, tag = rest, DEFAULT_TAG
     if not folder or not is_tag(tag):
         raise UsageError(f"{text!r} is not oci:DIR or oci:DIR:TAG")
-    return Path(folder).expanduser(), None if folder == rest else tag
+    return Path(os.path.expanduser(folder)), None if folder == rest else tag
 
 
 def is_layout_folder(path: Path) -> bool:
-    return (path / MARKER_FILE).is_file()
+    return os.path.isfile(path / MARKER_FILE)
+
+
+def looks_like_a_store(path: Path) -> bool:
+    if not os.path.isfile(path):
+        return is_layout_folder(path)
+    with path.open("rb") as file:
+        return _is_tar(file.read(512))
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
 
 
 def open_repository(reference: Reference, *, plain_http: bool, push: bool = False) -> "Repository":
@@ -102,7 +113,7 @@ def open_local(path: Path) -> Source:
     file = path.open("rb")
     try:
         head = file.read(512)
-        if head[257:262] != b"ustar":
+        if not _is_tar(head):
             file.seek(max(os.fstat(file.fileno()).st_size - 64, 0))
             raise _not_a_tar(path, head, file.read(len(_SMOLVM_FOOTER)))
         archive = LayoutArchive(file, str(path))

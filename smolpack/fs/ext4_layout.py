@@ -30,7 +30,7 @@ GROUPS_PER_DESCRIPTOR_BLOCK = BLOCK // DESCRIPTOR_SIZE
 EXTENT_MAGIC = 0xF30A
 EXTENT_HEADER = struct.Struct("<HHHH4x")  # magic, entries, room, depth
 EXTENT = struct.Struct("<IHHI")  # block in the file, length, high and low halves of the address
-INODE_EXTENTS_OFFSET = 40
+USES_EXTENTS = 0x80000  # an inode's flag
 
 
 class Run(NamedTuple):

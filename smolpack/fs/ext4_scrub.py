@@ -4,17 +4,21 @@ A guest wrote the disk, so nothing in it is trusted: a lie can only zero the wro
 """
 
 import os
+import stat
 import struct
+from collections.abc import Iterator
 
 from smolpack.errors import DamagedError
 from smolpack.fs import ext4_layout as ext4
 from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, INODES_PER_GROUP
 
 _ZERO_BLOCK = bytes(BLOCK)
+_INODE = struct.Struct("<HH20xH6xI4x60s20xI")
+_LONGEST_EXTENT = 32768
 
 
 class ScrubbedDisk:
-    """Free blocks, and the body of the journal, read as zeros."""
+    """Free blocks, unwritten extents and the body of the journal read as zeros."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -30,13 +34,16 @@ class ScrubbedDisk:
         ):
             raise DamagedError("a disk was not stopped cleanly, or is no longer smolpack's ext4")
         self._group_count: int = -(-block_count // BLOCKS_PER_GROUP)
-        self._kept: dict[int, bytes] = {}
-        self._journal_body = self._find_journal_body()
+        self._kept: dict[int, bytearray] = {}
+        self._tree_blocks: set[int] = set()
+        self._file_count = 0
+        self._all_are_plain_folders = True
+        for number, inode in self._inodes():
+            self._examine(number, inode)
 
-    def count_files(self) -> int:
-        """Folders count too, but for the root and lost+found."""
-        free = sum(self._describe(group)[4] for group in range(self._group_count))
-        return self._group_count * INODES_PER_GROUP - free - ext4.FIRST_INODE
+    def holds_only_folders(self, count: int) -> bool:
+        """Whether, the root and lost+found aside, it has just so many, as a blank disk does."""
+        return self._file_count == count and self._all_are_plain_folders
 
     def read(self, offset: int, size: int) -> bytes:
         """Both are whole blocks."""
@@ -54,24 +61,78 @@ class ScrubbedDisk:
         block = self._block(ext4.descriptor_block(group - index))
         return ext4.DESCRIPTOR.unpack_from(block, index * ext4.DESCRIPTOR_SIZE)
 
-    def _find_journal_body(self) -> range:
-        """Our formatter makes the journal one run. Its first block is a header, and stays."""
-        table = self._block(self._describe(0)[2])
-        start = (ext4.JOURNAL_INODE - 1) * ext4.INODE_SIZE + ext4.INODE_EXTENTS_OFFSET
-        magic, count, _, depth = ext4.EXTENT_HEADER.unpack_from(table, start)
-        if (magic, count, depth) != (ext4.EXTENT_MAGIC, 1, 0):
-            raise DamagedError("a disk's journal is not where smolpack put it")
-        _, length, _, first = ext4.EXTENT.unpack_from(table, start + ext4.EXTENT_HEADER.size)
-        return range(first + 1, first + length)
+    def _inodes(self) -> Iterator[tuple[int, bytes]]:
+        """Those in use."""
+        for group in range(self._group_count):
+            _, bitmap, table, _, _, _, flags, _ = self._describe(group)
+            if flags & ext4.INODES_UNUSED:
+                continue
+            used = int.from_bytes(self._block(bitmap)[: INODES_PER_GROUP // 8], "little")
+            size = used.bit_length() * ext4.INODE_SIZE
+            inodes = os.pread(self._descriptor, size, table * BLOCK).ljust(size, b"\0")
+            for index in range(used.bit_length()):
+                if used >> index & 1:
+                    start = index * ext4.INODE_SIZE
+                    yield (
+                        group * INODES_PER_GROUP + index + 1,
+                        inodes[start : start + ext4.INODE_SIZE],
+                    )
 
-    def _is_kept(self, block: int) -> bool:
-        group, index = divmod(block, BLOCKS_PER_GROUP)
-        if group >= self._group_count or block in self._journal_body:
-            return False
+    def _examine(self, number: int, inode: bytes) -> None:
+        mode, uid, gid, flags, root, high_ids = _INODE.unpack_from(inode)
+        if number > ext4.FIRST_INODE:
+            self._file_count += 1
+            self._all_are_plain_folders &= (mode, uid, gid, high_ids) == (
+                stat.S_IFDIR | 0o755,
+                0,
+                0,
+                0,
+            )
+        if not (stat.S_ISREG(mode) and flags & ext4.USES_EXTENTS):
+            return
+        for position, length, _, start in self._extents(root):
+            if length > _LONGEST_EXTENT:  # reserved ahead, and still holding what was there
+                self._drop(start, start + length - _LONGEST_EXTENT)
+            elif number == ext4.JOURNAL_INODE:  # its first block is a header, and stays
+                self._drop(start + (position == 0), start + length)
+
+    def _extents(self, root: bytes) -> Iterator[tuple[int, ...]]:
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            magic, count, _, depth = ext4.EXTENT_HEADER.unpack_from(node)
+            if magic != ext4.EXTENT_MAGIC or (count + 1) * ext4.EXTENT.size > len(node):
+                raise DamagedError("a disk has a malformed extent tree")
+            entries = node[ext4.EXTENT.size : (count + 1) * ext4.EXTENT.size]
+            if depth == 0:
+                yield from ext4.EXTENT.iter_unpack(entries)
+                continue
+            for (block,) in struct.iter_unpack("<4xI4x", entries):
+                if block in self._tree_blocks:
+                    raise DamagedError("a disk's extent trees have a loop")
+                self._tree_blocks.add(block)
+                pending.append(self._block(block))
+
+    def _bitmap(self, group: int) -> bytearray:
         if group not in self._kept:
             bitmap, _, _, _, _, _, flags, _ = self._describe(group)
             # A group that was never used has no bitmap, and no deleted files either.
-            self._kept[group] = (
-                b"\xff" * BLOCK if flags & ext4.BLOCKS_UNUSED else self._block(bitmap)
-            )
-        return bool(self._kept[group][index >> 3] >> (index & 7) & 1)
+            unused = flags & ext4.BLOCKS_UNUSED
+            self._kept[group] = bytearray(b"\xff" * BLOCK if unused else self._block(bitmap))
+        return self._kept[group]
+
+    def _drop(self, start: int, end: int) -> None:
+        end = min(end, self._group_count * BLOCKS_PER_GROUP)
+        while start < end:
+            group, index = divmod(start, BLOCKS_PER_GROUP)
+            count = min(end - start, BLOCKS_PER_GROUP - index)
+            bitmap = self._bitmap(group)
+            bits = int.from_bytes(bitmap, "little") & ~(((1 << count) - 1) << index)
+            bitmap[:] = bits.to_bytes(BLOCK, "little")
+            start += count
+
+    def _is_kept(self, block: int) -> bool:
+        group, index = divmod(block, BLOCKS_PER_GROUP)
+        return group < self._group_count and bool(
+            self._bitmap(group)[index >> 3] >> (index & 7) & 1
+        )

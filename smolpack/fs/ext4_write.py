@@ -32,7 +32,6 @@ _ROOT_INODE = 2
 _JOURNAL_BLOCKS = 16384
 _JOURNAL_MAGIC = 0xC03B3998
 _XATTR_MAGIC = 0xEA020000
-_USES_EXTENTS = 0x80000
 _EXTRA_INODE_SIZE = 32
 _INODE_ROOM = 60  # for extents, a short link's target or a device's number
 _MAX_LINKS = 65000
@@ -190,7 +189,7 @@ class _Formatter:
             *(node.mode, node.uid & 0xFFFF, size & 0xFFFFFFFF, *times, 0, node.gid & 0xFFFF),
             links if links <= _MAX_LINKS else 1,
             sectors & 0xFFFFFFFF,
-            0 if block_count is None else _USES_EXTENTS,
+            0 if block_count is None else ext4.USES_EXTENTS,
             *(room, xattr_block, size >> 32, sectors >> 32, 0, node.uid >> 16, node.gid >> 16),
             *(_EXTRA_INODE_SIZE, *time_extensions),
         )

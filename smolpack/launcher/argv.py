@@ -44,7 +44,7 @@ TABLE: dict[tuple[str, str, str, str], Row] = {
 PROGRAMS = {"amd64": "qemu-system-x86_64", "arm64": "qemu-system-aarch64"}
 
 _ACCELERATOR_OPTIONS = {"whpx": ",kernel-irqchip=off", EMULATION: ",tb-size=256"}
-_SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
 class Target(NamedTuple):
@@ -154,7 +154,7 @@ def qemu_arguments(
     else:
         options.append(("-incoming", "defer"))
     if sandbox:
-        options.append(("-sandbox", _SANDBOX))
+        options.append(("-sandbox", SANDBOX))
     return [
         "-nodefaults",
         "-no-user-config",

@@ -36,6 +36,7 @@ _SYSTEM_MOUNTS = (
 )
 _DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _HOSTS = f"127.0.0.1\tlocalhost {HOST_NAME}\n::1\tlocalhost\n".encode()
+_GROWTH_STAGE = 32 << 30
 _VIRTIO_DEVICES = range(1 + len(DISKS))  # the channel is one of them
 
 
@@ -83,17 +84,18 @@ def probe_disks(channel: Channel) -> None:
     perform(channel, _driver_steps("bind"))
 
 
-def mount_machine(channel: Channel, grow_to: Mapping[str, int]) -> None:
-    """`grow_to` has the new size of each filesystem that is smaller than its disk."""
+def mount_machine(channel: Channel, growth: Mapping[str, tuple[int, int]]) -> None:
+    """`growth` has the old and new size of each filesystem that is smaller than its disk."""
     devices = _find_disks(channel)
     steps = [_mount(devices["rootfs"], "disks/rootfs", "erofs", _RDONLY)]
     for disk in DISKS[1:]:
         # Inode tables need no zeroing, and zeroing them would fill the disk's file.
         steps.append(_mount(devices[disk], f"disks/{disk}", "ext4", _NOATIME, "noinit_itable"))
-    for disk, size in grow_to.items():
-        steps.append(
-            _ioctl(f"grow its {disk}", f"disks/{disk}", _GROW_EXT4, struct.pack("<Q", size >> 12))
-        )
+    for disk, (old, new) in growth.items():
+        # In stages, since init cannot answer during one, and a long silence is taken for a hang.
+        for size in [*range(old + _GROWTH_STAGE, new, _GROWTH_STAGE), new]:
+            blocks = struct.pack("<Q", size >> 12)
+            steps.append(_ioctl(f"grow its {disk}", f"disks/{disk}", _GROW_EXT4, blocks))
     steps += [
         _mount("overlay", "machine", "overlay", _NOATIME, _OVERLAY_OPTIONS),
         Step("enter its root", Request(Ask.ENTER_ROOT, (), ("machine",))),

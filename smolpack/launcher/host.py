@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from smolpack.errors import LaunchError
-from smolpack.launcher.argv import PROGRAMS, hardware_accelerator
+from smolpack.launcher.argv import PROGRAMS, SANDBOX, hardware_accelerator
 from smolpack.launcher.facts import Facts
 from smolpack.platforms import host_architecture
 
@@ -48,12 +48,14 @@ def find_qemu(guest: str, facts: Facts) -> Qemu:
         raise LaunchError(f"{PROGRAMS[guest]} is not installed", _how_to_install(guest))
     status = os.stat(path)
     identity = (status.st_mtime_ns, status.st_size)
-    answers = facts.get("qemu", path, identity)
+    answers = facts.get("answers of", path, identity)
     is_new = answers is None
     if answers is None:
-        questions = (["-version"], ["-accel", "help"], ["-help"])
+        # Every build's help lists -sandbox, so the only way to know is to run with it.
+        sandboxed = ["-sandbox", SANDBOX, "-machine", "none", "-nodefaults", "-display", "none"]
+        questions = (["-version"], ["-accel", "help"], [*sandboxed, "-monitor", "stdio"])
         answers = "\0".join(_output_of(path, *question) for question in questions)
-    banner, accelerators, usage = [*answers.split("\0"), "", ""][:3]
+    banner, accelerators, monitor = [*answers.split("\0"), "", ""][:3]
     match = re.search(r"version ((\d+)\.(\d+)[.\d]*)", banner)
     if not match or (int(match[2]), int(match[3])) < OLDEST_QEMU:
         found = f"is version {match[1]}" if match else "does not run"
@@ -62,8 +64,8 @@ def find_qemu(guest: str, facts: Facts) -> Qemu:
             f"{path} {found}; smolpack needs {oldest} or newer", _how_to_install(guest)
         )
     if is_new:
-        facts.set("qemu", path, identity, value=answers)
-    return Qemu(path, identity, match[1], tuple(accelerators.split()), "\n-sandbox " in usage)
+        facts.set("answers of", path, identity, value=answers)
+    return Qemu(path, identity, match[1], tuple(accelerators.split()), "(qemu)" in monitor)
 
 
 def hardware_obstacle(guest: str, qemu: Qemu) -> Obstacle | None:
@@ -150,7 +152,7 @@ def _output_of(*command: str) -> str:
     try:
         return subprocess.run(
             command,
-            stdin=subprocess.DEVNULL,
+            input="quit\n",  # for QEMU's monitor
             capture_output=True,
             text=True,
             errors="replace",

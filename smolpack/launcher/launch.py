@@ -1,6 +1,8 @@
 """Chooses between hardware and emulation, and starts the VM."""
 
+import json
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -8,7 +10,7 @@ from typing import Literal, NamedTuple
 from smolpack.errors import LaunchError, UsageError
 from smolpack.launcher import host
 from smolpack.launcher.argv import EMULATION, Hardware, Target
-from smolpack.launcher.facts import Facts
+from smolpack.launcher.facts import Facts, fingerprint
 from smolpack.launcher.saved import SavedGuests
 from smolpack.launcher.starter import Disk, KitFiles, Starter
 from smolpack.launcher.vm import Vm
@@ -22,6 +24,7 @@ PATIENCE_VARIABLE = "SMOLPACK_GUEST_TIMEOUT"
 
 _DEFAULT_PATIENCE = "60s"
 _HARDWARE_BOOT_PATIENCE = 20  # it takes about a second where it works
+_RETRY_HARDWARE_AFTER = 7 * 24 * 3600
 
 
 class Plan(NamedTuple):
@@ -64,31 +67,40 @@ def launch(plan: Plan, folder: Path, saved: SavedGuests, facts: Facts) -> Launch
         facts.forget(*_failure_key(qemu))
         return launched
 
-    if obstacle := find_obstacle(plan.architecture, qemu, facts):
-        _note_emulation(plan.architecture, obstacle.problem, facts)
+    obstacle = host.hardware_obstacle(plan.architecture, qemu)
+    # By kit and size, since one odd kernel must not cost every other guest its isolation.
+    guest = fingerprint(plan.kit.identity, plan.cpus, plan.memory_mib)
+    failures = hardware_failures(qemu, facts)
+    if obstacle or guest in failures:
+        _note_emulation(
+            plan.architecture, obstacle.problem if obstacle else failures[guest][1], facts
+        )
         return start(EMULATION, patience)
     try:
         return start(host.hypervisor(), min(patience, _HARDWARE_BOOT_PATIENCE))
     except LaunchError as error:
-        failure = f"{host.hypervisor()} failed to boot one ({error.message.splitlines()[0]})"
+        cause = error.message.splitlines()[0]
     # Hardware is to blame only if emulation does better.
     launched = start(EMULATION, patience)
-    facts.set(*_failure_key(qemu), value=failure)
+    failure = f"{host.hypervisor()} failed to boot one on {time.strftime('%Y-%m-%d')} ({cause})"
+    facts.set(*_failure_key(qemu), value=json.dumps({**failures, guest: (time.time(), failure)}))
     _note_emulation(plan.architecture, failure, facts)
     return launched
 
 
-def find_obstacle(architecture: str, qemu: host.Qemu, facts: Facts) -> host.Obstacle | None:
-    """Why `auto` would emulate."""
-    obstacle = host.hardware_obstacle(architecture, qemu)
-    if obstacle is None and (failure := facts.get(*_failure_key(qemu))):
-        return host.Obstacle(failure, "Boot once with --accel hardware to try it again.")
-    return obstacle
+def hardware_failures(qemu: host.Qemu, facts: Facts) -> dict[str, tuple[float, str]]:
+    """When and how hardware has lately failed, for each kind of guest that it has."""
+    failures = json.loads(facts.get(*_failure_key(qemu)) or "{}")
+    return {
+        guest: each
+        for guest, each in failures.items()
+        if time.time() - each[0] < _RETRY_HARDWARE_AFTER
+    }
 
 
 def _failure_key(qemu: host.Qemu) -> tuple[object, ...]:
     """A new QEMU, kernel or CPU gets a new chance."""
-    return ("hardware failed", qemu, os.uname().release, host.cpu_identity())
+    return ("hardware failures", qemu, os.uname().release, host.cpu_identity())
 
 
 def _note_emulation(architecture: str, reason: str, facts: Facts) -> None:

@@ -170,12 +170,10 @@ class Starter:
         return vm
 
     def _mount(self, vm: Vm) -> None:
-        larger = {
-            name: disk.size
-            for name, disk in self._disks.items()
-            if disk.size > disk.path.stat().st_size
-        }
-        guest.mount_machine(vm.channel, larger)
+        sizes = {name: (disk.path.stat().st_size, disk.size) for name, disk in self._disks.items()}
+        guest.mount_machine(
+            vm.channel, {name: (old, new) for name, (old, new) in sizes.items() if new > old}
+        )
 
     def _placeholders(self) -> list[Drive]:
         return [Drive(name, name == "rootfs") for name in guest.DISKS]

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Self, TypeVar
@@ -24,6 +25,18 @@ Outcome = TypeVar("Outcome")
 _WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
 _CONSOLE_LINES = 40
 _EXIT_WAIT = 5
+
+_watchdogs: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """A forked child that held the pipes would keep QEMU alive after its owner."""
+    for watchdog in _watchdogs:
+        assert watchdog.stdin is not None
+        watchdog.stdin.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 class Vm:
@@ -53,6 +66,8 @@ class Vm:
                     _WATCHDOG, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
                 )
                 stack.enter_context(watchdog)
+                stack.callback(watchdog.kill)
+                _watchdogs.add(watchdog)
                 self._process = subprocess.Popen(
                     [qemu.path, *arguments],
                     stdin=quiet,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.limits import MAX_SECRET
@@ -42,7 +41,7 @@ def _read_secret(secret: Secret) -> str:
             raise NotFoundError(f"the secret {secret.name} needs ${secret.key}, which is not set")
         return os.environ[secret.key]
     try:
-        with Path(secret.key).expanduser().open("rb") as file:
+        with open(os.path.expanduser(secret.key), "rb") as file:
             data = file.read(MAX_SECRET + 1)
     except FileNotFoundError:
         raise NotFoundError(

@@ -53,6 +53,11 @@ class Smolfile:
     def has_dev_table(self) -> bool:
         return bool(self._document.get("dev"))
 
+    @property
+    def refuses_network(self) -> bool:
+        """Unlike silence, `net = false` takes away the network of a bundle beneath this file."""
+        return self._document.get("net") is False and _network(self._document) is None
+
     def ignored_keys(self) -> list[str]:
         """Those that ask for something which smolpack does not do."""
         tables = {"": self._document, "network": self._document.get("network", {})}

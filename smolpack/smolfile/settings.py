@@ -55,6 +55,9 @@ class Requests(Value, frozen=True):
     ssh_agent: bool = False
 
 
+NO_REQUESTS = Requests()
+
+
 class Health(Value, frozen=True):
     exec: Texts = ()
     interval: Seconds | None = None
@@ -90,7 +93,7 @@ class Settings(Value, frozen=True):
     network: Network | None = None
     health: Health | None = None
     restart: Restart | None = None
-    requests: Requests = Requests()
+    requests: Requests = NO_REQUESTS
 
 
 def overlay_settings(lower: Settings, upper: Settings) -> Settings:
@@ -114,4 +117,6 @@ def overlay_settings(lower: Settings, upper: Settings) -> Settings:
             lower.requests.ssh_agent or upper.requests.ssh_agent,
         ),
     )
+    if fields["requests"] == NO_REQUESTS:
+        del fields["requests"]  # a config leaves out only the default itself, not its equal
     return Settings(**fields)

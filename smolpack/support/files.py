@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +57,8 @@ def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
 
 def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
     """Yields the start and end of each run of a sparse file that is not a hole."""
+    if sys.platform != "linux":
+        os.fsync(descriptor)  # APFS can report data that it has yet to write as a hole
     end = 0
     while True:
         try:

@@ -56,7 +56,8 @@ def test_init_runs_once_as_root_and_becomes_the_delta():
 def test_neither_deleted_files_nor_secrets_travel(monkeypatch):
     monkeypatch.setenv("HOST_TOKEN", "s3cr3t-value")
     smolfile("""
-        init = ["for n in $(seq 100); do echo $TOKEN > /f$n; done; sync; rm /f*; echo ${#TOKEN} long > /kept"]
+        init = ["for n in $(seq 100); do echo $TOKEN > /f$n; done; sync; rm /f*; echo ${#TOKEN} long > /kept",
+          "yes $TOKEN | head -c 4000000 > /s; sync; rm /s; sync; fallocate -l 200000000 /reserved"]
         [secrets]
         TOKEN = { from_env = "HOST_TOKEN" }
     """)
@@ -108,7 +109,7 @@ def test_no_init_leaves_the_steps_to_the_first_start():
 def test_files_for_the_workspace_land_on_its_disk_and_disks_can_grow():
     Path("src").mkdir()
     Path("src/main.py").write_text("print()\n")
-    smolfile("storage = 1")
+    smolfile("storage = 1\nuser = 'nobody'")
     bundle = smolpack.build(copy=["src:/workspace"])
     assert bundle.inspect()["parts"][3] | {"index": None} == {
         "name": "workspace",
@@ -116,7 +117,10 @@ def test_files_for_the_workspace_land_on_its_disk_and_disks_can_grow():
         "index": None,
     }
     with smolpack.boot(bundle, storage=40, overlay=2) as machine:
-        assert machine.exec("cd /workspace; ls -A; cat main.py").stdout == b"main.py\nprint()\n"
+        assert (
+            machine.exec("cd /workspace; echo -n >> main.py && ls -A; cat main.py").stdout
+            == b"main.py\nprint()\n"
+        )
         sizes = machine.exec("stat -f -c %b /workspace /").stdout.split()
     assert [round(int(blocks) * 4096 / GIB / 0.98) for blocks in sizes] == [40, 2]
 
@@ -136,3 +140,11 @@ def test_boot_builds_the_smolfile_here_with_dev_and_only_if_it_changed():
     assert cli("boot").stdout == first
     Path("note").write_text("two ")
     assert cli("boot").stdout.startswith(b"two dev\n")
+
+
+def test_an_empty_workspace_keeps_its_owner_and_steps_never_run_twice():
+    smolfile("""init = ["chown 5:6 /workspace; echo ran >> /log"]""")
+    bundle = smolpack.build()
+    Path("Smolfile").write_text("# edited since\n" + Path("Smolfile").read_text())
+    with smolpack.boot(bundle, smolfile=".") as machine:
+        assert machine.exec("stat -c %u:%g /workspace; cat /log").stdout == b"5:6\nran\n"

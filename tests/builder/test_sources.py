@@ -218,6 +218,8 @@ def test_copy_merges_as_docker_does():
         ("absent:/a", 4, b"does not exist"),
         ("rootfs.tar:a", 2, b"SOURCE:/DEST"),
         ("rootfs.tar:/tmp/a", 1, b"memory"),
+        ("rootfs.tar:/data/a", 1, b"/data is a file"),
+        (".:/data", 1, b"/data is a file"),
     ],
 )
 def test_a_copy_that_cannot_work(copy, code, words):

@@ -158,3 +158,16 @@ def test_bars_show_only_on_a_terminal(tiny, new_home, monkeypatch, command, labe
     os.close(ours)
     os.close(theirs)
     assert json.loads(done.stdout)["bytes_total"] > 2_000_000
+
+
+def test_part_of_an_index_is_not_taken_for_the_whole(tiny, repository):
+    smolpack.push([tiny(architecture=each) for each in (NATIVE, FOREIGN)], repository)
+    smolpack.pull(repository, platform=FOREIGN)
+    assert smolpack.open(repository, pull="missing").platform == f"linux/{NATIVE}"
+    with pytest.raises(smolpack.NotFoundError, match="only some platforms"):
+        smolpack.push(repository, "oci:mirror", pull="never")
+
+
+def test_a_stray_file_does_not_hide_a_name(tiny):
+    Path("app").write_text("#!/bin/sh")
+    assert tiny(name="app").id == smolpack.open("app").id

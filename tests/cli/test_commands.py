@@ -37,6 +37,8 @@ def test_every_public_name_loads():
         (["inspect", "absent"], 4),
         (["inspect", "absent.smolmachine"], 4),
         (["pull", "oci:absent"], 4),
+        (["pull", "oci:~no-such-user/a"], 4),
+        (["inspect", "\udcff"], 4),
     ],
 )
 def test_an_error_is_two_lines_at_most_with_its_exit_code(arguments, code):

@@ -158,7 +158,7 @@ def test_scrubbing_drops_a_deleted_file_and_keeps_the_rest():
     with open("disk", "rb") as file:
         assert b"GONE" in file.read(80 << 20)
         disk = ScrubbedDisk(file.fileno())
-        assert disk.count_files() == 1
+        assert not disk.holds_only_folders(1)
         front = disk.read(0, 80 << 20)
     assert set(re.findall(b"KEPT|GONE", front)) == {b"KEPT"}
 

@@ -17,7 +17,8 @@ from smolpack.launcher.argv import (
     hardware_accelerator,
     qemu_arguments,
 )
-from smolpack.launcher.host import kvm_obstacle
+from smolpack.launcher.facts import Facts
+from smolpack.launcher.host import find_qemu, kvm_obstacle
 from smolpack.launcher.initramfs import load_order
 from smolpack.launcher.qcow2 import create_overlay
 
@@ -117,3 +118,15 @@ def test_qemu_img_finds_our_overlay_sound(tmp_path, size):
     create_overlay(tmp_path / "o", size)
     run("qemu-img", "check", "-f", "qcow2", "o")
     assert json.loads(run("qemu-img", "info", "--output=json", "o"))["virtual-size"] == size
+
+
+@pytest.mark.parametrize("built_with_seccomp", [True, False])
+def test_the_sandbox_is_used_only_if_qemu_runs_with_it(tmp_path, monkeypatch, built_with_seccomp):
+    sandboxed = "echo '(qemu)'" if built_with_seccomp else "exit 1"
+    program = tmp_path / "qemu-system-x86_64"
+    program.write_text(
+        f"#!/bin/sh\n[ $1 = -sandbox ] && {sandboxed}\necho version 9.1.0 -sandbox\n"
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert find_qemu("amd64", Facts(tmp_path)).has_sandbox == built_with_seccomp

@@ -1,10 +1,11 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import smolpack
-from helpers import SMALL_MACHINE, LayoutMaker, eventually, noise, tar_bytes, tar_file
+from helpers import SMALL_MACHINE, LayoutMaker, eventually, noise, run, tar_bytes, tar_file
 from smolpack.limits import MAX_CAPTURED_OUTPUT
 
 
@@ -129,3 +130,20 @@ def test_a_file_past_4_gib(warm):
         seen = machine.exec("stat -c %s /huge; dd if=/huge bs=100 skip=44000000")
     assert seen.stdout == b"4400000007\nthe end"
     assert sum(path.stat().st_blocks for path in (warm / "parts").glob("*-44*")) * 512 < 10_000_000
+
+
+def test_a_forked_child_neither_holds_up_nor_ends_its_parents_machine(warm):
+    program = """if True:
+        import os, sys, smolpack
+        machine = smolpack.boot("busybox")
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        wait, release = os.pipe()
+        if os.fork() == 0:
+            os.close(release)
+            os._exit(len(os.read(wait, 1)))
+        print(machine.exec("exit 7").exit_code)
+        machine.close()
+    """
+    assert run(sys.executable, "-c", program, timeout=120) == b"7\n"
