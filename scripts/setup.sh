@@ -2,7 +2,7 @@
 # shellcheck shell=bash
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
-PATH=$PWD/.venv/bin:$PATH:/usr/sbin:/sbin
+PATH=$PWD/.venv/bin:$PWD/.cache/tools/bin:$PATH:/usr/sbin:/sbin
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -37,6 +37,30 @@ need_programs() {
 
 need_qemu() {
   need_programs qemu-system-x86_64:qemu-system-x86:qemu qemu-system-aarch64:qemu-system-arm:qemu
+}
+
+# cosign, oras, crane and SeaweedFS, which Debian 12 lacks. Without them, their tests are skipped.
+need_conda_tools() {
+  local tools=(cosign=3.0.4 oras crane seaweedfs) create=(create --quiet --yes -c conda-forge) program
+  if [ -x .cache/tools/bin/weed ]; then
+    return
+  elif ! command -v micromamba >/dev/null; then
+    say "micromamba is not installed, so these are not either: ${tools[*]}"
+    return
+  fi
+  say "Installing from conda-forge, in .cache/tools: ${tools[*]}"
+  micromamba "${create[@]}" -p "$PWD/.cache/tools" "${tools[@]}" >/dev/null && return
+  [ "$(uname -sm)" = "Linux aarch64" ] || return 0
+  say "They are not to be had for arm64, so the x86-64 ones will run under QEMU"
+  need_programs qemu-x86_64:qemu-user:
+  [ -d /usr/x86_64-linux-gnu/lib ] || apt_install libc6-amd64-cross
+  CONDA_OVERRIDE_GLIBC=2.36 micromamba "${create[@]}" -p "$PWD/.cache/tools-amd64" --platform linux-64 "${tools[@]}" >/dev/null
+  mkdir -p .cache/tools/bin
+  for program in cosign oras crane weed; do
+    printf '#!/bin/sh\nexec qemu-x86_64 -L /usr/x86_64-linux-gnu "%s" "$@"\n' \
+      "$PWD/.cache/tools-amd64/bin/$program" >.cache/tools/bin/$program
+    chmod +x .cache/tools/bin/$program
+  done
 }
 
 find_python() {

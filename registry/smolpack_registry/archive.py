@@ -52,7 +52,7 @@ class LayoutArchive(Layout):
 
 
 class ArchiveWriter:
-    """The same calls give the same bytes. The archive has one entry: the last tagged manifest."""
+    """The same calls give the same bytes. It names the last tagged manifest, and referrers."""
 
     parallel_writes = 1
 
@@ -62,6 +62,7 @@ class ArchiveWriter:
         self._syncs: list[Future[None]] = []
         self._digests: set[str] = set()
         self._top: tuple[oci.Descriptor, ...] = ()
+        self._referrers: dict[str, oci.Descriptor] = {}
         self._add(MARKER_FILE, len(MARKER), [MARKER])
 
     def has_blob(self, blob: oci.Descriptor) -> bool:
@@ -76,9 +77,11 @@ class ArchiveWriter:
         self.put_blob(manifest, lambda: [data])
         if tag is not None:
             self._top = (tagged(manifest, tag),)
+        elif oci.subject_of(data):
+            self._referrers[manifest.digest] = manifest
 
     def finish(self) -> None:
-        index = oci.encode(oci.Index(2, self._top, oci.INDEX))
+        index = oci.encode(oci.Index(2, (*self._top, *self._referrers.values()), oci.INDEX))
         self._add(INDEX_FILE, len(index), [index])
         self._file.write(bytes(2 * tarfile.BLOCKSIZE))
         for sync in self._syncs:

@@ -71,6 +71,23 @@ class Layout(ABC):
             raise CorruptError(f"blob {blob.digest[:19]} has {size} bytes, not {blob.size}")
         return self.read_file(path, start, size if end is None else end)
 
+    def tags(self) -> list[str]:
+        return [tag for tag in self._entries() if tag]
+
+    def referrers(self, digest: str) -> list[oci.Descriptor]:
+        """Untagged entries of index.json, as oras has them, and those under the fallback tag."""
+        entries = self._entries()
+        found = [
+            each
+            for each in entries.get("", ())
+            if oci.subject_of(self.get_manifest(each.digest)) == digest
+        ]
+        for index in entries.get(oci.referrers_tag(digest), ()):
+            found += oci.decode(
+                self.get_manifest(index.digest), oci.Index, "the referrers"
+            ).manifests
+        return found
+
     def _read_document(self, path: str) -> bytes:
         size = self.file_size(path)
         if size is None:
@@ -79,11 +96,22 @@ class Layout(ABC):
             raise CorruptError(f"{path} in {self.name} is larger than {oci.MAX_MANIFEST} bytes")
         return b"".join(self.read_file(path, 0, size))
 
-    def _find(self, tag: str | None) -> list[oci.Descriptor]:
+    def _entries(self) -> dict[str, list[oci.Descriptor]]:
+        """By tag. Those that have none are under the empty one."""
         by_tag: dict[str, list[oci.Descriptor]] = {}
         for entry in oci.decode(self._read_document(INDEX_FILE), oci.Index, INDEX_FILE).manifests:
             name = (entry.annotations or {}).get(oci.TAG_ANNOTATION, "")
             by_tag.setdefault(name, []).append(entry)
+        return by_tag
+
+    def _find(self, tag: str | None) -> list[oci.Descriptor]:
+        by_tag = self._entries()
+        if tag is None and len(by_tag) > 1:  # the default is never a referrer
+            by_tag = {
+                name: each
+                for name, each in by_tag.items()
+                if name and not name.startswith("sha256-")
+            }
         if (tag or DEFAULT_TAG) in by_tag:
             return by_tag[tag or DEFAULT_TAG]
         if tag is None and len(by_tag) == 1:
@@ -152,7 +180,7 @@ class LayoutFolder(Layout):
 
     def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None:
         self.put_blob(manifest, lambda: [data])
-        if tag is None:
+        if tag is None and oci.subject_of(data) is None:
             return
         with locked(self.root):
             # Edited as plain JSON, to keep the fields of other tools.
@@ -162,7 +190,8 @@ class LayoutFolder(Layout):
                 raw
                 for raw, entry in zip(index["manifests"], entries, strict=True)
                 if (entry.annotations or {}).get(oci.TAG_ANNOTATION) != tag
-            ] + [tagged(manifest, tag)]
+                or (tag is None and entry.digest != manifest.digest)
+            ] + [tagged(manifest, tag) if tag else manifest]
             updated = oci.encode(index)
             if len(updated) > oci.MAX_MANIFEST:
                 raise StoreError(f"{self.name} has no room for more tags", "Use another folder.")

@@ -52,6 +52,7 @@ class Manifest(_Document, frozen=True):
     media_type: str | None = None
     artifact_type: str | None = None
     annotations: dict[str, str] | None = None
+    subject: Descriptor | None = None
 
 
 class Index(_Document, frozen=True):
@@ -118,6 +119,17 @@ def decode_manifest(data: bytes) -> Manifest | Index:
             raise CorruptError("the manifest is both an index and an image manifest")
         return convert(document, Index, "the index")
     return convert(document, Manifest, "the manifest")
+
+
+def subject_of(data: bytes) -> str | None:
+    """The digest that a manifest refers to, if any."""
+    manifest = decode_manifest(data)
+    return manifest.subject.digest if isinstance(manifest, Manifest) and manifest.subject else None
+
+
+def referrers_tag(digest: str) -> str:
+    """Where a store without the referrers API keeps an index of them."""
+    return digest.replace(":", "-")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -59,6 +59,26 @@ class Repository:
                 failures += 1
                 pause_or_raise(error, failures)
 
+    def tags(self) -> list[str]:
+        response = _retrying(lambda: self._http.request("GET", "tags/list"))
+        self._expect(response, f"list {self.name}", 200, 404)
+        data = self._http.read(response, oci.MAX_MANIFEST)
+        return [] if response.status_code == 404 else oci.parse_json(data, "the tags")["tags"] or []
+
+    def referrers(self, digest: str) -> list[oci.Descriptor]:
+        try:
+            data = self.get_manifest(oci.referrers_tag(digest))
+        except MissingError:
+            return []
+        return list(oci.decode(data, oci.Index, "the referrers").manifests)
+
+    def mount_blob(self, blob: oci.Descriptor, repository: str) -> bool:
+        """Whether the registry linked it from another of its repositories, with no upload."""
+        url = f"blobs/uploads/?mount={blob.digest}&from={repository}"
+        response = _retrying(lambda: self._http.request("POST", url))
+        self._http.read(response)
+        return response.status_code == 201
+
     def has_blob(self, blob: oci.Descriptor) -> bool:
         response = _retrying(lambda: self._http.request("HEAD", f"blobs/{blob.digest}"))
         self._finish(response, f"push to {self.name}", 200, 404)
@@ -85,6 +105,11 @@ class Repository:
         headers = {"Content-Type": manifest.media_type}
         response = _retrying(lambda: self._http.request("PUT", url, headers, data))
         self._finish(response, f"store a manifest in {self.name}", 201)
+        subject = oci.subject_of(data)
+        if subject and "OCI-Subject" not in response.headers:
+            others = [each for each in self.referrers(subject) if each.digest != manifest.digest]
+            index = oci.encode(oci.Index(2, (*others, manifest), oci.INDEX))
+            self.put_manifest(oci.describe(oci.INDEX, index), index, oci.referrers_tag(subject))
 
     def _read_once(self, blob: oci.Descriptor, start: int, end: int) -> Iterator[bytes]:
         whole = (start, end) == (0, blob.size)

@@ -23,6 +23,11 @@ class Source(Protocol):
     ) -> Iterator[bytes]:
         """Yields exactly that range, or raises. The bytes are not checked against the digest."""
 
+    def tags(self) -> list[str]: ...
+
+    def referrers(self, digest: str) -> list[oci.Descriptor]:
+        """Manifests that may have it as their subject. Trust no field of these but the digest."""
+
 
 class Sink(Protocol):
     """A store to write. Put blobs before the manifest that lists them."""
@@ -34,7 +39,8 @@ class Sink(Protocol):
 
     def put_blob(self, blob: oci.Descriptor, content: BlobContent) -> None: ...
 
-    def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None: ...
+    def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None:
+        """One with a `subject` becomes one of that subject's referrers."""
 
 
 def fetch_blob(source: Source, blob: oci.Descriptor, limit: int) -> bytes:

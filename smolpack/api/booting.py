@@ -20,9 +20,8 @@ from smolpack.builder.reuse import build_if_changed
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel
-from smolpack.machine.disks import bundle_disks
 from smolpack.machine.grants import read_secrets
-from smolpack.machine.running import RunningMachine
+from smolpack.machine.start import start_machine
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.settings import Settings, overlay_settings
 from smolpack.smolfile.syntax import check_absolute, check_assignment, check_user
@@ -78,15 +77,13 @@ def boot(
                 settings = opened.config.settings
             else:
                 opened = bundles.open(bundle, **options)._opened
-                opened.pull()
                 if local.init == opened.config.init_ran:
                     local = msgspec.structs.replace(local, init=())
                 settings = overlay_settings(opened.config.settings, local)
                 if file and file.refuses_network:
                     settings = msgspec.structs.replace(settings, network=None)
             settings = overlay_settings(settings, flags)
-            disks = bundle_disks(opened, settings)
-            running = RunningMachine(opened, settings, disks, secret_values, accel=accel, cold=cold)
+            running = start_machine(opened, settings, secret_values, accel=accel, cold=cold)
             on_failure.enter_context(running)
         running.run_init()
         running.prepare_workload()

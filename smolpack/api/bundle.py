@@ -27,6 +27,13 @@ class OpenOptions(TypedDict, total=False):
     plain_http: bool
 
 
+class PushOptions(OpenOptions, total=False):
+    base: str | None
+    """A bundle in the same registry, whose packs to reuse. By default one is looked for."""
+    leftovers: bool
+    """False reuses only packs that hold nothing but this bundle's chunks."""
+
+
 class Transfer(msgspec.Struct, frozen=True):
     """With several platforms, `id` is the host's bundle, or else the first, and `ids` has each."""
 
@@ -35,6 +42,7 @@ class Transfer(msgspec.Struct, frozen=True):
     bytes_total: int
     bytes_moved: int
     ids: dict[str, str]
+    bytes_compacted: int = 0  # of those moved, how many only tidied what was there
 
 
 class Bundle:
@@ -77,8 +85,8 @@ class Bundle:
             "smolfile": config.smolfile,
         }
 
-    def push(self, destination: str, *, plain_http: bool = False) -> Transfer:
-        return push([self], destination, plain_http=plain_http)
+    def push(self, destination: str, **options: Unpack[PushOptions]) -> Transfer:
+        return push([self], destination, **options)
 
     def save(self, path: StrPath) -> Transfer:
         return save([self], path)
@@ -128,9 +136,10 @@ def pull(
 
 @translated_errors()
 def push(
-    bundles: BundleLike | Sequence[BundleLike], destination: str, **options: Unpack[OpenOptions]
+    bundles: BundleLike | Sequence[BundleLike], destination: str, **options: Unpack[PushOptions]
 ) -> Transfer:
     """`destination` is a registry reference or `oci:DIR[:TAG]`. Platforms become an index."""
+    from smolpack.bundle.bases import Reuse
     from smolpack.bundle.push import push as push_to
 
     opened = _find_each(bundles, options)
@@ -138,7 +147,13 @@ def push(
         sink, tag = stores.open_destination(
             destination, plain_http=options.get("plain_http", False)
         )
-        return _transfer(opened, *push_to(opened, sink, tag))
+        reuse = Reuse(
+            destination,
+            options.get("base"),
+            options.get("leftovers", True),
+            options.get("plain_http", False),
+        )
+        return _transfer(opened, *push_to(opened, sink, tag, reuse))
 
 
 @translated_errors()
@@ -151,7 +166,7 @@ def save(
 
     opened = _find_each(bundles, options)
     with opened[0].library.in_use(), write_archive(check_output(path)) as archive:
-        return _transfer(opened, *push_to(opened, archive, DEFAULT_TAG, "Writing"))
+        return _transfer(opened, *push_to(opened, archive, DEFAULT_TAG))
 
 
 def check_output(path: StrPath) -> Path:
@@ -192,7 +207,9 @@ def _find_each(
     return [each for bundle in several for each in find(bundle, every_platform(options)).bundles]
 
 
-def _transfer(bundles: list[OpenedBundle], digest: str | None, total: int, moved: int) -> Transfer:
+def _transfer(
+    bundles: list[OpenedBundle], digest: str | None, total: int, moved: int, compacted: int = 0
+) -> Transfer:
     native = (each for each in bundles if each.config.architecture == host_architecture())
     ids = {str(each.config.platform): each.id for each in bundles}
-    return Transfer(next(native, bundles[0]).id, digest, total, moved, ids)
+    return Transfer(next(native, bundles[0]).id, digest, total, moved, ids, compacted)

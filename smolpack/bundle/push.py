@@ -1,13 +1,14 @@
 """Writes bundles to a store. Saving a file is the same, with the file as the store."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
 from smolpack.bundle import manifest as types
+from smolpack.bundle.bases import Reuse
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.chunks.table import Frame, PackListing, encode_table
 from smolpack.errors import UsageError
@@ -27,29 +28,44 @@ class Pushed(NamedTuple):
     digest: str
     bytes_total: int
     bytes_moved: int
+    bytes_compacted: int = 0
 
 
 class _Counts:
     total = moved = 0
 
 
-def push(bundles: Sequence[OpenedBundle], sink: Sink, tag: str, label: str = "Pushing") -> Pushed:
+# Hears of each manifest, with the bundles under it, before the tag moves.
+OnManifest = Callable[[Sink, oci.Descriptor, bytes, Sequence[OpenedBundle]], None]
+
+
+def push(
+    bundles: Sequence[OpenedBundle],
+    sink: Sink,
+    tag: str,
+    reuse: Reuse | None = None,
+    on_manifest: OnManifest = lambda *_: None,
+) -> Pushed:
     """Several bundles become an index. The tag moves last, so a failed push changes no name."""
     by_platform = {bundle.config.architecture: bundle for bundle in bundles}
     if len(by_platform) != len({bundle.id for bundle in bundles}) or not bundles:
         raise UsageError("give one bundle for each platform", "Push the others to another tag.")
     counts = _Counts()
-    manifests = [_push_blobs(by_platform[key], sink, counts, label) for key in sorted(by_platform)]
+    ordered = [by_platform[key] for key in sorted(by_platform)]
+    label = "Pushing" if reuse else "Writing"
+    manifests = [_push_blobs(bundle, sink, counts, label) for bundle in ordered]
     if len(manifests) == 1:
         top, data = manifests[0]
     else:
-        for child, data in manifests:
+        for bundle, (child, data) in zip(ordered, manifests, strict=True):
+            on_manifest(sink, child, data, [bundle])
             # Tagged too, because some registries delete whatever has no tag.
             suffix = "-" + str(child.platform).replace("/", "-")
             sink.put_manifest(child, data, tag[: MAX_TAG - len(suffix)] + suffix)
         children = tuple(child for child, _ in manifests)
         data = oci.encode(oci.Index(2, children, oci.INDEX, types.ARTIFACT_TYPE))
         top = oci.describe(oci.INDEX, data)
+    on_manifest(sink, top, data, ordered)
     sink.put_manifest(top, data, tag)
     return Pushed(top.digest, counts.total, counts.moved)
 

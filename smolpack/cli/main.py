@@ -27,7 +27,11 @@ _SECTIONS = {
         "bundles": "library",
         "gc": "library",
         "doctor": "doctor",
+        "login": "login",
+        "logout": "login",
     },
+    "Trust": {"keygen": "trust", "sign": "trust", "verify": "trust", "trust": "trust"},
+    "Other tools": {"serve": "serve"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 # These exit with the guest command's own code, so a failure of ours needs one apart.

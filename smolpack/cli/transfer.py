@@ -11,6 +11,16 @@ from smolpack.support.text import format_size
 @click.command()
 @click.argument("bundles", nargs=-1, required=True, metavar="BUNDLE...")
 @click.argument("destination", metavar="DEST")
+@click.option(
+    "--base", metavar="REF", help="Reuse this bundle's packs. By default one is looked for."
+)
+@click.option(
+    "--no-leftovers",
+    "leftovers",
+    flag_value=False,
+    default=True,
+    help="Reuse no pack that also holds other versions' chunks.",
+)
 @options.bundle_options
 @options.json_option
 @options.debug_option
@@ -49,5 +59,6 @@ def _report(done: "smolpack.Transfer", what: str, verb: str, as_json: bool, resu
         print_json(done)
         return
     reused = max(done.bytes_total - done.bytes_moved, 0)
-    say(f"{what}: {format_size(done.bytes_moved)} {verb}, {format_size(reused)} reused")
+    tidying = f" ({format_size(done.bytes_compacted)} to compact)" if done.bytes_compacted else ""
+    say(f"{what}: {format_size(done.bytes_moved)} {verb}{tidying}, {format_size(reused)} reused")
     print(result)
