@@ -3,8 +3,9 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -26,6 +27,16 @@ def blob_path(digest: str) -> str:
 def tagged(manifest: oci.Descriptor, tag: str) -> oci.Descriptor:
     annotations = {**(manifest.annotations or {}), oci.TAG_ANNOTATION: tag}
     return msgspec.structs.replace(manifest, annotations=annotations)
+
+
+def tag_of(entry: oci.Descriptor) -> str | None:
+    return (entry.annotations or {}).get(oci.TAG_ANNOTATION) or None
+
+
+def _listed(index: Any) -> list[oci.Descriptor]:
+    if isinstance(index, dict) and index.get("manifests", ()) is None:
+        index["manifests"] = []  # Go writes an empty list as null
+    return list(oci.convert(index, oci.Index, INDEX_FILE).manifests)
 
 
 def read_range(descriptor: int, start: int, end: int, what: str) -> Iterator[bytes]:
@@ -71,6 +82,10 @@ class Layout(ABC):
             raise CorruptError(f"blob {blob.digest[:19]} has {size} bytes, not {blob.size}")
         return self.read_file(path, start, size if end is None else end)
 
+    def listed(self) -> list[oci.Descriptor]:
+        """The entries of index.json."""
+        return _listed(oci.parse_json(self._read_document(INDEX_FILE), INDEX_FILE))
+
     def tags(self) -> list[str]:
         return [tag for tag in self._entries() if tag]
 
@@ -99,9 +114,8 @@ class Layout(ABC):
     def _entries(self) -> dict[str, list[oci.Descriptor]]:
         """By tag. Those that have none are under the empty one."""
         by_tag: dict[str, list[oci.Descriptor]] = {}
-        for entry in oci.decode(self._read_document(INDEX_FILE), oci.Index, INDEX_FILE).manifests:
-            name = (entry.annotations or {}).get(oci.TAG_ANNOTATION, "")
-            by_tag.setdefault(name, []).append(entry)
+        for entry in self.listed():
+            by_tag.setdefault(tag_of(entry) or "", []).append(entry)
         return by_tag
 
     def _find(self, tag: str | None) -> list[oci.Descriptor]:
@@ -134,13 +148,17 @@ class LayoutFolder(Layout):
         self.name = str(root)
 
     @classmethod
-    def create(cls, root: Path) -> "LayoutFolder":
-        """Opens a layout, and makes one if the folder is absent or empty."""
+    def create(cls, root: Path, *, among_folders: bool = False) -> "LayoutFolder":
+        """Opens a layout, and makes one if the folder is absent or empty.
+
+        With `among_folders` it may hold other folders, as a server's `team` holds `team/agent`.
+        """
         root.mkdir(parents=True, exist_ok=True)
         layout = cls(root)
         with locked(root):
             if not (root / MARKER_FILE).exists():
-                if any(path.suffix != PARTIAL_SUFFIX for path in root.iterdir()):
+                others = (path for path in root.iterdir() if path.suffix != PARTIAL_SUFFIX)
+                if any(not (among_folders and path.is_dir()) for path in others):
                     raise StoreError(
                         f"{root} has other files in it, and is not an OCI layout",
                         "Name a new or empty folder.",
@@ -182,16 +200,23 @@ class LayoutFolder(Layout):
         self.put_blob(manifest, lambda: [data])
         if tag is None and oci.subject_of(data) is None:
             return
+        self.edit_index(
+            lambda entry: tag_of(entry) == tag and (bool(tag) or entry.digest == manifest.digest),
+            lambda _: [tagged(manifest, tag) if tag else manifest],
+        )
+
+    def edit_index(
+        self,
+        drop: Callable[[oci.Descriptor], bool],
+        add: Callable[[list[oci.Descriptor]], Iterable[oci.Descriptor]] = lambda _: (),
+    ) -> None:
+        """Changes index.json in one step. `add` is given the entries as they were."""
         with locked(self.root):
             # Edited as plain JSON, to keep the fields of other tools.
             index = oci.parse_json(self._read_document(INDEX_FILE), INDEX_FILE)
-            entries = oci.convert(index, oci.Index, INDEX_FILE).manifests
-            index["manifests"] = [
-                raw
-                for raw, entry in zip(index["manifests"], entries, strict=True)
-                if (entry.annotations or {}).get(oci.TAG_ANNOTATION) != tag
-                or (tag is None and entry.digest != manifest.digest)
-            ] + [tagged(manifest, tag) if tag else manifest]
+            entries = _listed(index)
+            pairs = zip(index["manifests"], entries, strict=True)
+            index["manifests"] = [*(raw for raw, entry in pairs if not drop(entry)), *add(entries)]
             updated = oci.encode(index)
             if len(updated) > oci.MAX_MANIFEST:
                 raise StoreError(f"{self.name} has no room for more tags", "Use another folder.")
