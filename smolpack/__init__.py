@@ -17,6 +17,7 @@ from smolpack.errors import (
     StepError,
     TransferError,
     UnsupportedError,
+    UntrustedError,
     UsageError,
 )
 from smolpack.version import VERSION
@@ -32,6 +33,7 @@ __all__ = [
     "Error",
     "Finding",
     "GuestError",
+    "KeyPair",
     "LaunchError",
     "Listing",
     "Machine",
@@ -39,13 +41,19 @@ __all__ = [
     "Process",
     "Reporter",
     "Result",
+    "Signed",
+    "SigningKey",
     "SmolfileError",
     "StepError",
     "Timing",
     "Transfer",
     "TransferError",
+    "TrustPolicy",
+    "TrustedKey",
     "UnsupportedError",
+    "UntrustedError",
     "UsageError",
+    "Verified",
     "boot",
     "build",
     "build_all",
@@ -53,6 +61,8 @@ __all__ = [
     "check",
     "doctor",
     "gc",
+    "keygen",
+    "load_key",
     "open",
     "open_all",
     "pull",
@@ -60,6 +70,12 @@ __all__ = [
     "remove_bundles",
     "reporting",
     "save",
+    "sign",
+    "trust_add",
+    "trust_list",
+    "trust_remove",
+    "trust_require",
+    "verify",
 ]
 
 _HOMES = {
@@ -67,10 +83,21 @@ _HOMES = {
     "api.building": ("build", "build_all"),
     "api.bundle": ("Bundle", "Transfer", "open", "open_all", "pull", "push", "save"),
     "api.diagnosis": ("Finding", "doctor"),
+    "api.keys": ("KeyPair", "keygen", "load_key"),
     "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
     "api.machine": ("Machine", "Result", "Timing"),
+    "api.signing": ("Signed", "Verified", "sign", "verify"),
+    "api.trust": (
+        "TrustPolicy",
+        "TrustedKey",
+        "trust_add",
+        "trust_list",
+        "trust_remove",
+        "trust_require",
+    ),
     "machine.process": ("Process",),
     "support.report": ("Reporter", "reporting"),
+    "trust.keys": ("SigningKey",),
 }
 
 if TYPE_CHECKING:
@@ -78,10 +105,21 @@ if TYPE_CHECKING:
     from smolpack.api.building import build, build_all
     from smolpack.api.bundle import Bundle, Transfer, open, open_all, pull, push, save
     from smolpack.api.diagnosis import Finding, doctor
+    from smolpack.api.keys import KeyPair, keygen, load_key
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles
     from smolpack.api.machine import Machine, Result, Timing
+    from smolpack.api.signing import Signed, Verified, sign, verify
+    from smolpack.api.trust import (
+        TrustedKey,
+        TrustPolicy,
+        trust_add,
+        trust_list,
+        trust_remove,
+        trust_require,
+    )
     from smolpack.machine.process import Process
     from smolpack.support.report import Reporter, reporting
+    from smolpack.trust.keys import SigningKey
 else:
 
     def __getattr__(name: str) -> object:

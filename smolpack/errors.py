@@ -31,6 +31,12 @@ class DamagedError(Error):
     exit_code = 3
 
 
+class UntrustedError(Error):
+    """A bundle lacks a signature by the key that was named, or by a trusted one."""
+
+    exit_code = 3
+
+
 class NotFoundError(Error):
     """A bundle, image, file or platform is not there."""
 

@@ -20,6 +20,16 @@ MAX_TABLES = 8  # a push and a pull read them all
 MAX_TABLE = 1280 * MIB  # MAX_EXTENTS entries
 MAX_MODULES = 512  # their paths fit init's buffer
 
+# Signatures. spec/trust.md repeats these.
+
+MAX_SIGNATURE = 64 * KIB  # one with certificates and a log's proof has about 10
+MAX_SIGNED_DOCUMENTS = 5  # a manifest, under as many indexes as a reader follows
+MAX_SIGNED_BYTES = 256 * KIB  # of those together; a manifest with MAX_BLOBS has about 40
+MAX_REFERRERS = 256  # of one manifest; each costs a few requests
+MAX_SIGNATURES = 128  # that travel with a bundle, which leaves room for other referrers
+MAX_SIGNATURES_BY_KEY = 8  # in the library; each signed push of a bundle may make another
+MAX_KEY_FILE = 64 * KIB
+
 # Smolfiles
 
 MAX_SMOLFILE = 128 * KIB  # it goes into the config twice: as text and as settings

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, get_args
 
-from smolpack.api.bundle import StrPath
+from smolpack.api.keys import StrPath
 from smolpack.builder.recipe import Recipe, image_in_argument, image_in_smolfile
 from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel

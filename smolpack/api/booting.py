@@ -14,13 +14,16 @@ from smolpack.api.arguments import (
     parsed,
     read_smolfile,
 )
-from smolpack.api.bundle import Bundle, BundleLike, OpenOptions, StrPath
+from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
+from smolpack.api.keys import StrPath
 from smolpack.api.machine import Machine
 from smolpack.builder.reuse import build_if_changed
+from smolpack.bundle.admission import Admitted, admit
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel
 from smolpack.machine.grants import read_secrets
+from smolpack.machine.running import RunningMachine
 from smolpack.machine.start import start_machine
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.settings import Settings, overlay_settings
@@ -53,6 +56,8 @@ def boot(
     """
     if bundle is not None and image is not None:
         raise UsageError("give a bundle or an image, not both")
+    if bundle is None and options.get("verify_key") is not None:
+        raise UsageError("--verify-key checks a bundle, and none was given")
     accel = checked_accel(accel)
     flags = _settings(
         env, workdir, user, cpus=cpus, memory=memory, storage=storage, overlay=overlay
@@ -74,21 +79,30 @@ def boot(
                 opened = build_if_changed(
                     library, recipe, architecture, afresh=options.get("pull") == "always"
                 )
-                settings = opened.config.settings
+                chosen, settings = Bundle(opened), opened.config.settings
             else:
-                opened = bundles.open(bundle, **options)._opened
+                chosen = bundles.open(bundle, **options)
+                opened = chosen._opened
                 if local.init == opened.config.init_ran:
                     local = msgspec.structs.replace(local, init=())
                 settings = overlay_settings(opened.config.settings, local)
                 if file and file.refuses_network:
                     settings = msgspec.structs.replace(settings, network=None)
             settings = overlay_settings(settings, flags)
-            running = start_machine(opened, settings, secret_values, accel=accel, cold=cold)
+            admitted = admit(library, chosen._located)
+            running = _start(admitted, settings, secret_values, accel=accel, cold=cold)
             on_failure.enter_context(running)
         running.run_init()
         running.prepare_workload()
         on_failure.pop_all()
-    return Machine(running, Bundle(opened))
+    return Machine(running, chosen)
+
+
+def _start(
+    admitted: Admitted, settings: Settings, secrets: Mapping[str, str], *, accel: Accel, cold: bool
+) -> RunningMachine:
+    """The API's one way to start a machine."""
+    return start_machine(admitted.bundle, settings, secrets, accel=accel, cold=cold)
 
 
 def _settings(

@@ -11,10 +11,14 @@ from smolpack.api.arguments import (
     parsed,
     read_smolfile,
 )
-from smolpack.api.bundle import Bundle, BundleLike, StrPath, check_output, find, save
+from smolpack.api.bundle import Bundle, BundleLike, check_output, deliver, find
+from smolpack.api.keys import KeyLike, StrPath, signing_key
 from smolpack.builder.assemble import build_bundles
+from smolpack.bundle.admission import Admitted, admit
 from smolpack.bundle.library import Library, check_name
 from smolpack.bundle.locate import ALL
+from smolpack.bundle.signatures import keep_found
+from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.syntax import parse_copy
@@ -37,6 +41,9 @@ class BuildOptions(TypedDict, total=False):
     kernel: StrPath | None
     accel: Accel | None
     plain_http: bool
+    sign_key: "KeyLike | None"
+    verify_key: StrPath | None
+    """The key that must have signed `kit`."""
 
 
 def build(
@@ -51,13 +58,15 @@ def build_all(
     smolfile: StrPath | None = None, *, platforms: Sequence[str], **options: Unpack[BuildOptions]
 ) -> list[Bundle]:
     """Like `build`, for several platforms under one name, or in one file."""
-    name, output, kit = options.get("name"), options.get("output"), options.get("kit")
+    if unknown := options.keys() - BuildOptions.__optional_keys__:
+        raise UsageError(f"there is no option called {min(unknown)}")
+    name, output = options.get("name"), options.get("output")
     if name is not None:
         check_name(name)
     if output is not None:
         check_output(output)
     architectures: list[str | None] = [*dict.fromkeys(parsed(parse_platform, platforms))]
-    plain_http = options.get("plain_http", False)
+    key = signing_key(options.get("sign_key"))
 
     file = read_smolfile(smolfile, needed=options.get("image") is None)
     recipe = make_recipe(file, options.get("image"), dev=False)
@@ -66,12 +75,12 @@ def build_all(
     kernel = options.get("kernel")
     recipe = recipe._replace(
         copies=recipe.copies + parsed(parse_copy, options.get("copy")),
-        kits=tuple(find(kit, {"platform": ALL, "plain_http": plain_http}).bundles) if kit else (),
+        kits=_admit_kits(options),
         kernel=Path(kernel) if kernel else recipe.kernel,
         secrets=granted_secrets(recipe.settings, options.get("secrets")),
         run_init=options.get("init", True),
         accel=checked_accel(options.get("accel")),
-        plain_http=plain_http,
+        plain_http=options.get("plain_http", False),
     )
 
     library = Library()
@@ -85,6 +94,18 @@ def build_all(
             for each in built:
                 library.pin(each.id)
     bundles = [Bundle(each) for each in built]
-    if output is not None:
-        save(bundles, output)
+    deliver(bundles, output, key)
     return bundles
+
+
+def _admit_kits(options: BuildOptions) -> tuple[Admitted, ...]:
+    kit, verify_key = options.get("kit"), options.get("verify_key")
+    if not kit:
+        if verify_key is not None:
+            raise UsageError("--verify-key checks the bundle given as --kit, and there is none")
+        return ()
+    plain_http = options.get("plain_http", False)
+    donors = find(kit, {"platform": ALL, "plain_http": plain_http, "verify_key": verify_key})
+    for each in donors.located:
+        keep_found(each)  # whether the build may boot will depend on them
+    return tuple(admit(Library(), each) for each in donors.located)

@@ -3,20 +3,24 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack, get_args
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, get_args
 
 import msgspec
 
+from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
 from smolpack.bundle import stores
+from smolpack.bundle.admission import require_signature
 from smolpack.bundle.library import Library
-from smolpack.bundle.locate import ALL, Found, PullPolicy, Wanted, locate
+from smolpack.bundle.locate import ALL, Found, Located, PullPolicy, Trail, Wanted, locate
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import UsageError
 from smolpack.platforms import host_architecture, parse_platform
 from smolpack.support.failures import translated_errors
 from smolpack_registry.reference import DEFAULT_TAG
 
-StrPath = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from smolpack.bundle.signing import Attacher
+    from smolpack.trust.keys import SigningKey
 
 
 class OpenOptions(TypedDict, total=False):
@@ -25,9 +29,16 @@ class OpenOptions(TypedDict, total=False):
     pull: PullPolicy | None
     """By default a tag is looked up afresh, and the library serves if the registry cannot."""
     plain_http: bool
+    verify_key: StrPath | None
+    """A public key's file, or `env://VARIABLE`. Raises UntrustedError unless that key signed it."""
 
 
-class PushOptions(OpenOptions, total=False):
+class WriteOptions(OpenOptions, total=False):
+    sign_key: "KeyLike | None"
+    """A private key's file, `env://VARIABLE`, or what `load_key` gave."""
+
+
+class PushOptions(WriteOptions, total=False):
     base: str | None
     """A bundle in the same registry, whose packs to reuse. By default one is looked for."""
     leftovers: bool
@@ -48,8 +59,9 @@ class Transfer(msgspec.Struct, frozen=True):
 class Bundle:
     """Opening one reads only its config. Its chunks are fetched when they are needed."""
 
-    def __init__(self, opened: OpenedBundle) -> None:
+    def __init__(self, opened: OpenedBundle, trail: Trail | None = None) -> None:
         self._opened = opened
+        self._located = Located(opened, trail)
 
     @property
     def id(self) -> str:
@@ -63,8 +75,11 @@ class Bundle:
     def platform(self) -> str:
         return str(self._opened.config.platform)
 
+    @translated_errors()
     def inspect(self) -> dict[str, Any]:
         """What `smolpack inspect --json` prints."""
+        from smolpack.bundle.signatures import describe_signatures
+
         config = self._opened.config
         settings = msgspec.json.decode(msgspec.json.encode(config.settings))
         nothing = {"volumes": [], "ports": [], "secrets": [], "ssh_agent": False}
@@ -81,15 +96,15 @@ class Bundle:
             ],
             "requests": nothing | settings.pop("requests", {}) | {"private_ranges": private},
             "settings": settings,
-            "signatures": [],
+            "signatures": describe_signatures(Library(), self._located),
             "smolfile": config.smolfile,
         }
 
     def push(self, destination: str, **options: Unpack[PushOptions]) -> Transfer:
         return push([self], destination, **options)
 
-    def save(self, path: StrPath) -> Transfer:
-        return save([self], path)
+    def save(self, path: StrPath, **options: Unpack[WriteOptions]) -> Transfer:
+        return save([self], path, **options)
 
     def __repr__(self) -> str:
         return f"<Bundle {self.id[:19]} {self.platform}>"
@@ -102,36 +117,41 @@ def open(bundle: BundleLike, **options: Unpack[OpenOptions]) -> Bundle:
     """Takes a file, a layout folder, a name or id in the library, or a registry reference."""
     if options.get("platform") == ALL:
         raise UsageError("only one platform can be used here", "Name it, such as linux/amd64.")
-    return Bundle(find(bundle, options).bundles[0])
+    return Bundle(*find(bundle, options).located[0])
 
 
 def open_all(bundle: BundleLike, **options: Unpack[OpenOptions]) -> list[Bundle]:
     """Like `open`, but gives the bundle of every platform, unless one is named."""
-    return [Bundle(each) for each in find(bundle, every_platform(options)).bundles]
+    return [Bundle(*each) for each in find(bundle, every_platform(options)).located]
 
 
 @translated_errors()
 def pull(
-    bundle: BundleLike, *, output: StrPath | None = None, **options: Unpack[OpenOptions]
+    bundle: BundleLike, *, output: StrPath | None = None, **options: Unpack[WriteOptions]
 ) -> Transfer:
     """Brings a bundle into the library, and into the file `output`. `platform` may be `all`."""
+    from smolpack.bundle.signatures import keep_found
+
     if output is not None:
         check_output(output)
-    bundles, digest, _ = find(bundle, options)
+    key = signing_key(options.get("sign_key"))
+    found = find(bundle, options)
+    bundles = found.bundles
     library = bundles[0].library
     with library.in_use():
+        for located in found.located:
+            keep_found(located)
         for each in bundles:
             each.pull(thorough=True)
             if not library.names_of(each.id):
                 library.pin(each.id)
-        if output is not None:
-            save([Bundle(each) for each in bundles], output)
+        deliver([Bundle(*each) for each in found.located], output, key)
     origins = [each.origin for each in bundles if each.origin]
     total, moved = (
         sum(each.bytes_total for each in origins),
         sum(each.bytes_moved for each in origins),
     )
-    return _transfer(bundles, digest, total, moved)
+    return _transfer(bundles, found.digest, total, moved)
 
 
 @translated_errors()
@@ -142,7 +162,7 @@ def push(
     from smolpack.bundle.bases import Reuse
     from smolpack.bundle.push import push as push_to
 
-    opened = _find_each(bundles, options)
+    opened, attacher = _prepare_write(bundles, options)
     with opened[0].library.in_use():
         sink, tag = stores.open_destination(
             destination, plain_http=options.get("plain_http", False)
@@ -153,20 +173,34 @@ def push(
             options.get("leftovers", True),
             options.get("plain_http", False),
         )
-        return _transfer(opened, *push_to(opened, sink, tag, reuse))
+        pushed = push_to(opened, sink, tag, reuse, attacher)
+        attacher.keep()
+    return _transfer(opened, *pushed)
 
 
 @translated_errors()
 def save(
-    bundles: BundleLike | Sequence[BundleLike], path: StrPath, **options: Unpack[OpenOptions]
+    bundles: BundleLike | Sequence[BundleLike], path: StrPath, **options: Unpack[WriteOptions]
 ) -> Transfer:
     """Writes one file, which appears only when it is whole."""
     from smolpack.bundle.push import push as push_to
     from smolpack_registry.archive import write_archive
 
-    opened = _find_each(bundles, options)
+    opened, attacher = _prepare_write(bundles, options)
     with opened[0].library.in_use(), write_archive(check_output(path)) as archive:
-        return _transfer(opened, *push_to(opened, archive, DEFAULT_TAG))
+        pushed = push_to(opened, archive, DEFAULT_TAG, None, attacher)
+    attacher.keep()
+    return _transfer(opened, *pushed)
+
+
+def deliver(bundles: Sequence[Bundle], output: StrPath | None, key: "SigningKey | None") -> None:
+    """Ends a build or a pull. With no file to sign, a key signs the library's copy."""
+    if output is not None:
+        save(bundles, output, sign_key=key)
+    elif key is not None:
+        from smolpack.bundle.signing import sign_in_place
+
+        sign_in_place([Located(each._opened) for each in bundles], key, indexes=False)
 
 
 def check_output(path: StrPath) -> Path:
@@ -183,9 +217,23 @@ def check_output(path: StrPath) -> Path:
 
 @translated_errors()
 def find(bundle: BundleLike, options: OpenOptions) -> Found:
+    """Every call finds its bundles here, so none can overlook `verify_key`."""
+    # A misspelt verify_key or sign_key must not pass for a check, or a signature.
+    if unknown := options.keys() - PushOptions.__optional_keys__:
+        raise UsageError(f"there is no option called {min(unknown)}")
+    source = options.get("verify_key")
+    key = None if source is None else public_key(source)
+    found = _locate(bundle, options)
+    if key is not None:
+        for each in found.located:
+            require_signature(each, [key], key.name)
+    return found
+
+
+def _locate(bundle: BundleLike, options: OpenOptions) -> Found:
     if isinstance(bundle, Bundle):
         opened = bundle._opened
-        return Found([opened], opened.tag.digest if opened.tag else None)
+        return Found([bundle._located], opened.tag.digest if opened.tag else None)
     platform, policy = options.get("platform"), options.get("pull")
     if policy not in (None, *get_args(PullPolicy)):
         raise UsageError(f"pull is always, missing or never, not {policy!r}")
@@ -198,13 +246,17 @@ def every_platform(options: OpenOptions) -> OpenOptions:
     return {**options, "platform": options.get("platform") or ALL}
 
 
-def _find_each(
-    bundles: BundleLike | Sequence[BundleLike], options: OpenOptions
-) -> list[OpenedBundle]:
+def _prepare_write(
+    bundles: BundleLike | Sequence[BundleLike], options: WriteOptions
+) -> tuple[list[OpenedBundle], "Attacher"]:
+    from smolpack.bundle.signing import Attacher
+
     several = [bundles] if isinstance(bundles, Bundle | str | os.PathLike) else bundles
     if not several:
         raise UsageError("no bundle was given")
-    return [each for bundle in several for each in find(bundle, every_platform(options)).bundles]
+    key = signing_key(options.get("sign_key"))
+    found = [each for bundle in several for each in find(bundle, every_platform(options)).located]
+    return [each.opened for each in found], Attacher(found, key)
 
 
 def _transfer(

@@ -12,7 +12,7 @@ from smolpack.bundle.config import decode_config
 from smolpack.bundle.kit import chunk_names
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
-from smolpack.errors import DamagedError, NotFoundError
+from smolpack.errors import DamagedError, NotFoundError, UsageError
 from smolpack.support.failures import translated_errors
 from smolpack_registry.reference import names_a_host, parse_reference
 
@@ -86,6 +86,8 @@ def check(bundle: BundleLike | None = None, **options: Unpack[OpenOptions]) -> C
     sizes: dict[bytes, int] = {}
     with library.in_use():
         if bundle is None:
+            if options.get("verify_key") is not None:
+                raise UsageError("--verify-key checks a bundle, and none was given")
             return _check_library(library)
         options["pull"] = options.get("pull") or "always"  # the library's copy would prove nothing
         opened = find(bundle, every_platform(options)).bundles

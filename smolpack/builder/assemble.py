@@ -20,6 +20,7 @@ from smolpack.bundle.kit import Kit
 from smolpack.bundle.library import Library
 from smolpack.bundle.manifest import no_such_platform
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.trust_store import record_made
 from smolpack.chunks.part import Part
 from smolpack.fs import erofs
 from smolpack.fs.tree import Node
@@ -44,9 +45,12 @@ def build_bundles(
             else open_source(recipe.image, spool, stack, plain_http=recipe.plain_http)
         )
         configs = [_build_one(library, recipe, read_image(each), each) for each in architectures]
-    for config in configs:
-        library.add(config, origin=None)
-    return [OpenedBundle(library, config) for config in configs]
+    bundles = [OpenedBundle(library, config) for config in configs]
+    for bundle in bundles:
+        donor = _kit_donor(recipe, bundle.config.architecture)
+        record_made(library, bundle.id, donor.id if donor else None)
+        library.add(bundle.config_data, origin=None)
+    return bundles
 
 
 def _build_one(library: Library, recipe: Recipe, image: Image, wanted: str | None) -> bytes:
@@ -95,15 +99,18 @@ def _busybox_image(library: Library, architecture: str) -> Image:
     return Image(busybox_root(part.read(0, part.size)), architecture=architecture)
 
 
+def _kit_donor(recipe: Recipe, architecture: str) -> OpenedBundle | None:
+    donors = [each.bundle for each in recipe.kits]
+    donor = next((each for each in donors if each.config.architecture == architecture), None)
+    if donors and donor is None:
+        offered = [str(each.config.platform) for each in donors]
+        raise no_such_platform("the bundle given as --kit", offered, architecture)
+    return donor
+
+
 def _choose_kit(library: Library, recipe: Recipe, architecture: str) -> Kit:
     kit = None
-    if recipe.kits:
-        donor = next(
-            (each for each in recipe.kits if each.config.architecture == architecture), None
-        )
-        if donor is None:
-            offered = [str(each.config.platform) for each in recipe.kits]
-            raise no_such_platform("the bundle given as --kit", offered, architecture)
+    if donor := _kit_donor(recipe, architecture):
         donor.fetch_parts(KIT_PARTS)
         kit = Kit(donor.config.parts["kernel"], donor.config.parts["initramfs"], donor.config.kit)
     if recipe.kernel:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.admission import Admitted
 from smolpack.launcher.launch import Accel
 from smolpack.smolfile.settings import Secret, Settings
 from smolpack.smolfile.syntax import Copy
@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
     settings: Settings
     smolfile: str | None = None
     copies: tuple[Copy, ...] = ()
-    kits: tuple[OpenedBundle, ...] = ()  # one for each platform
+    kits: tuple[Admitted, ...] = ()  # one for each platform; `init` boots their kernels
     kernel: Path | None = None
     secrets: tuple[Secret, ...] = ()
     run_init: bool = True

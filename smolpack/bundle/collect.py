@@ -1,6 +1,7 @@
 """Frees what the library no longer needs. Names go first and data last, so a kill harms nothing."""
 
 import shutil
+import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 
@@ -13,6 +14,8 @@ from smolpack.support.files import disk_usage
 from smolpack_registry.durable import locked
 
 _CACHES = ("parts", "warm")
+# A machine that booted lazily has its signatures kept long before its bundle is added.
+_SIGNATURE_GRACE = 30 * 86400
 
 
 def collect_garbage(library: Library) -> tuple[int, int]:
@@ -32,9 +35,19 @@ def collect_garbage(library: Library) -> tuple[int, int]:
             removed = connection.execute(
                 "DELETE FROM bundles WHERE NOT pinned AND id NOT IN (SELECT id FROM names)"
             ).rowcount
-        library.database.run("DELETE FROM builds WHERE id NOT IN (SELECT id FROM bundles)")
+        _forget_absent(library)
         _keep_only(library, _needed_chunks(library))
         return removed, max(before - disk_usage(library.home), 0)
+
+
+def _forget_absent(library: Library) -> None:
+    library.database.run("DELETE FROM builds WHERE id NOT IN (SELECT id FROM bundles)")
+    library.database.run("DELETE FROM made WHERE id NOT IN (SELECT id FROM bundles)")
+    library.database.run(
+        """DELETE FROM signatures WHERE seen < ?
+        AND id NOT IN (SELECT id FROM bundles UNION SELECT kit_from FROM made)""",
+        time.time() - _SIGNATURE_GRACE,
+    )
 
 
 def _needed_chunks(library: Library) -> set[bytes]:

@@ -26,6 +26,14 @@ _MIGRATIONS = (
             offered TEXT, PRIMARY KEY (name, architecture))""",
         "CREATE TABLE kits (name TEXT PRIMARY KEY, kit BLOB NOT NULL)",
         "CREATE TABLE builds (inputs TEXT PRIMARY KEY, id TEXT NOT NULL)",
+        """CREATE TABLE signatures (
+            id TEXT NOT NULL, name TEXT NOT NULL, signature BLOB NOT NULL, signer TEXT,
+            seen REAL NOT NULL, PRIMARY KEY (id, name))""",
+        """CREATE TABLE made (
+            id TEXT NOT NULL, kit_from TEXT NOT NULL, PRIMARY KEY (id, kit_from))""",
+        """CREATE TABLE trusted_keys (
+            fingerprint TEXT PRIMARY KEY, name TEXT NOT NULL, key BLOB NOT NULL)""",
+        "CREATE TABLE policy (rule TEXT PRIMARY KEY)",
     ),
 )
 

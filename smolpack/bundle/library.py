@@ -157,3 +157,10 @@ class Library:
             connection.executemany(
                 "DELETE FROM bundles WHERE id = ?1 AND id NOT IN (SELECT id FROM names)", zip(ids)
             )
+            gone = [(each,) for each in ids if not self.has(each)]
+            connection.executemany("DELETE FROM builds WHERE id = ?", gone)
+            connection.executemany("DELETE FROM made WHERE id = ?", gone)
+            connection.executemany(
+                "DELETE FROM signatures WHERE id = ? AND id NOT IN (SELECT kit_from FROM made)",
+                gone,
+            )

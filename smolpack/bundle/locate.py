@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from smolpack.bundle import stores
 from smolpack.bundle.library import Library, Tag
@@ -18,6 +18,9 @@ from smolpack_registry.errors import MissingError, UnreachableError
 from smolpack_registry.reference import Reference, names_a_host, parse_reference
 from smolpack_registry.store import Source
 
+if TYPE_CHECKING:
+    from smolpack.trust.signature import Signature
+
 ALL = "all"
 
 PullPolicy = Literal["always", "missing", "never"]
@@ -31,10 +34,31 @@ class Wanted(NamedTuple):
     plain_http: bool = False
 
 
+class Trail:
+    """How a bundle was reached in a store. Its signatures are sought by this, not by its tag."""
+
+    def __init__(
+        self, source: Source, place: Path | Reference, documents: tuple[bytes, ...]
+    ) -> None:
+        self.source = source
+        self.place = place
+        self.documents = documents  # any indexes, and then the manifest
+        self.signatures: list[Signature] | None = None  # until they are asked for
+
+
+class Located(NamedTuple):
+    opened: OpenedBundle
+    trail: Trail | None = None  # None if it was found in the library
+
+
 class Found(NamedTuple):
-    bundles: list[OpenedBundle]
+    located: list[Located]
     digest: str | None  # of the manifest or index, if they came from a store
     offered: tuple[str, ...] = ()  # the architectures of that index
+
+    @property
+    def bundles(self) -> list[OpenedBundle]:
+        return [each.opened for each in self.located]
 
 
 def locate(library: Library, text: str, wanted: Wanted) -> Found:
@@ -75,7 +99,8 @@ def open_record(library: Library, bundle_id: str, *, plain_http: bool = False) -
 
 def _from_library(library: Library, name: str, wanted: Wanted) -> Found:
     bundles = [
-        open_record(library, each, plain_http=wanted.plain_http) for each in library.find(name)
+        Located(open_record(library, each, plain_http=wanted.plain_http))
+        for each in library.find(name)
     ]
     if not bundles:
         raise NotFoundError(f"the library has no {name}", "Pull it, or leave out --pull never.")
@@ -99,7 +124,7 @@ def _from_registry(library: Library, reference: Reference, wanted: Wanted) -> Fo
             return _from_library(library, name, wanted)
     source = stores.open_repository(reference, plain_http=wanted.plain_http)
     try:
-        found = _from_store(library, source, reference.target, name, wanted)
+        found = _from_store(library, source, reference, reference.target, name, wanted)
     except UnreachableError as error:
         if wanted.pull != "always":
             with suppress(NotFoundError):
@@ -118,7 +143,7 @@ def _from_registry(library: Library, reference: Reference, wanted: Wanted) -> Fo
 def _from_path(library: Library, path: Path, tag: str | None, wanted: Wanted) -> Found:
     address = f"{stores.LAYOUT_PREFIX}{path.absolute()}:{tag}" if tag else str(path.absolute())
     try:
-        return _from_store(library, stores.open_local(path), tag, address, wanted)
+        return _from_store(library, stores.open_local(path), path.absolute(), tag, address, wanted)
     except MissingError as error:
         if error.hint:  # no such tag
             raise
@@ -126,7 +151,12 @@ def _from_path(library: Library, path: Path, tag: str | None, wanted: Wanted) ->
 
 
 def _from_store(
-    library: Library, source: Source, reference: str | None, address: str, wanted: Wanted
+    library: Library,
+    source: Source,
+    place: Path | Reference,
+    reference: str | None,
+    address: str,
+    wanted: Wanted,
 ) -> Found:
     digest, offers = stores.list_offers(source, reference)
     is_index = not (offers and offers[0].manifest)
@@ -136,14 +166,15 @@ def _from_store(
 
     bundles = []
     for offer in filter(None, map(chosen.get, [*usable, str(None)])):
-        origin = Origin(source, offer.read(source), address)
+        manifest, documents = offer.read_with_documents(source)
+        origin = Origin(source, manifest, address)
         require_bundle(origin.manifest, address)
         bundle = OpenedBundle(library, origin.read_config(), origin)
         if offer.platform and offer.platform.architecture != bundle.config.architecture:
             raise DamagedError(
                 f"{address} lists a bundle for {bundle.config.platform} as {offer.platform}"
             )
-        bundles.append(bundle)
+        bundles.append(Located(bundle, Trail(source, place, documents)))
     if not bundles:
         if offers:
             require_bundle(offers[0].read(source), address)
@@ -152,8 +183,9 @@ def _from_store(
     return Found(_only(architecture, bundles, address), digest, offered)
 
 
-def _only(architecture: str, bundles: list[OpenedBundle], where: str) -> list[OpenedBundle]:
-    matching = [each for each in bundles if architecture in (ALL, each.config.architecture)]
+def _only(architecture: str, bundles: list[Located], where: str) -> list[Located]:
+    matching = [each for each in bundles if architecture in (ALL, each.opened.config.architecture)]
     if not matching:
-        raise no_such_platform(where, [str(each.config.platform) for each in bundles], architecture)
+        offered = [str(each.opened.config.platform) for each in bundles]
+        raise no_such_platform(where, offered, architecture)
     return matching

@@ -35,12 +35,19 @@ class Offer(NamedTuple):
     digest: str
     platform: oci.Platform | None
     manifest: oci.Manifest | None = None  # if it has been read already
+    documents: tuple[bytes, ...] = ()  # the indexes above it, and then itself if it has been read
 
     def read(self, source: Source) -> oci.Manifest:
-        manifest = self.manifest or oci.decode_manifest(source.get_manifest(self.digest))
+        return self.read_with_documents(source)[0]
+
+    def read_with_documents(self, source: Source) -> tuple[oci.Manifest, tuple[bytes, ...]]:
+        if self.manifest:
+            return self.manifest, self.documents
+        data = source.get_manifest(self.digest)
+        manifest = oci.decode_manifest(data)
         if not isinstance(manifest, oci.Manifest):
             raise DamagedError("an index lists another index as a manifest")
-        return manifest
+        return manifest, (*self.documents, data)
 
 
 def list_offers(source: Source, reference: str | None) -> tuple[str, list[Offer]]:
@@ -48,22 +55,23 @@ def list_offers(source: Source, reference: str | None) -> tuple[str, list[Offer]
     data = source.get_manifest(reference)
     digest, document = oci.digest_of(data), oci.decode_manifest(data)
     if isinstance(document, oci.Manifest):
-        return digest, [Offer(digest, None, document)]
-    return digest, list(_flatten(source, document, 1, iter(range(_MAX_INDEX_FETCHES))))
+        return digest, [Offer(digest, None, document, (data,))]
+    return digest, list(_flatten(source, document, (data,), iter(range(_MAX_INDEX_FETCHES))))
 
 
 def _flatten(
-    source: Source, index: oci.Index, depth: int, budget: Iterator[int]
+    source: Source, index: oci.Index, above: tuple[bytes, ...], budget: Iterator[int]
 ) -> Iterator[Offer]:
     for entry in index.manifests:
         if entry.media_type in (oci.INDEX, oci.DOCKER_INDEX):
-            if depth == _MAX_INDEX_DEPTH or next(budget, None) is None:
+            if len(above) == _MAX_INDEX_DEPTH or next(budget, None) is None:
                 raise DamagedError("an index nests too many others")
-            nested = oci.decode(source.get_manifest(entry.digest), oci.Index, "the index")
-            yield from _flatten(source, nested, depth + 1, budget)
+            data = source.get_manifest(entry.digest)
+            nested = oci.decode(data, oci.Index, "the index")
+            yield from _flatten(source, nested, (*above, data), budget)
         # Build tools list their attestations under the platform unknown/unknown.
         elif entry.media_type in oci.MANIFEST_TYPES and str(entry.platform) != "unknown/unknown":
-            yield Offer(entry.digest, entry.platform)
+            yield Offer(entry.digest, entry.platform, None, above)
 
 
 def split_layout(text: str) -> tuple[Path, str | None]:

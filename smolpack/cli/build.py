@@ -24,6 +24,8 @@ from smolpack.cli.output import print_json, say
 @click.option("--no-init", is_flag=True, help="Leave the init steps to a machine's first start.")
 @click.option("--kit", metavar="BUNDLE", help="Take the kernel and modules from this bundle.")
 @click.option("--kernel", metavar="FILE", help="A kernel, or Debian's linux-image package.")
+@click.option("--verify-key", metavar="PUBKEY", help="Fail unless this key signed the --kit.")
+@options.sign_key_option
 @options.accel_option
 @options.plain_http_option
 @options.json_option

@@ -7,7 +7,7 @@ import click
 
 import smolpack
 from smolpack.cli import options
-from smolpack.cli.output import print_json, print_table
+from smolpack.cli.output import print_json, print_table, short_id
 from smolpack.support.text import format_size
 
 
@@ -19,7 +19,7 @@ from smolpack.support.text import format_size
 def inspect(bundle: str, as_json: bool, **rest: Any) -> None:
     """Show what a bundle holds, and what it asks of its host.
 
-    Only its config is read.
+    Only its config and its signatures are read.
     """
     facts = smolpack.open(bundle, **rest).inspect()
     if as_json:
@@ -32,7 +32,16 @@ def inspect(bundle: str, as_json: bool, **rest: Any) -> None:
     for key, value in facts["settings"].items():
         rows += _listed(key, _lines(key, value))
     rows += _listed("requests", list(_requests(facts["requests"])) or ["none"])
+    rows += _listed("signatures", list(map(_signature, facts["signatures"])) or ["none"])
     print_table(rows)
+
+
+def _signature(facts: dict[str, Any]) -> str:
+    if facts["trusted"]:
+        signer = f"by the trusted key {short_id(facts['key'])}"
+    else:
+        signer = "unchecked" + (f", said to be by {short_id(facts['key'])}" if facts["key"] else "")
+    return f"of {facts['digest'][:19]}, {signer}"
 
 
 def _listed(key: str, lines: list[str]) -> list[tuple[str, str]]:

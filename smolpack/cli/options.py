@@ -1,9 +1,12 @@
 """Options that several commands take."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
+
+import smolpack
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,11 +44,37 @@ accel_option = click.option(
     type=click.Choice(["auto", "hardware", "emulate"]),
     help="How to run the guest. `auto` uses hardware where it works.",
 )
+verify_key_option = click.option(
+    "--verify-key", metavar="PUBKEY", help="Fail unless this key signed the bundle."
+)
+
+
+def password_prompt(text: str, *, confirm: bool = False) -> Callable[[], str] | None:
+    """None if nobody is there to answer."""
+    if not (os.isatty(0) or os.isatty(2)):
+        return None
+    return lambda: str(
+        click.prompt(
+            text, "", hide_input=True, confirmation_prompt=confirm, show_default=False, err=True
+        )
+    )
+
+
+def unlock_key(_: click.Context, __: click.Parameter, source: str | None) -> object:
+    """Asks for the password before the work begins, and not after a long build."""
+    if source is None:
+        return None
+    return smolpack.load_key(source, ask=password_prompt("Password for the key"))
+
+
+sign_key_option = click.option(
+    "--sign-key", metavar="KEY", callback=unlock_key, help="Sign with this file, or env://VAR."
+)
 
 
 def bundle_options(function: Function) -> Function:
     """The flags of every command that reads a BUNDLE. They match `OpenOptions`."""
-    function = plain_http_option(function)
+    function = verify_key_option(plain_http_option(function))
     function = click.option(
         "--pull",
         type=click.Choice(["always", "missing", "never"]),

@@ -21,6 +21,7 @@ from smolpack.support.text import format_size
     default=True,
     help="Reuse no pack that also holds other versions' chunks.",
 )
+@options.sign_key_option
 @options.bundle_options
 @options.json_option
 @options.debug_option
@@ -40,6 +41,7 @@ def push(bundles: tuple[str, ...], destination: str, as_json: bool, **rest: Any)
 @click.command()
 @click.argument("bundle")
 @click.option("-o", "--output", metavar="FILE", help="Also write the bundle to a file.")
+@options.sign_key_option
 @options.bundle_options
 @options.json_option
 @options.debug_option

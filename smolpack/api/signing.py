@@ -1,0 +1,72 @@
+"""Signing bundles, and checking who signed them."""
+
+from typing import Unpack
+
+import msgspec
+
+from smolpack.api.bundle import Bundle, BundleLike, OpenOptions, every_platform, find
+from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
+from smolpack.bundle.admission import require_signature
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import ALL
+from smolpack.bundle.signing import sign_in_place
+from smolpack.bundle.trust_store import trusted_keys
+from smolpack.errors import UntrustedError, UsageError
+from smolpack.support.failures import translated_errors
+
+
+class Signed(msgspec.Struct, frozen=True):
+    ids: dict[str, str]  # by platform
+    digests: list[str]  # of the manifests and indexes
+    key: str  # its fingerprint
+
+
+class Verified(msgspec.Struct, frozen=True):
+    id: str
+    platform: str
+    digest: str  # of the manifest or index that was signed, perhaps in another store
+    key: str  # its fingerprint
+    key_name: str
+
+
+@translated_errors()
+def sign(bundle: BundleLike, key: KeyLike, **options: Unpack[OpenOptions]) -> Signed:
+    """Signs a bundle where it lies: every platform and their index, unless one is named."""
+    unlocked = signing_key(key)
+    if unlocked is None:
+        raise UsageError("no key was given")
+    options["pull"] = options.get("pull") or "always"  # else an outage would sign only our copy
+    wanted = every_platform(options)
+    found = find(bundle, wanted)
+    # An index vouches for all that is under it, and a Bundle is only one platform.
+    whole = wanted["platform"] == ALL and not isinstance(bundle, Bundle)
+    plain_http = options.get("plain_http", False)
+    digests = sign_in_place(found.located, unlocked, indexes=whole, plain_http=plain_http)
+    ids = {str(each.config.platform): each.id for each in found.bundles}
+    return Signed(ids, digests, unlocked.fingerprint)
+
+
+@translated_errors()
+def verify(
+    bundle: BundleLike, key: StrPath | None = None, **options: Unpack[OpenOptions]
+) -> list[Verified]:
+    """Raises UntrustedError unless `key`, or else a trusted key, signed every platform.
+
+    No chunk is read. The signed id covers them all, and each is checked whenever it is used.
+    """
+    source = options.get("verify_key") if key is None else key
+    keys = trusted_keys(Library()) if source is None else [public_key(source)]
+    found = find(bundle, every_platform(options))
+    if not keys:
+        raise UntrustedError(
+            "no key is trusted", "Name one with --key, or add one with `smolpack trust add`."
+        )
+    verified = []
+    for each in found.located:
+        whose = "a trusted key" if source is None else keys[0].name
+        signature, signer = require_signature(each, keys, whose)
+        platform = str(each.opened.config.platform)
+        verified.append(
+            Verified(each.opened.id, platform, signature.digest, signer.fingerprint, signer.name)
+        )
+    return verified

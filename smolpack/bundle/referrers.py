@@ -1,0 +1,166 @@
+"""Signatures as they lie in a store: in cosign's two places, and in carriers of our own."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Protocol, runtime_checkable
+
+from msgspec.structs import replace
+
+from smolpack.limits import MAX_REFERRERS, MAX_SIGNATURE, MAX_SIGNED_BYTES, MAX_SIGNED_DOCUMENTS
+from smolpack.support import report
+from smolpack.trust.signature import PREDICATE_TYPE, SIGSTORE_TYPE, SIMPLE_TYPE, Form, Signature
+from smolpack_registry import oci
+from smolpack_registry.errors import CorruptError, MissingError, RefusedError
+from smolpack_registry.store import Sink, Source, fetch_blob
+
+CARRIER_TYPE = "application/vnd.smolpack.signature.v1"
+
+_ROLE = "vnd.smolpack.signature.role"
+_DOCUMENT = "document"
+_DETACHED = "dev.cosignproject.cosign/signature"
+_SIGSTORE_ANNOTATIONS = {
+    "dev.sigstore.bundle.content": "dsse-envelope",
+    "dev.sigstore.bundle.predicateType": PREDICATE_TYPE,
+}
+_CARRIED_TYPE = "application/vnd.smolpack.signature.blob.v1+json"
+_EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
+_IMAGE_CONFIG_TYPE = "application/vnd.oci.image.config.v1+json"
+_IMAGE_LAYER_TYPE = "application/vnd.oci.image.layer.v1.tar"
+_FORMS: dict[str, Form] = {"sigstore": "sigstore", "simple": "simple"}
+
+# Anyone who can push can attach anything, so one bad attachment must not hide the others.
+_JUNK = (CorruptError, MissingError)
+
+
+@runtime_checkable
+class _Readable(Protocol):
+    def get_manifest(self, reference: str | None) -> bytes: ...
+
+
+def read_signatures(source: Source, documents: tuple[bytes, ...]) -> Iterator[Signature]:
+    """All that is attached to the first document. The rest lead from it to a bundle."""
+    digest = oci.digest_of(documents[0])
+    for referrer in _listed(lambda: source.referrers(digest), digest):
+        with suppress(*_JUNK):
+            layers = _layers(source, referrer.digest)
+            if len(layers) == 1 and layers[0].media_type == SIGSTORE_TYPE:
+                yield _read_blob(source, "sigstore", layers[0], documents)
+            elif layers and (form := _FORMS.get(_annotation(layers[0], _ROLE))):
+                yield _read_blob(source, form, layers[0], _read_documents(source, layers[1:]))
+    for layer in _listed(lambda: _layers(source, _simple_tag(digest)), digest):
+        if layer.media_type == SIMPLE_TYPE:
+            with suppress(*_JUNK):
+                yield _read_blob(source, "simple", layer, documents)
+
+
+def _listed(fetch: Callable[[], Sequence[oci.Descriptor]], digest: str) -> Sequence[oci.Descriptor]:
+    try:
+        entries = fetch()
+    except MissingError:
+        return ()
+    except (CorruptError, RefusedError) as error:
+        report.note(f"some signatures of {digest[:19]} cannot be listed: {error}")
+        return ()
+    if len(entries) > MAX_REFERRERS:
+        report.note(f"{digest[:19]} has {len(entries)} attachments; {MAX_REFERRERS} are read")
+    return entries[:MAX_REFERRERS]
+
+
+def _layers(source: _Readable, reference: str) -> tuple[oci.Descriptor, ...]:
+    return oci.decode(source.get_manifest(reference), oci.Manifest, "a manifest").layers or ()
+
+
+def _annotation(layer: oci.Descriptor, name: str) -> str:
+    return (layer.annotations or {}).get(name, "")
+
+
+def _read_blob(
+    source: Source, form: Form, layer: oci.Descriptor, documents: tuple[bytes, ...]
+) -> Signature:
+    detached = _annotation(layer, _DETACHED) if form == "simple" else ""
+    return Signature(form, fetch_blob(source, layer, MAX_SIGNATURE), detached, documents)
+
+
+def _read_documents(source: Source, layers: Sequence[oci.Descriptor]) -> tuple[bytes, ...]:
+    blobs = [each for each in layers if _annotation(each, _ROLE) == _DOCUMENT]
+    if len(blobs) > MAX_SIGNED_DOCUMENTS or sum(blob.size for blob in blobs) > MAX_SIGNED_BYTES:
+        raise CorruptError("a carrier holds too much")
+    return tuple(fetch_blob(source, blob, MAX_SIGNED_BYTES) for blob in blobs)
+
+
+def _simple_tag(digest: str) -> str:
+    return oci.referrers_tag(digest) + ".sig"
+
+
+def write_signature(sink: Sink, subject: oci.Descriptor, signature: Signature) -> None:
+    """Puts it where cosign looks, if it is of this very subject, and else in a carrier."""
+    subject = oci.Descriptor(subject.media_type, subject.digest, subject.size)
+    if signature.digest == subject.digest:
+        try:
+            if signature.form == "sigstore":
+                return _write_sigstore(sink, subject, signature)
+            if isinstance(sink, _Readable):  # a file has one tag, which is the bundle's
+                return _write_simple(sink, sink, signature)
+        except (RefusedError, CorruptError) as error:
+            _write_carrier(sink, subject, signature)
+            return report.note(f"cosign will not see a signature, though smolpack will: {error}")
+    return _write_carrier(sink, subject, signature)
+
+
+def _write_sigstore(sink: Sink, subject: oci.Descriptor, signature: Signature) -> None:
+    config, layer = _put(sink, _EMPTY_TYPE, b"{}"), _put(sink, SIGSTORE_TYPE, signature.blob)
+    manifest = oci.Manifest(
+        2, config, (layer,), oci.MANIFEST, SIGSTORE_TYPE, _SIGSTORE_ANNOTATIONS, subject
+    )
+    _put_manifest(sink, manifest)
+
+
+def _write_simple(sink: Sink, source: _Readable, signature: Signature) -> None:
+    tag = _simple_tag(signature.digest)
+    try:
+        layers = _layers(source, tag)
+    except MissingError:
+        layers = ()
+    layer = _put(sink, SIMPLE_TYPE, signature.blob, {_DETACHED: signature.detached})
+    present = {(each.digest, _annotation(each, _DETACHED)) for each in layers}
+    if (layer.digest, signature.detached) not in present:
+        layers = (*layers, layer)
+        rootfs = {"type": "layers", "diff_ids": [each.digest for each in layers]}
+        image = oci.encode({"architecture": "", "os": "", "config": {}, "rootfs": rootfs})
+        config = _put(sink, _IMAGE_CONFIG_TYPE, image)
+        _put_manifest(sink, oci.Manifest(2, config, layers, oci.MANIFEST), tag)
+
+
+def _write_carrier(sink: Sink, subject: oci.Descriptor, signature: Signature) -> None:
+    detached = {_DETACHED: signature.detached} if signature.detached else {}
+    layers = (
+        _put(sink, _CARRIED_TYPE, signature.blob, {_ROLE: signature.form, **detached}),
+        *(_put(sink, _CARRIED_TYPE, each, {_ROLE: _DOCUMENT}) for each in signature.documents),
+    )
+    config = _put(sink, _EMPTY_TYPE, b"{}")
+    manifest = oci.Manifest(2, config, layers, oci.MANIFEST, CARRIER_TYPE, subject=subject)
+    try:
+        _put_manifest(sink, manifest)
+    except RefusedError:  # some registries take only an image's media types
+        plain = tuple(replace(each, media_type=_IMAGE_LAYER_TYPE) for each in layers)
+        config = replace(config, media_type=_IMAGE_CONFIG_TYPE)
+        _put_manifest(sink, replace(manifest, config=config, layers=plain, artifact_type=None))
+
+
+def _put(
+    sink: Sink, media_type: str, data: bytes, annotations: dict[str, str] | None = None
+) -> oci.Descriptor:
+    blob = oci.describe(media_type, data)
+    if not sink.has_blob(blob):
+        sink.put_blob(blob, lambda: [data])
+    return replace(blob, annotations=annotations)
+
+
+def _put_manifest(sink: Sink, manifest: oci.Manifest, tag: str | None = None) -> None:
+    data = oci.encode(manifest)
+    descriptor = replace(
+        oci.describe(oci.MANIFEST, data),
+        artifact_type=manifest.artifact_type,
+        annotations=manifest.annotations,
+    )
+    sink.put_manifest(descriptor, data, tag)

@@ -1,0 +1,91 @@
+"""A bundle's signatures: those where it was found, and those that the library keeps for its id."""
+
+import time
+from collections.abc import Iterable
+
+import msgspec
+
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import Located
+from smolpack.bundle.referrers import read_signatures
+from smolpack.bundle.trust_store import trusted_keys
+from smolpack.errors import DamagedError
+from smolpack.limits import MAX_SIGNATURES, MAX_SIGNATURES_BY_KEY
+from smolpack.trust.rules import claim_on, find_proof
+from smolpack.trust.signature import Signature
+from smolpack_registry import oci
+
+
+def signatures_of(bundle: Located) -> list[Signature]:
+    """A bundle in a store has only that store's, so that the answer is the same for everyone."""
+    opened, trail = bundle
+    if trail is None:
+        return kept_signatures(opened.library, opened.id)
+    if trail.signatures is None:
+        found = (
+            signature
+            for depth in reversed(range(len(trail.documents)))
+            for signature in read_signatures(trail.source, trail.documents[depth:])
+        )
+        trail.signatures = list(dict.fromkeys(each for each in found if claim_on(opened.id, each)))
+    return trail.signatures
+
+
+def describe_signatures(library: Library, bundle: Located) -> list[dict[str, object]]:
+    """`key` is only what a signature says of itself, unless it is `trusted`."""
+    bundle_id, signatures = bundle.opened.id, signatures_of(bundle)
+    keys = trusted_keys(library) if signatures else []
+    described: list[dict[str, object]] = []
+    for signature in signatures:
+        if claim := claim_on(bundle_id, signature):
+            proof = find_proof(bundle_id, [signature], keys)
+            key = proof.key.fingerprint if proof else claim.hint
+            facts = {"form": signature.form, "digest": signature.digest, "key": key}
+            described.append({**facts, "trusted": proof is not None})
+    return described
+
+
+def keep_found(bundle: Located) -> None:
+    """Copies the store's signatures to the library."""
+    if bundle.trail is not None:
+        keep_signatures(bundle.opened.library, bundle.opened.id, signatures_of(bundle))
+
+
+def kept_signatures(library: Library, bundle_id: str) -> list[Signature]:
+    """Those that were once seen to be good come first."""
+    rows = library.database.run(
+        "SELECT signature FROM signatures WHERE id = ? ORDER BY signer IS NULL, name", bundle_id
+    )
+    try:
+        return [msgspec.msgpack.decode(data, type=Signature) for (data,) in rows]
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise DamagedError(
+            f"the library's signatures of {bundle_id[:19]} are damaged",
+            "Remove the bundle with `smolpack bundles rm`, and pull it again.",
+        ) from None
+
+
+def keep_signatures(
+    library: Library, bundle_id: str, signatures: Iterable[Signature], signer: str | None = None
+) -> None:
+    """`signer` is the key that they were checked against, or made with.
+
+    It decides only what stays when there are too many: a key's newest, and the oldest of the
+    unchecked, so that no flood of junk pushes a good one out. It is never taken as proof.
+    """
+    encoded = list(map(msgspec.msgpack.encode, signatures))
+    if not encoded:
+        return
+    order, room = ("seen DESC", MAX_SIGNATURES_BY_KEY) if signer else ("rowid", MAX_SIGNATURES)
+    now = time.time()
+    with library.database.transaction() as connection:
+        connection.executemany(
+            """INSERT INTO signatures VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (id, name)
+            DO UPDATE SET signature = ?3, signer = coalesce(?4, signer), seen = ?5""",
+            [(bundle_id, oci.digest_of(data), data, signer, now) for data in encoded],
+        )
+        connection.execute(
+            f"""DELETE FROM signatures WHERE rowid IN (SELECT rowid FROM signatures
+            WHERE id = ? AND signer IS ? ORDER BY {order} LIMIT -1 OFFSET ?)""",
+            (bundle_id, signer, room),
+        )

@@ -1,0 +1,125 @@
+from typing import Any
+
+import click
+
+import smolpack
+from smolpack.cli import options
+from smolpack.cli.output import print_json, print_table, say, short_id
+
+
+@click.command()
+@click.argument("prefix")
+@options.json_option
+@options.debug_option
+def keygen(prefix: str, as_json: bool) -> None:
+    """Make a key pair for signing, and print its fingerprint.
+
+    It writes PREFIX.key and PREFIX.pub, which cosign reads too. The password comes from
+    SMOLPACK_PASSWORD or COSIGN_PASSWORD, or else a prompt.
+    """
+    ask = options.password_prompt("Password for the new key", confirm=True)
+    pair = smolpack.keygen(prefix, ask=ask)
+    if as_json:
+        print_json(pair)
+        return
+    say(f"Wrote {pair.private}, to keep secret, and {pair.public}, to share")
+    print(pair.fingerprint)
+
+
+@click.command()
+@click.argument("bundle")
+@click.option(
+    "--key", required=True, metavar="KEY", callback=options.unlock_key, help="A file, or env://VAR."
+)
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def sign(bundle: str, as_json: bool, **rest: Any) -> None:
+    """Sign a bundle where it lies, and print the digests signed.
+
+    Every platform is signed, and their index, unless one is named.
+
+    \b
+    smolpack sign agent.smolmachine --key release.key
+    smolpack sign registry.example.com/team/agent@sha256:... --key env://RELEASE_KEY
+    """
+    signed = smolpack.sign(bundle, **rest)
+    if as_json:
+        print_json(signed)
+        return
+    say(f"Signed {bundle} for {' and '.join(signed.ids)} with the key {short_id(signed.key)}")
+    print(*signed.digests, sep="\n")
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--key", metavar="PUBKEY", help="A file, or env://VAR. Default: the trusted keys.")
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def verify(bundle: str, as_json: bool, **rest: Any) -> None:
+    """Check who signed a bundle.
+
+    Every platform must be signed, unless one is named; else the exit code is 3. No chunk is read,
+    since each is checked when it is used. `smolpack check --verify-key` reads them all as well.
+    """
+    verified = smolpack.verify(bundle, **rest)
+    if as_json:
+        print_json(verified)
+        return
+    print_table(
+        [
+            ("ok:", each.id, each.platform, f"signed by {each.key_name} ({short_id(each.key)})")
+            for each in verified
+        ]
+    )
+
+
+@click.group()
+@options.debug_option
+def trust() -> None:
+    """Choose the keys to trust, and whether a boot requires one."""
+
+
+@trust.command()
+@click.argument("key", metavar="PUBKEY")
+@click.option("--name", help="What to call it. Default: its file's name.")
+@options.json_option
+@options.debug_option
+def add(key: str, name: str | None, as_json: bool) -> None:
+    """Trust a public key, and print its fingerprint."""
+    added = smolpack.trust_add(key, name=name)
+    if as_json:
+        print_json(added)
+        return
+    say(f"The key {added.name} is trusted")
+    print(added.fingerprint)
+
+
+@trust.command("list")
+@options.json_option
+@options.debug_option
+def list_keys(as_json: bool) -> None:
+    """List the trusted keys."""
+    policy = smolpack.trust_list()
+    if as_json:
+        print_json(policy)
+        return
+    print_table([("NAME", "FINGERPRINT"), *((each.name, each.fingerprint) for each in policy.keys)])
+    say(f"trust require is {'on' if policy.required else 'off'}")
+
+
+@trust.command("rm")
+@click.argument("key")
+@options.debug_option
+def remove(key: str) -> None:
+    """Stop trusting a key, given its name, fingerprint or file."""
+    smolpack.trust_remove(key)
+
+
+@trust.command()
+@click.argument("state", type=click.Choice(["on", "off"]))
+@options.debug_option
+def require(state: str) -> None:
+    """With `on`, nothing from outside boots unless a trusted key signed it."""
+    smolpack.trust_require(state == "on")

@@ -1,0 +1,90 @@
+"""When a signature vouches for a bundle. The numbers are the steps in spec/trust.md."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+from smolpack.errors import DamagedError, UnsupportedError
+from smolpack.limits import MAX_SIGNED_BYTES, MAX_SIGNED_DOCUMENTS
+from smolpack.trust.signature import (
+    Claim,
+    Signature,
+    encode_sigstore,
+    message_for,
+    read_claim,
+    statement_for,
+)
+from smolpack_registry import oci
+from smolpack_registry.errors import CorruptError
+
+if TYPE_CHECKING:
+    from smolpack.trust.keys import PublicKey, SigningKey
+
+_ID_ANNOTATION = "vnd.smolpack.bundle.id"
+_OUR_TYPES = "application/vnd.smolpack."
+
+
+class Proof(NamedTuple):
+    signature: Signature
+    key: "PublicKey"
+
+
+def find_proof(
+    bundle_id: str, signatures: Iterable[Signature], keys: Sequence["PublicKey"]
+) -> Proof | None:
+    """One good signature is enough, whatever lies beside it."""
+    for signature in signatures:
+        if claim := claim_on(bundle_id, signature):
+            for key in keys:
+                if key.signed(claim.message, claim.der):  # 5
+                    return Proof(signature, key)
+    return None
+
+
+def claim_on(bundle_id: str, signature: Signature) -> Claim | None:
+    """Every step that needs no key. None means that no key could make it count."""
+    documents = signature.documents
+    if not 0 < len(documents) <= MAX_SIGNED_DOCUMENTS:  # 1
+        return None
+    if sum(map(len, documents)) > MAX_SIGNED_BYTES:
+        return None
+    try:
+        claim = read_claim(signature)  # 2
+        holds = (
+            signature.digest in claim.digests
+            and all(_lists(upper, lower) for upper, lower in pairwise(documents))  # 3
+            and _names(documents[-1], bundle_id)  # 4
+        )
+    except (DamagedError, CorruptError):
+        return None
+    return claim if holds else None
+
+
+def sign_documents(key: "SigningKey", bundle_id: str, documents: Sequence[bytes]) -> Signature:
+    """Signs the first. The others lead from it to the bundle."""
+    statement = statement_for(oci.digest_of(documents[0]))
+    blob = encode_sigstore(statement, key.sign(message_for(statement)), key.fingerprint)
+    signature = Signature("sigstore", blob, "", tuple(documents))
+    if claim_on(bundle_id, signature) is None:
+        raise UnsupportedError(
+            f"the manifest of {bundle_id[:19]} is too large to sign, or does not name it",
+            "Push the bundle again, with --sign-key.",
+        )
+    return signature
+
+
+def _lists(upper: bytes, lower: bytes) -> bool:
+    index, digest = oci.decode_manifest(upper), oci.digest_of(lower)
+    return isinstance(index, oci.Index) and any(each.digest == digest for each in index.manifests)
+
+
+def _names(document: bytes, bundle_id: str) -> bool:
+    """Media types cannot decide it, since a manifest in disguise has none of ours."""
+    manifest = oci.decode_manifest(document)
+    if not isinstance(manifest, oci.Manifest):
+        return False
+    blobs = [manifest.config]
+    if not manifest.config.media_type.startswith(_OUR_TYPES):
+        blobs += manifest.layers or ()
+    annotated = (manifest.annotations or {}).get(_ID_ANNOTATION)
+    return annotated == bundle_id and any(blob.digest == bundle_id for blob in blobs)

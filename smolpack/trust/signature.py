@@ -1,0 +1,149 @@
+"""cosign's two forms of a signature, as bytes. spec/trust.md defines what is read of them."""
+
+import base64
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct, field
+
+from smolpack.errors import DamagedError
+from smolpack.limits import MAX_SIGNATURE
+from smolpack.support.failures import translated_errors
+from smolpack_registry import oci
+
+SIGSTORE_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
+SIMPLE_TYPE = "application/vnd.dev.cosign.simplesigning.v1+json"
+PREDICATE_TYPE = "https://sigstore.dev/cosign/sign/v1"
+
+_PAYLOAD_TYPE = "application/vnd.in-toto+json"
+_STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+_SIMPLE_PURPOSE = "cosign container image signature"
+_SHA256_SIZE = 32
+
+# cosign calls the first a bundle, but here that word is taken.
+Form = Literal["sigstore", "simple"]
+
+
+class Signature(NamedTuple):
+    """As it was found, and so proof of nothing until `rules` has checked it."""
+
+    form: Form
+    blob: bytes
+    detached: str  # the simple form keeps the signature itself outside its blob, in base64
+    documents: tuple[bytes, ...]  # what was signed, and on down to the bundle's manifest
+
+    @property
+    def digest(self) -> str:
+        return oci.digest_of(self.documents[0])
+
+
+class Claim(NamedTuple):
+    """If `der` is a key's signature of `message`, that key's holder vouches for `digests`."""
+
+    message: bytes
+    der: bytes
+    digests: tuple[str, ...]
+    hint: str | None = None  # the fingerprint of a key, which anyone could have written
+
+
+class _Camel(Struct, rename="camel"):
+    pass
+
+
+class _Sig(_Camel):
+    sig: bytes
+
+
+class _Envelope(_Camel):
+    payload: bytes
+    payload_type: str
+    signatures: Annotated[list[_Sig], Meta(min_length=1, max_length=1)]
+
+
+class _Sigstore(_Camel):
+    media_type: str
+    dsse_envelope: _Envelope
+    verification_material: object = None
+
+
+class _Subject(_Camel):
+    digest: dict[str, str]
+
+
+class _Statement(_Camel):
+    subject: list[_Subject]
+    predicate_type: str
+    type: str = field(name="_type")
+
+
+class _Image(Struct, rename="kebab"):
+    docker_manifest_digest: str
+
+
+class _Critical(Struct):
+    type: str
+    image: _Image
+
+
+class _Simple(Struct):
+    critical: _Critical
+
+
+def statement_for(digest: str) -> bytes:
+    subject = {"digest": {"sha256": digest.removeprefix("sha256:")}}
+    fields = {"subject": [subject], "predicateType": PREDICATE_TYPE, "predicate": {}}
+    return oci.encode({"_type": _STATEMENT_TYPE, **fields})
+
+
+def message_for(statement: bytes) -> bytes:
+    """DSSE signs the payload together with its type."""
+    kind = _PAYLOAD_TYPE.encode()
+    return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(statement), statement)
+
+
+def encode_sigstore(statement: bytes, der: bytes, fingerprint: str) -> bytes:
+    material = {"publicKey": {"hint": bytes.fromhex(fingerprint.removeprefix("sha256:"))}}
+    envelope = _Envelope(statement, _PAYLOAD_TYPE, [_Sig(der)])
+    return oci.encode(_Sigstore(SIGSTORE_TYPE, envelope, material))
+
+
+@translated_errors()
+def read_claim(signature: Signature) -> Claim:
+    """Raises DamagedError for all but a plain signature; an attestation, for one."""
+    if len(signature.blob) + len(signature.detached) > MAX_SIGNATURE:
+        raise DamagedError(f"a signature is larger than {MAX_SIGNATURE} bytes")
+    return _read_sigstore(signature) if signature.form == "sigstore" else _read_simple(signature)
+
+
+def _read_sigstore(signature: Signature) -> Claim:
+    outer = oci.decode(signature.blob, _Sigstore, "a signature")
+    envelope = outer.dsse_envelope
+    statement = oci.decode(envelope.payload, _Statement, "a signature's statement")
+    found = (outer.media_type, envelope.payload_type, statement.type, statement.predicate_type)
+    if found != (SIGSTORE_TYPE, _PAYLOAD_TYPE, _STATEMENT_TYPE, PREDICATE_TYPE):
+        raise DamagedError("a signature is of another type")
+    digests = tuple(f"sha256:{each.digest.get('sha256')}" for each in statement.subject)
+    hint = _read_hint(outer.verification_material)
+    return Claim(message_for(envelope.payload), envelope.signatures[0].sig, digests, hint)
+
+
+def _read_hint(material: object) -> str | None:
+    match material:
+        case {"publicKey": {"hint": str(text)}} if len(hint := _from_base64(text)) == _SHA256_SIZE:
+            return "sha256:" + hint.hex()
+    return None
+
+
+def _read_simple(signature: Signature) -> Claim:
+    critical = oci.decode(signature.blob, _Simple, "a signature").critical
+    if critical.type != _SIMPLE_PURPOSE:
+        raise DamagedError("a signature is of another type")
+    if not (der := _from_base64(signature.detached)):
+        raise DamagedError("a signature is not in base64")
+    return Claim(signature.blob, der, (critical.image.docker_manifest_digest,))
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except ValueError:
+        return b""
