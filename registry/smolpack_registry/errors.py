@@ -25,3 +25,7 @@ class UnreachableError(StoreError):
 
 class RefusedError(StoreError):
     """The registry answered, and said no."""
+
+
+class MediaTypeRefusedError(RefusedError):
+    """The registry takes only manifests whose media types are on a list of its own."""

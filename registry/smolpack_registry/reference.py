@@ -11,6 +11,7 @@ DOCKER_HUB = "registry-1.docker.io"
 DEFAULT_TAG = "latest"
 MAX_TAG = 128
 
+_DOCKER_HUB_NAMES = ("docker.io", "index.docker.io", DOCKER_HUB)
 _MAX_NAME = 255
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
 _HOST = rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9A-Fa-f:]+\])(?::([0-9]{{1,5}}))?"
@@ -47,19 +48,35 @@ def is_tag(text: str) -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    name = re.sub(r":[0-9]+\Z", "", host).strip("[]")
+    name = re.sub(r":[0-9]+\Z", "", host).strip("[]").lower()
     try:
         return name == "localhost" or ipaddress.ip_address(name).is_loopback
     except ValueError:
         return False
 
 
+def canonical_host(host: str) -> str:
+    return DOCKER_HUB if host.lower() in _DOCKER_HUB_NAMES else host
+
+
+def parse_host(text: str) -> str:
+    """Takes `registry.example.com:5000`, also as Docker's config may spell it, in a URL."""
+    host = re.sub(r"\Ahttps?://|/(v[12]/?)?\Z", "", text)
+    if not _is_host(host) or not names_a_host(f"{host}/"):
+        # Not quoted, since what was typed in its place may be a password.
+        raise InvalidReferenceError(
+            "that is not a registry's host", "Write it as registry.example.com, with no path."
+        )
+    return canonical_host(host)
+
+
 def parse_reference(text: str, *, short_names: bool = False) -> Reference:
     """With `short_names`, a name without a host is one on Docker Hub, as `alpine:3` is."""
 
     def invalid(problem: str) -> InvalidReferenceError:
+        shown = re.sub(r"[^/]*@(?=[^@]*/)", "...@", text)  # as in user:password@host/name
         return InvalidReferenceError(
-            f"{text!r} is not a registry reference: {problem}",
+            f"{shown!r} is not a registry reference: {problem}",
             "Write it as registry.example.com/team/name:tag.",
         )
 
@@ -76,8 +93,7 @@ def parse_reference(text: str, *, short_names: bool = False) -> Reference:
 
     if len(host) + 1 + len(repository) > _MAX_NAME:
         raise invalid(f"it is longer than {_MAX_NAME} characters")
-    match = re.fullmatch(_HOST, host)
-    if not match or int(match[1] or 0) > 65535:
+    if not _is_host(host):
         raise invalid("the host is malformed")
     if not re.fullmatch(rf"{_COMPONENT}(?:/{_COMPONENT})*", repository):
         raise invalid("a repository has lower-case letters and digits, joined by . _ - or /")
@@ -86,7 +102,12 @@ def parse_reference(text: str, *, short_names: bool = False) -> Reference:
     if at and not re.match(DIGEST_PATTERN, digest):
         raise invalid("a digest is sha256: and 64 lower-case hex digits")
 
-    if host in ("docker.io", "index.docker.io", DOCKER_HUB):
-        host = DOCKER_HUB
-        repository = repository if "/" in repository else f"library/{repository}"
+    host = canonical_host(host)
+    if host == DOCKER_HUB and "/" not in repository:
+        repository = f"library/{repository}"
     return Reference(host, repository, tag or None, digest or None)
+
+
+def _is_host(text: str) -> bool:
+    match = re.fullmatch(_HOST, text)
+    return match is not None and int(match[1] or 0) <= 65535

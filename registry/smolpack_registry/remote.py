@@ -1,18 +1,40 @@
 """A repository in a registry, by the distribution spec."""
 
-from collections.abc import Callable, Iterator
-from typing import TypeVar
-from urllib.parse import urljoin
+import re
+import threading
+from collections.abc import Iterator
+from functools import partial
 
-import requests
+import msgspec
 
 from smolpack_registry import oci
-from smolpack_registry.errors import CorruptError, MissingError, RefusedError
-from smolpack_registry.reference import DEFAULT_TAG, Reference
+from smolpack_registry.answers import Answer
+from smolpack_registry.download import Downloader
+from smolpack_registry.errors import (
+    CorruptError,
+    MediaTypeRefusedError,
+    MissingError,
+    RefusedError,
+)
+from smolpack_registry.reference import DEFAULT_TAG, Reference, is_tag
+from smolpack_registry.retries import TransientError, retrying
 from smolpack_registry.store import BlobContent
-from smolpack_registry.transport import SizedBody, TransientError, Transport, pause_or_raise
+from smolpack_registry.transport import Transport
+from smolpack_registry.upload import Uploader
 
-Outcome = TypeVar("Outcome")
+_MAX_LISTING = 32 << 20  # over all its pages; about a million tags
+_MAX_PAGES = 10_000
+_ACCEPT_MANIFESTS = ", ".join(oci.MANIFEST_TYPES)
+# There is no error code for it. The last is how a schema's list of types is reported.
+_ABOUT_TYPES = r"(?i)(media|artifact|config)[ _-]?type|application/\S+ is not one of"
+
+
+class _Tags(msgspec.Struct):
+    tags: list[str] | None = None
+
+
+class _Referrers(msgspec.Struct):
+    manifests: list[oci.Descriptor] | None = None
 
 
 class Repository:
@@ -22,22 +44,27 @@ class Repository:
         self, reference: Reference, *, push: bool = False, plain_http: bool = False
     ) -> None:
         self.name = f"{reference.host}/{reference.repository}"
-        self._http = Transport(reference, push=push, plain_http=plain_http)
+        # Asked for at once, since Quay will not let a push that began with a pull token go on.
+        scope = f"repository:{reference.repository}:{'pull,push' if push else 'pull'}"
+        self._http = Transport(
+            reference.host, f"{reference.repository}/", (scope,), plain_http=plain_http
+        )
+        self._downloader = Downloader(self._http, self.name)
+        self._uploader = Uploader(self._http, self.name)
+        self._referrers_lock = threading.Lock()
 
     def get_manifest(self, reference: str | None) -> bytes:
         target = reference or DEFAULT_TAG
         by_digest = ":" in target
 
         def attempt() -> bytes:
-            accept = {"Accept": ", ".join(oci.MANIFEST_TYPES)}
-            response = self._http.request("GET", f"manifests/{target}", accept)
-            if response.status_code == 404:
-                response.close()
+            answer = self._http.request("GET", f"manifests/{target}", {"Accept": _ACCEPT_MANIFESTS})
+            if answer.status == 404:
                 raise MissingError(f"{self.name}{'@' if by_digest else ':'}{target} does not exist")
-            self._expect(response, f"read {self.name}", 200)
-            return self._http.read(response, oci.MAX_MANIFEST)
+            self._http.expect(answer, f"read {self.name}", 200)
+            return answer.read(oci.MAX_MANIFEST)
 
-        data = _retrying(attempt)
+        data = retrying(attempt)
         if len(data) > oci.MAX_MANIFEST:
             raise CorruptError(f"the manifest is larger than {oci.MAX_MANIFEST} bytes")
         if by_digest and oci.digest_of(data) != target:
@@ -47,108 +74,101 @@ class Repository:
     def read_blob(
         self, blob: oci.Descriptor, start: int = 0, end: int | None = None
     ) -> Iterator[bytes]:
-        end = blob.size if end is None else end
-        failures = 0
-        while start < end:
-            try:
-                for block in self._read_once(blob, start, end):
-                    start += len(block)
-                    failures = 0
-                    yield block
-            except TransientError as error:
-                failures += 1
-                pause_or_raise(error, failures)
+        return self._downloader.read(blob, start, blob.size if end is None else end)
 
     def tags(self) -> list[str]:
-        response = _retrying(lambda: self._http.request("GET", "tags/list"))
-        self._expect(response, f"list {self.name}", 200, 404)
-        data = self._http.read(response, oci.MAX_MANIFEST)
-        return [] if response.status_code == 404 else oci.parse_json(data, "the tags")["tags"] or []
+        first, data = retrying(partial(self._page, "tags/list", "application/json"))
+        if first.status == 404:
+            return []
+        pages = self._pages(first, data, "application/json")
+        listed = (oci.decode(page, _Tags, "the list of tags").tags or () for page in pages)
+        return list(dict.fromkeys(tag for tags in listed for tag in tags if is_tag(tag)))
 
     def referrers(self, digest: str) -> list[oci.Descriptor]:
+        first, data = retrying(partial(self._page, f"referrers/{digest}", oci.INDEX))
+        # Without the API, the answer should be 404, but may be any refusal or a web page.
+        if first.status != 200 or "json" not in first.headers.get("Content-Type", ""):
+            return self._tagged_referrers(digest)
+        pages = self._pages(first, data, oci.INDEX)
+        listed = (oci.decode(page, _Referrers, "the referrers").manifests or () for page in pages)
+        return list({each.digest: each for entries in listed for each in entries}.values())
+
+    def mount_blob(self, blob: oci.Descriptor, repository: str) -> bool:
+        """Whether the registry linked it from another of its repositories, with no upload."""
+        return self._uploader.mount(blob, repository)
+
+    def has_blob(self, blob: oci.Descriptor) -> bool:
+        return self._uploader.exists(blob)
+
+    def put_blob(self, blob: oci.Descriptor, content: BlobContent) -> None:
+        self._uploader.put(blob, content)
+
+    def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None:
+        """Raises MissingError if the registry lacks a blob that the manifest lists."""
+        answer = retrying(partial(self._put_manifest_once, manifest, data, tag))
+        subject = oci.subject_of(data)
+        if subject and "OCI-Subject" not in answer.headers:
+            with self._referrers_lock:
+                retrying(partial(self._tag_referrer, subject, _as_referrer(manifest, data)))
+
+    def _put_manifest_once(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> Answer:
+        headers = {"Content-Type": manifest.media_type}
+        answer = self._http.request("PUT", f"manifests/{tag or manifest.digest}", headers, data)
+        answer.finish()
+        if answer.status in (200, 201):
+            return answer
+        said = answer.explanation()
+        if answer.codes() & {"MANIFEST_BLOB_UNKNOWN", "BLOB_UNKNOWN"}:
+            raise MissingError(f"{self.name} lacks a blob that the manifest lists: {said}")
+        if answer.status == 415 or (answer.status != 401 and re.search(_ABOUT_TYPES, said)):
+            raise MediaTypeRefusedError(
+                f"{self._http.host} does not accept the manifest's media types: {said}",
+                "Ask its administrator to allow OCI artifacts, or use another registry.",
+            )
+        raise self._http.refusal(answer, f"store a manifest in {self.name}")
+
+    def _tagged_referrers(self, digest: str) -> list[oci.Descriptor]:
         try:
             data = self.get_manifest(oci.referrers_tag(digest))
         except MissingError:
             return []
-        return list(oci.decode(data, oci.Index, "the referrers").manifests)
+        return oci.decode(data, _Referrers, "the referrers").manifests or []
 
-    def mount_blob(self, blob: oci.Descriptor, repository: str) -> bool:
-        """Whether the registry linked it from another of its repositories, with no upload."""
-        url = f"blobs/uploads/?mount={blob.digest}&from={repository}"
-        response = _retrying(lambda: self._http.request("POST", url))
-        self._http.read(response)
-        return response.status_code == 201
+    def _tag_referrer(self, subject: str, referrer: oci.Descriptor) -> None:
+        """Read back, since nothing stops another writer from replacing the tag meanwhile."""
+        listed = self._tagged_referrers(subject)
+        if any(each.digest == referrer.digest for each in listed):
+            return
+        index = oci.encode(oci.Index(2, (*listed, referrer), oci.INDEX))
+        self._put_manifest_once(oci.describe(oci.INDEX, index), index, oci.referrers_tag(subject))
+        if all(each.digest != referrer.digest for each in self._tagged_referrers(subject)):
+            raise TransientError(f"{self.name} did not keep the list of referrers")
 
-    def has_blob(self, blob: oci.Descriptor) -> bool:
-        response = _retrying(lambda: self._http.request("HEAD", f"blobs/{blob.digest}"))
-        self._finish(response, f"push to {self.name}", 200, 404)
-        return response.status_code == 200
+    def _page(self, url: str, accept: str) -> tuple[Answer, bytes]:
+        answer = self._http.request("GET", url, {"Accept": accept})
+        return answer, answer.read(_MAX_LISTING) if answer.status < 300 else b""
 
-    def put_blob(self, blob: oci.Descriptor, content: BlobContent) -> None:
-        action = f"push to {self.name}"
-
-        def attempt() -> None:
-            opened = self._http.request("POST", "blobs/uploads/")
-            self._finish(opened, action, 202)
-            if "Location" not in opened.headers:
-                raise RefusedError(f"{self._http.host} did not say where to upload")
-            url = urljoin(opened.url, opened.headers["Location"])
-            url += f"{'&' if '?' in url else '?'}digest={blob.digest}"
-            headers = {"Content-Type": "application/octet-stream"}
-            body = SizedBody(blob.size, content) if blob.size else b""
-            self._finish(self._http.request("PUT", url, headers, body), action, 201)
-
-        _retrying(attempt)
-
-    def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None:
-        url = f"manifests/{tag or manifest.digest}"
-        headers = {"Content-Type": manifest.media_type}
-        response = _retrying(lambda: self._http.request("PUT", url, headers, data))
-        self._finish(response, f"store a manifest in {self.name}", 201)
-        subject = oci.subject_of(data)
-        if subject and "OCI-Subject" not in response.headers:
-            others = [each for each in self.referrers(subject) if each.digest != manifest.digest]
-            index = oci.encode(oci.Index(2, (*others, manifest), oci.INDEX))
-            self.put_manifest(oci.describe(oci.INDEX, index), index, oci.referrers_tag(subject))
-
-    def _read_once(self, blob: oci.Descriptor, start: int, end: int) -> Iterator[bytes]:
-        whole = (start, end) == (0, blob.size)
-        headers = {} if whole else {"Range": f"bytes={start}-{end - 1}"}
-        with self._http.request("GET", f"blobs/{blob.digest}", headers) as response:
-            if response.status_code == 404:
-                raise MissingError(f"{self.name} lacks blob {blob.digest[:19]}")
-            if response.status_code == 416:
-                raise CorruptError(f"blob {blob.digest[:19]} is cut short")
-            self._expect(response, f"read {self.name}", 200, 206)
-            position = 0  # a registry may ignore the range, and send it all
-            if response.status_code == 206:
-                if not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                    raise CorruptError(f"{self._http.host} sent another range than was asked for")
-                position = start
-            for block in self._http.blocks(response):
-                if wanted := block[max(start - position, 0) : max(end - position, 0)]:
-                    yield wanted
-                position += len(block)
-                if position > end:
-                    return
-        if position < end:
-            raise CorruptError(f"blob {blob.digest[:19]} is cut short")
-
-    def _expect(self, response: requests.Response, action: str, *statuses: int) -> None:
-        if response.status_code not in statuses:
-            raise self._http.refusal(response, action)
-
-    def _finish(self, response: requests.Response, action: str, *statuses: int) -> None:
-        """Reads the answer to its end, so that the connection can be used again."""
-        self._expect(response, action, *statuses)
-        self._http.read(response)
+    def _pages(self, answer: Answer, data: bytes, accept: str) -> Iterator[bytes]:
+        """From the first, which has been fetched."""
+        seen, size = {answer.url}, 0
+        while True:
+            self._http.expect(answer, f"list {self.name}", 200)
+            size += len(data)
+            url = answer.next_page()
+            if url in seen or size > _MAX_LISTING or len(seen) > _MAX_PAGES:
+                raise RefusedError(f"a listing of {self.name} has no end")
+            yield data
+            if url is None:
+                return
+            seen.add(url)
+            answer, data = retrying(partial(self._page, url, accept))
 
 
-def _retrying(attempt: Callable[[], Outcome]) -> Outcome:
-    failures = 0
-    while True:
-        try:
-            return attempt()
-        except TransientError as error:
-            failures += 1
-            pause_or_raise(error, failures)
+def _as_referrer(manifest: oci.Descriptor, data: bytes) -> oci.Descriptor:
+    """As the referrers API would list it, so that other tools can filter the list."""
+    parsed = oci.decode(data, oci.Manifest, "the manifest")
+    return msgspec.structs.replace(
+        oci.describe(manifest.media_type, data),
+        artifact_type=parsed.artifact_type or parsed.config.media_type,
+        annotations=parsed.annotations,
+    )

@@ -1,189 +1,159 @@
-"""HTTP to one repository: logins, tokens, time-outs and retries."""
+"""Requests to one registry, with whatever authorization it asks for."""
 
-import random
 import re
-import threading
-import time
-import weakref
-from collections.abc import Iterator
-from http.cookiejar import DefaultCookiePolicy
-from urllib.parse import urljoin, urlsplit
+from collections.abc import Mapping
+from urllib.parse import urljoin
 
-import msgspec
-import requests
+from smolpack_registry.answers import Answer, Site, site_of
+from smolpack_registry.authorization import Authorizer, Scopes
+from smolpack_registry.certificates import speaks_tls
+from smolpack_registry.connections import Body, Connections
+from smolpack_registry.credentials import IDENTITY_USER, Login
+from smolpack_registry.errors import InvalidReferenceError, RefusedError, StoreError
+from smolpack_registry.reference import DOCKER_HUB, is_loopback
+from smolpack_registry.retries import CutError, TransientError, retrying
 
-from smolpack_registry import oci
-from smolpack_registry.credentials import find_login
-from smolpack_registry.errors import RefusedError, StoreError, UnreachableError
-from smolpack_registry.reference import Reference, is_loopback
-from smolpack_registry.store import BLOCK, BlobContent
-
-ATTEMPTS = 4
-
-_TIMEOUTS = (10, 60)  # to connect, and between bytes
-_FIRST_PAUSE = 0.2
-_LONGEST_PAUSE = 60
-_MAX_ANSWER = 1 << 20  # an error, or a token
+_DENIED = (401, 403)  # ECR and GHCR give 403 for a login that has run out
 
 
-class _Grant(msgspec.Struct):
-    token: str = ""
-    access_token: str = ""
+class StorageRefusedError(TransientError):
+    """A signed address was refused. The registry can give a new one."""
 
-
-class TransientError(UnreachableError):
-    """A failure that another attempt may get past."""
-
-    def __init__(self, message: str, retry_after: float = 0) -> None:
-        super().__init__(message, "Check the address and the network, then try again.")
-        self.retry_after = retry_after
-
-
-def pause_or_raise(error: TransientError, failures: int) -> None:
-    if failures >= ATTEMPTS:
-        raise error
-    backoff = _FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.5, 1.5)
-    time.sleep(min(max(backoff, error.retry_after), _LONGEST_PAUSE))
-
-
-class SizedBody:
-    """A streamed body with a Content-Length, which can be sent more than once."""
-
-    def __init__(self, size: int, content: BlobContent) -> None:
-        self._size = size
-        self._content = content
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self._content())
+    attempts = 3
 
 
 class Transport:
-    def __init__(self, reference: Reference, *, push: bool, plain_http: bool) -> None:
-        self.host = reference.host
-        scheme = "http" if plain_http or is_loopback(self.host) else "https"
-        self._base = f"{scheme}://{self.host}/v2/{reference.repository}/"
-        self._scope = f"repository:{reference.repository}:{'pull,push' if push else 'pull'}"
-        self._authorization: str | None = None
-        self._login_lock = threading.Lock()
-        self._session = requests.Session()
-        self._session.headers.update({"User-Agent": "smolpack", "Accept-Encoding": "identity"})
-        # Harbor demands CSRF tokens from a client that keeps cookies.
-        self._session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))
-        weakref.finalize(self, self._session.close)
+    """Relative addresses start at `path`, under /v2/."""
+
+    def __init__(
+        self, host: str, path: str, scopes: Scopes, *, plain_http: bool, login: Login | None = None
+    ) -> None:
+        self.host = host
+        self._path = path
+        self._scopes = scopes
+        self._site = self._site_with("http" if plain_http or is_loopback(host) else "https")
+        self._may_want_tls = is_loopback(host) and not plain_http
+        self._connections = Connections(host)
+        self._authorizer = Authorizer(host, self._connections, login)
 
     def request(
         self,
         method: str,
         url: str,
-        headers: dict[str, str] | None = None,
-        body: SizedBody | bytes | None = None,
-    ) -> requests.Response:
-        """One attempt, with a login if the registry asks for it. The answer is streamed."""
-        url = urljoin(self._base, url)
-        ours = urlsplit(url)[:2] == urlsplit(self._base)[:2]
-        authorization = self._authorization if ours else None
-        response = self._send(method, url, authorization, headers, body)
-        # A challenge from wherever we were redirected to must not be given our login.
-        if response.status_code == 401 and urlsplit(response.url)[:2] == urlsplit(self._base)[:2]:
-            with self._login_lock:
-                if self._authorization == authorization:
-                    self._authorization = self._answer(response.headers.get("WWW-Authenticate", ""))
-            if ours and self._authorization:
-                response.close()
-                response = self._send(method, url, self._authorization, headers, body)
-        return response
+        headers: Mapping[str, str] | None = None,
+        body: Body = None,
+        *,
+        more_scopes: Scopes = (),
+    ) -> Answer:
+        """One attempt. A success must be read, finished or closed."""
+        scopes = self._scopes + more_scopes
+        if self._may_want_tls:
+            return self._first_request(method, url, headers or {}, body, scopes)
+        return self._request(method, url, headers or {}, body, scopes)
 
-    def blocks(self, response: requests.Response) -> Iterator[bytes]:
-        with response:
-            try:
-                yield from response.iter_content(BLOCK)
-            except requests.RequestException:
-                raise TransientError(f"the connection to {self.host} broke") from None
+    def call(self, method: str, url: str, *, more_scopes: Scopes = ()) -> Answer:
+        """With retries, for when the status and headers are all that matters."""
+        answer = retrying(lambda: self.request(method, url, more_scopes=more_scopes))
+        answer.finish()
+        return answer
 
-    def read(self, response: requests.Response, limit: int = _MAX_ANSWER) -> bytes:
-        """Stops soon after `limit` bytes."""
-        data = b""
-        for block in self.blocks(response):
-            data += block
-            if len(data) > limit:
-                break
-        return data
+    def absolute(self, url: str) -> str:
+        if re.match(r"[A-Za-z][\w+.-]*:", url):
+            return self._connections.checked(url, self._site)
+        return urljoin(f"{self._site.scheme}://{self.host}/v2/{self._path}", url)
 
-    def refusal(self, response: requests.Response, action: str) -> StoreError:
-        try:
-            messages = re.findall(rb'"message"\s*:\s*"([^"]{1,200})"', self.read(response))
-        except TransientError:
-            messages = []
-        reason = b"; ".join(messages[:3]).decode(errors="replace") or response.reason
-        needs_login = response.status_code in (401, 403)
+    def is_from_storage(self, answer: Answer) -> bool:
+        return answer.site != self._site
+
+    def expect(self, answer: Answer, action: str, *statuses: int) -> None:
+        if answer.status not in statuses:
+            raise self.refusal(answer, action)
+
+    def refusal(self, answer: Answer, action: str) -> StoreError:
+        answer.close()
+        if self.is_from_storage(answer):
+            message = f"{answer.site}, the storage of {self.host}, answered {answer.summary()}"
+            expired = answer.status in (400, 401, 403, 410)
+            return StorageRefusedError(message) if expired else RefusedError(message)
+        name = "docker.io" if self.host == DOCKER_HUB else self.host
+        hint = f"Check the name, and log in with `smolpack login {name}`."
         return RefusedError(
-            f"{self.host} refused to {action}: {response.status_code} {reason}",
-            f"Check the name, and log in with `docker login {self.host}`." if needs_login else None,
+            f"{self.host} refused to {action}: {answer.explanation()}",
+            hint if answer.status in _DENIED else None,
         )
 
-    def _send(
-        self,
-        method: str,
-        url: str,
-        authorization: str | None,
-        headers: dict[str, str] | None = None,
-        body: SizedBody | bytes | None = None,
-    ) -> requests.Response:
-        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
-            # Given as `auth`, since requests would otherwise put a ~/.netrc login in its place.
-            if authorization:
-                request.headers["Authorization"] = authorization
-            return request
-
-        # requests' own messages hold whole URLs, whose queries can be secret.
-        host = urlsplit(url).netloc.rpartition("@")[2]
-        try:
-            response = self._session.request(
-                method,
-                url,
-                headers=headers,
-                data=body,
-                auth=authorize,
-                stream=True,
-                timeout=_TIMEOUTS,
+    def check_login(self, login: Login) -> None:
+        answer = self.call("GET", "")
+        if answer.status == 200 and login.username != IDENTITY_USER and not answer.was_authorized:
+            # A registry that anyone may read asks for nothing, but still judges what it is given.
+            basic = f"Basic {login.encoded()}"
+            answer = retrying(
+                lambda: self._connections.request("GET", self.absolute(""), {}, authorization=basic)
             )
-        except requests.exceptions.SSLError:
+            answer.finish()
+        if answer.status in _DENIED:
             raise RefusedError(
-                f"cannot make a trusted TLS connection to {host}",
-                "For a company CA, set REQUESTS_CA_BUNDLE. Without TLS, pass --plain-http.",
-            ) from None
-        except requests.RequestException as error:
-            problem = "timed out" if isinstance(error, requests.Timeout) else "cannot be reached"
-            raise TransientError(f"{host} {problem}") from None
-        if response.status_code in (408, 429) or response.status_code >= 500:
-            response.close()
-            wait = response.headers.get("Retry-After", "")
-            raise TransientError(
-                f"{host} answered {response.status_code} {response.reason}",
-                float(wait) if wait.isdecimal() else 0,
+                f"{self.host} refused the login: {answer.explanation()}",
+                "Check the user name and the password. Many registries want an access token.",
             )
-        return response
+        if answer.status != 200:
+            raise RefusedError(f"{self.host} is not a registry: /v2/ gave {answer.summary()}")
 
-    def _answer(self, challenge: str) -> str | None:
-        login = find_login(self.host)
-        if challenge.lower().startswith("basic"):
-            return login.header() if login else None
-        fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
-        realm = urlsplit(fields.get("realm", ""))
-        if realm.scheme not in ("http", "https"):
-            return None
-        if realm.scheme == "http" and not self._base.startswith("http:"):
-            login = None
-        query = {"service": fields.get("service"), "scope": self._scope}
-        url = requests.Request("GET", realm.geturl(), params=query).prepare().url or ""
-        # A stale login must not block a public pull.
-        for authorization in [login.header(), None] if login else [None]:
-            response = self._send("GET", url, authorization)
-            answer = self.read(response)
-            if response.ok:
-                grant = oci.decode(answer, _Grant, f"the token from {realm.hostname}")
-                return f"Bearer {grant.token or grant.access_token}"
-        return None
+    def _request(
+        self, method: str, url: str, headers: Mapping[str, str], body: Body, scopes: Scopes
+    ) -> Answer:
+        url = self.absolute(url)
+
+        def send(authorization: str | None) -> Answer:
+            return self._connections.request(
+                method, url, headers, body, authorization=authorization
+            )
+
+        def is_denied(answer: Answer) -> bool:
+            # A challenge from wherever we were redirected to must not be given our login.
+            return answer.status in _DENIED and answer.site == self._site
+
+        if site_of(url) != self._site:
+            return send(None)
+        authorization = self._authorizer.header(scopes)
+        answer = send(authorization)
+        if not is_denied(answer):
+            return answer
+        refusals = []
+        for other in self._authorizer.others(answer, scopes, authorization):
+            refusals.append(send(other))
+            if not is_denied(refusals[-1]):
+                return refusals[-1]
+        # The first was made with the user's login, and so says most.
+        return next((each for each in refusals if each.was_authorized), answer)
+
+    def _first_request(
+        self, method: str, url: str, headers: Mapping[str, str], body: Body, scopes: Scopes
+    ) -> Answer:
+        """On loopback, plain HTTP comes first. A server with TLS hangs up on that, or gives 400."""
+        try:
+            answer = self._request(method, url, headers, body, scopes)
+            if answer.status != 400 or not self._switch_to_tls():
+                self._may_want_tls = False
+                return answer
+        except CutError:
+            if not self._switch_to_tls():
+                raise
+        return self._request(method, url, headers, body, scopes)
+
+    def _switch_to_tls(self) -> bool:
+        if found := speaks_tls(self._site.hostname, self._site.port):
+            self._site = self._site_with("https")
+            self._may_want_tls = False
+        return found
+
+    def _site_with(self, scheme: str) -> Site:
+        site = site_of(f"{scheme}://{self.host}")
+        if site is None:
+            raise InvalidReferenceError(f"the host {self.host} is malformed")
+        return site
+
+
+def check_login(host: str, login: Login, *, plain_http: bool = False) -> None:
+    """Raises unless the registry accepts it."""
+    Transport(host, "", (), plain_http=plain_http, login=login).check_login(login)

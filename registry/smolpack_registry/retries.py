@@ -1,0 +1,91 @@
+"""Which failures deserve another attempt, and how long to wait before it."""
+
+import random
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from time import sleep
+from typing import TypeVar
+
+from smolpack_registry.errors import UnreachableError
+
+Outcome = TypeVar("Outcome")
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 15
+_LONGEST_RETRY_AFTER = 120  # more than this is a spent quota, which the user should hear of
+
+
+class TransientError(UnreachableError):
+    """A failure that another attempt may get past."""
+
+    attempts = 7  # about 6 seconds of pauses
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message, "Check the address and the network, then try again.")
+        self.retry_after = retry_after
+
+
+class NoConnectionError(TransientError):
+    attempts = 5  # under 2 seconds, so that working offline stays pleasant
+
+
+class CutError(TransientError):
+    """The connection ended before the answer did."""
+
+
+class StallError(TransientError):
+    attempts = 3  # each has taken a whole time-out
+
+
+class ThrottledError(TransientError):
+    attempts = 11  # about a minute, the period of most rate limits
+
+
+class Backoff:
+    """Counts failures in a row."""
+
+    def __init__(self) -> None:
+        self._failures: list[type[TransientError]] = []
+
+    def reset(self) -> None:
+        self._failures.clear()
+
+    def pause(self, error: TransientError) -> None:
+        """Or gives up, with an error that no outer loop will retry."""
+        self._failures.append(type(error))
+        if error.retry_after > _LONGEST_RETRY_AFTER:
+            hint = f"It asks for a wait of {error.retry_after / 60:.0f} minutes."
+            raise UnreachableError(str(error), hint) from None
+        if self._failures.count(type(error)) >= error.attempts:
+            raise UnreachableError(str(error), error.hint) from None
+        pause = min(_FIRST_PAUSE * 2 ** (len(self._failures) - 1), _LONGEST_PAUSE)
+        sleep(max(pause * random.uniform(0.75, 1.25), error.retry_after))
+
+
+def retrying(attempt: Callable[[], Outcome]) -> Outcome:
+    backoff = Backoff()
+    while True:
+        try:
+            return attempt()
+        except TransientError as error:
+            backoff.pause(error)
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """In seconds. A date is read against the server's own clock, since ours may differ."""
+    value = headers.get("Retry-After", "").strip()
+    if value.isdecimal():
+        return float(value)
+    if (until := _parse_date(value)) is None:
+        return 0
+    now = _parse_date(headers.get("Date", "")) or datetime.now(UTC)
+    return max((until - now).total_seconds(), 0)
+
+
+def _parse_date(text: str) -> datetime | None:
+    try:
+        date = parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return None
+    return date if date.tzinfo else date.replace(tzinfo=UTC)
