@@ -1,31 +1,160 @@
-"""Puts a WSGI application on a socket."""
+"""Puts a WSGI application on a socket: cheroot, fitted to bodies of gigabytes."""
 
+import os
+import socket
+import ssl
+import threading
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from wsgiref.types import WSGIApplication
 
 from cheroot import wsgi
-from cheroot.ssl.builtin import BuiltinSSLAdapter
+from cheroot.makefile import StreamReader, StreamWriter
+from cheroot.server import HTTPConnection
+
+from smolpack_registry.errors import StoreError
+from smolpack_registry.server.bodies import Body
 
 _THREADS = 32  # a transfer holds one, and each client runs several
 _BACKLOG = 128
 _IDLE_SECONDS = 60
 _GRACE_SECONDS = 1  # for requests in progress, when the server stops
 
+# Some clients know these words, which are those of Go's servers, and try again with TLS.
+_WANTS_TLS = b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n"
+
 
 def make_server(
     app: WSGIApplication, host: str, port: int, tls: tuple[Path, Path] | None = None
 ) -> wsgi.Server:
     """Returns it listening. `serve()` then answers until `stop()`. `tls` is (certificate, key)."""
-    server = wsgi.Server(
-        (host, port),
-        app,
-        numthreads=_THREADS,
-        server_name="smolpack",
-        request_queue_size=_BACKLOG,
-        timeout=_IDLE_SECONDS,
-        shutdown_timeout=_GRACE_SECONDS,
-    )
-    if tls:
-        server.ssl_adapter = BuiltinSSLAdapter(*map(str, tls))
-    server.prepare()
+    server = _Server(app, host, port, _tls_context(*tls) if tls else None)
+    # With this set, cheroot would take whatever descriptor 3 is for its socket.
+    inherited = os.environ.pop("LISTEN_PID", None)
+    try:
+        server.prepare()
+    except OSError as error:
+        reason = str(error).rpartition("] ")[2].rstrip(")")  # cheroot keeps only the text
+        raise StoreError(
+            f"cannot listen on port {port} of {host}: {reason}",
+            "Choose another address. Port 0 takes any that is free.",
+        ) from error
+    finally:
+        if inherited is not None:
+            os.environ["LISTEN_PID"] = inherited
     return server
+
+
+def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
+    for path in (certificate, key):
+        os.stat(path)  # OpenSSL would not say which is missing
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password=b"")  # and so never prompts
+    except ssl.SSLError:
+        raise StoreError(
+            f"{certificate} and {key} are not a certificate and its key",
+            "Both must be PEM, and the key must have no password.",
+        ) from None
+    return context
+
+
+class _Writer(StreamWriter):
+    """cheroot's own copies what is left of a block after each partial send."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection, "wb")
+        self._connection = connection
+
+    def write(self, b: Any, *args: Any, **kwargs: Any) -> int:
+        rest = memoryview(b)
+        while rest:
+            rest = rest[self._connection.send(rest) :]
+        return len(b)
+
+
+class _Connection(HTTPConnection):
+    """Shakes hands in its worker. cheroot does so as it accepts, where one client can stall all."""
+
+    def __init__(self, server: "_Server", sock: socket.socket, makefile: Any = None) -> None:
+        if server.tls:
+            sock = server.tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+        super().__init__(
+            server, sock, lambda _, mode, size: _Writer(sock) if "w" in mode else StreamReader(sock)
+        )
+        self._busy = server.busy
+
+    def communicate(self) -> bool:
+        self._busy.add(self.socket)
+        try:
+            return self._shake_hands() and bool(super().communicate())  # type: ignore[no-untyped-call]
+        finally:
+            self._busy.discard(self.socket)
+
+    def _shake_hands(self) -> bool:
+        try:
+            if isinstance(self.socket, ssl.SSLSocket) and self.socket.version() is None:
+                self.socket.do_handshake()
+        except OSError as error:
+            if isinstance(error, ssl.SSLError) and error.reason == "HTTP_REQUEST":
+                with suppress(OSError):
+                    socket.socket.recv(self.socket, 1 << 16)  # left unread, it causes a reset
+                    socket.socket.sendall(self.socket, _WANTS_TLS)
+            return False
+        return True
+
+
+class _Gateway(wsgi.Gateway_10):
+    def __init__(self, request: Any) -> None:
+        super().__init__(request)
+        length = None if request.chunked_read else request.rfile.remaining
+        self._body = request.rfile = self.env["wsgi.input"] = Body(request.conn.rfile, length)
+        self.env["wsgi.url_scheme"] = "https" if request.server.tls else "http"
+
+    def start_response(self, status: Any, headers: Any, exc_info: Any = None) -> Any:
+        # A client that is refused while it sends would see a reset, and not the reason.
+        if not self._body.drain():
+            self.req.close_connection = True
+        return super().start_response(status, headers, exc_info)
+
+
+class _Server(wsgi.Server):
+    ConnectionClass = _Connection
+    expiration_interval = 0.1  # also how long `stop` may wait for the accepting thread
+    keep_alive_conn_limit = _BACKLOG
+    max_request_header_size = 64 << 10
+
+    def __init__(
+        self, app: WSGIApplication, host: str, port: int, tls: ssl.SSLContext | None
+    ) -> None:
+        super().__init__(
+            (host, port),
+            app,
+            numthreads=_THREADS,
+            server_name="smolpack",
+            request_queue_size=_BACKLOG,
+            timeout=_IDLE_SECONDS,
+            shutdown_timeout=2 * _GRACE_SECONDS,
+        )
+        self.gateway = _Gateway
+        self.tls = tls
+        self.busy: set[socket.socket] = set()
+
+    def stop(self) -> None:
+        """cheroot alone would wait for a client that has stopped reading."""
+        timer = threading.Timer(_GRACE_SECONDS, self._hang_up)
+        timer.start()
+        try:
+            super().stop()
+        finally:
+            timer.cancel()
+
+    def error_log(self, msg: str = "", level: int = 20, traceback: bool = False) -> None:
+        if not msg.startswith("socket.error"):  # a client that went away is no news
+            super().error_log(msg, level, traceback)
+
+    def _hang_up(self) -> None:
+        for connection in self.busy.copy():
+            with suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, if any

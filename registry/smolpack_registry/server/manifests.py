@@ -33,7 +33,9 @@ def outline(data: bytes) -> Outline:
     if media_type not in oci.MANIFEST_TYPES or (media_type in INDEX_TYPES) != is_index:
         raise CorruptError(f"the manifest is not a {media_type[:100]!r} that this server knows")
 
-    artifact_type, blobs, children = document.artifact_type, [], []
+    artifact_type = document.artifact_type
+    blobs: list[oci.Descriptor] = []
+    children: list[oci.Descriptor] = []
     if isinstance(document, oci.Index):
         children += document.manifests
     else:

@@ -1,0 +1,71 @@
+"""Basic authentication against an htpasswd file, as WSGI middleware."""
+
+import base64
+import hmac
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+import bcrypt
+
+from smolpack_registry.errors import StoreError
+from smolpack_registry.server.app import API_VERSION
+from smolpack_registry.server.refusal import RefusalError
+
+_ENTRY = re.compile(
+    rb"([^:]+):(\$2[aby]\$(?:0[4-9]|[12][0-9]|3[01])\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31})"
+)
+_BCRYPT_BYTES = 72  # htpasswd ignores the rest of a password, and the library refuses it
+_HOW = "Make entries with `htpasswd -B`."
+
+
+def read_htpasswd(path: Path) -> dict[bytes, bytes]:
+    """Each user's hash. Errors name a line but never quote it, as it may hold a password."""
+    hashes = {}
+    for number, line in enumerate(map(bytes.strip, path.read_bytes().splitlines()), 1):
+        if line and not line.startswith(b"#"):
+            if not (match := _ENTRY.fullmatch(line)):
+                raise StoreError(f"{path}:{number} is not a user and a bcrypt hash", _HOW)
+            hashes[match[1]] = match[2]
+    if not hashes:
+        raise StoreError(f"{path} lists no user", _HOW)
+    return hashes
+
+
+class PasswordGate:
+    """Every user may read, write and delete everything; nobody else may do anything."""
+
+    def __init__(self, app: WSGIApplication, htpasswd: Path) -> None:
+        self._app = app
+        self._hashes = read_htpasswd(htpasswd)
+        # bcrypt is slow on purpose, and a lazy boot makes hundreds of requests. So a password that
+        # has passed is remembered, under a key that dies with the process.
+        self._key = os.urandom(32)
+        self._passed: dict[bytes, bytes] = {}
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if self._admits(environ.get("HTTP_AUTHORIZATION", "")):
+            return self._app(environ, start_response)
+        headers = {**API_VERSION, "WWW-Authenticate": 'Basic realm="smolpack"'}
+        refusal = RefusalError(401, "UNAUTHORIZED", "give a valid user and password", headers)
+        return refusal.response()(environ, start_response)
+
+    def _admits(self, authorization: str) -> bool:
+        scheme, _, encoded = authorization.partition(" ")
+        if scheme.lower() != "basic":
+            return False
+        try:
+            user, _, password = base64.b64decode(encoded.strip(), validate=True).partition(b":")
+        except ValueError:
+            return False
+        mark = hmac.digest(self._key, password, "sha256")
+        if hmac.compare_digest(self._passed.get(user, b""), mark):
+            return True
+        # An unknown user costs as much as a known one, so that timing does not list the users.
+        hashed = self._hashes.get(user) or next(iter(self._hashes.values()))
+        if not bcrypt.checkpw(password[:_BCRYPT_BYTES], hashed) or user not in self._hashes:
+            return False
+        self._passed[user] = mark
+        return True
