@@ -10,7 +10,7 @@ from typing import Any
 from wsgiref.types import WSGIApplication
 
 from cheroot import wsgi
-from cheroot.makefile import StreamReader, StreamWriter
+from cheroot.makefile import StreamReader
 from cheroot.server import HTTPConnection
 
 from smolpack_registry.errors import StoreError
@@ -60,18 +60,17 @@ def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
-class _Writer(StreamWriter):
+class _Writer:
     """cheroot's own copies what is left of a block after each partial send."""
 
     def __init__(self, connection: socket.socket) -> None:
-        super().__init__(connection, "wb")
         self._connection = connection
 
-    def write(self, b: Any, *args: Any, **kwargs: Any) -> int:
-        rest = memoryview(b)
+    def write(self, data: bytes) -> int:
+        rest = memoryview(data)
         while rest:
             rest = rest[self._connection.send(rest) :]
-        return len(b)
+        return len(data)
 
 
 class _Connection(HTTPConnection):

@@ -1,0 +1,205 @@
+"""Runs CNCF Distribution with the config files in registry/deploy."""
+
+import base64
+import ipaddress
+import json
+import os
+import subprocess
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import bcrypt
+import boto3
+import pytest
+import requests
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+import smolpack
+from downloads import PROJECT
+from helpers import eventually, free_port, need, noise, run
+from smolpack.api.serving import serve
+
+LOGIN = ("alice", "open sesame")
+ACCESS_KEY, SECRET_KEY = "dummy-access", "dummy-secret"
+BUCKET = "example-bundles"
+
+
+@contextmanager
+def running(command, log, **options):
+    with open(log, "wb") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """A client of a SeaweedFS that has the bucket."""
+    need("weed")
+    folder = tmp_path_factory.mktemp("seaweed")
+    keys = {"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}
+    identity = {"name": "registry", "credentials": [keys], "actions": ["Admin", "Read", "Write"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    free = set()
+    while len(free) < 8:
+        free.add(free_port())
+    services = ("master", "volume", "filer", "s3")
+    ports = {f"{each}.port{kind}": free.pop() for each in services for kind in ("", ".grpc")}
+    flags = {
+        **ports,
+        "dir": folder,
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "master.telemetry": "false",
+        "master.peers": "none",  # so it holds no election
+        "master.volumeSizeLimitMB": 1024,
+        "volume.minFreeSpace": "100MiB",
+        "filer.localSocket": "filer.sock",
+        "s3": "true",
+        "s3.config": "s3.json",
+        "s3.localSocket": "s3.sock",
+        "s3.port.iceberg": 0,
+    }
+    client = boto3.client(
+        "s3",
+        region_name="us-east-1",
+        endpoint_url=f"http://127.0.0.1:{ports['s3.port']}",
+        aws_access_key_id=ACCESS_KEY,
+        aws_secret_access_key=SECRET_KEY,
+        config=Config(retries={"total_max_attempts": 1}, proxies={}, defaults_mode="legacy"),
+    )
+
+    def is_ready():
+        assert weed.poll() is None, (folder / "log").read_text()
+        try:
+            if not client.list_buckets()["Buckets"]:
+                client.create_bucket(Bucket=BUCKET)
+            return client.put_object(Bucket=BUCKET, Key="ready", Body=noise(5000))
+        except (BotoCoreError, ClientError):
+            return False
+
+    command = ["weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
+    environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # it waits 15 s before a second volume
+    with running(command, folder / "log", cwd=folder, env=environment) as weed:
+        eventually(is_ready, 90)
+        yield client
+    for each in services:  # no flag moves these
+        Path(f"/tmp/seaweedfs-{each}-grpc-{ports[f'{each}.port.grpc']}.sock").unlink(
+            missing_ok=True
+        )
+
+
+@pytest.fixture
+def secrets():
+    """Writes htpasswd, and tls.crt and tls.key for 127.0.0.1."""
+    hashed = bcrypt.hashpw(LOGIN[1].encode(), bcrypt.gensalt(4)).decode()
+    Path("htpasswd").write_text(f"{LOGIN[0]}:{hashed}\n")
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), timedelta(days=1)
+    address = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        .add_extension(x509.SubjectAlternativeName([address]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    Path("tls.crt").write_bytes(certificate.public_bytes(pem))
+    Path("tls.key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+
+
+def log_in(address):
+    config = Path(os.environ["DOCKER_CONFIG"]) / "config.json"
+    config.parent.mkdir(exist_ok=True)
+    auth = base64.b64encode(":".join(LOGIN).encode()).decode()
+    config.write_text(json.dumps({"auths": {address: {"auth": auth}}}))
+
+
+@pytest.fixture
+def deploy(request, secrets):
+    """Call it to start Distribution with one of the files, and to log in to it."""
+    need("docker-registry")
+
+    def start(storage, *, tls):
+        address = f"127.0.0.1:{free_port()}"
+        settings = {
+            "HTTP_ADDR": address,
+            "AUTH_HTPASSWD_PATH": "htpasswd",
+            "HTTP_TLS_CERTIFICATE": "tls.crt" if tls else "",
+            "HTTP_TLS_KEY": "tls.key" if tls else "",
+        }
+        if storage == "disk":
+            settings["STORAGE_FILESYSTEM_ROOTDIRECTORY"] = os.path.abspath("data")
+        else:
+            settings["STORAGE_S3_REGIONENDPOINT"] = request.getfixturevalue("s3").meta.endpoint_url
+            settings["STORAGE_S3_ACCESSKEY"] = ACCESS_KEY
+            settings["STORAGE_S3_SECRETKEY"] = SECRET_KEY
+        environment = {f"REGISTRY_{name}": value for name, value in settings.items()}
+        environment |= {"PATH": os.environ["PATH"], "AWS_EC2_METADATA_DISABLED": "true"}
+        command = ["docker-registry", "serve", PROJECT / f"registry/deploy/{storage}.yml"]
+        process = stack.enter_context(running(command, "log", env=environment))
+
+        def wants_a_password():
+            assert process.poll() is None, Path("log").read_text()
+            try:
+                url = f"{'https' if tls else 'http'}://{address}/v2/"
+                return requests.get(url, verify="tls.crt").status_code == 401
+            except requests.ConnectionError:
+                return False
+
+        eventually(wants_a_password)
+        log_in(address)
+        return address
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.mark.parametrize("storage", ["disk", "s3"])
+def test_a_bundle_is_pushed_pulled_and_deleted(storage, deploy, tiny, new_home, request):
+    address = deploy(storage, tls=False)
+    bundle = tiny({"data": noise(20_000_000)})  # more than one part of a multipart upload
+    pushed = smolpack.push([bundle], f"{address}/team/agent:v1")
+    new_home()
+    smolpack.pull(f"{address}/team/agent:v1")
+    assert smolpack.check().ids == [bundle.id]
+
+    url = f"http://{address}/v2/team/agent"
+    blob = requests.get(f"{url}/blobs/{bundle.id}", auth=LOGIN, allow_redirects=False)
+    if storage == "s3":
+        assert blob.headers["Location"].startswith(request.getfixturevalue("s3").meta.endpoint_url)
+    else:
+        assert blob.content in [path.read_bytes() for path in Path("data").rglob("data")]
+    assert requests.delete(f"{url}/manifests/{pushed.digest}", auth=LOGIN).status_code == 202
+
+
+def carry_over_tls(bundle, address):
+    need("oras")
+    smolpack.push([bundle], "oci:sent:v1")
+    remote = f"{address}/team/secure:v1"
+    run("oras", "cp", "--from-oci-layout", "--to-ca-file", "tls.crt", "sent:v1", remote)
+    run("oras", "cp", "--to-oci-layout", "--from-ca-file", "tls.crt", remote, "back:v1")
+    return smolpack.check("oci:back:v1").ids
+
+
+@pytest.mark.parametrize("storage", ["disk", "s3"])
+def test_distribution_speaks_tls(storage, deploy, tiny):
+    bundle = tiny()
+    assert carry_over_tls(bundle, deploy(storage, tls=True)) == [bundle.id]
+
+
+def test_our_server_takes_the_same_certificate_and_passwords(secrets, tiny):
+    bundle = tiny({"data": noise(3_000_000)})
+    with serve("127.0.0.1:0", htpasswd="htpasswd", tls_cert="tls.crt", tls_key="tls.key") as server:
+        log_in(server.address)
+        assert carry_over_tls(bundle, server.address) == [bundle.id]
