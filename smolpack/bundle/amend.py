@@ -91,7 +91,8 @@ def _copy_with(old: BinaryIO, new: BinaryIO, files: dict[str, bytes]) -> None:
                     "the file has a sparse member", "Write it anew with pull -o."
                 )
             if posixpath.normpath(member.name) not in files:
-                writer.addfile(member, reader.extractfile(member) if member.isreg() else None)
+                is_link = member.islnk() or member.issym()  # extractfile would follow it
+                writer.addfile(member, None if is_link else reader.extractfile(member))
         for name, data in files.items():
             header = tarfile.TarInfo(name)
             header.size = len(data)
