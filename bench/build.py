@@ -1,7 +1,5 @@
 """A build into a library that has only the kit, and from there into a file."""
 
-import io
-import tarfile
 
 import smolpack
 from bench.harness import MB, SMOLPACK, Row, median_seconds, peak_mb
@@ -51,9 +49,7 @@ def measure(bench):
         usual < 200,
     )
 
-    _write_tenfold(bench.folder / "tenfold.tar")
-    tenfold = peak_mb([build(bench.folder / "tenfold.tar")])
-    (bench.folder / "tenfold.tar").unlink()
+    tenfold = peak_mb([build(bench.tenfold_image())])
     yield Row(
         "The same files, at ten times the bytes",
         f"{tenfold:.0f} MB",
@@ -69,13 +65,3 @@ def _kit_size(bench):
     (bench.folder / "empty").mkdir()
     (bench.folder / "empty/file").touch()
     return smolpack.build(image=bench.folder / "empty").save(bench.folder / "kit").bytes_total
-
-
-def _write_tenfold(path):
-    """Each file, then nine copies of it with the bytes renumbered, so that no chunk repeats."""
-    renumberings = [bytes((byte + shift) % 256 for byte in range(256)) for shift in range(10)]
-    with tarfile.open(DEBIAN) as source, tarfile.open(path, "w") as tenfold:
-        for member in source:
-            data = source.extractfile(member).read() if member.isreg() else b""
-            member.size = 10 * len(data)
-            tenfold.addfile(member, io.BytesIO(b"".join(map(data.translate, renumberings))))

@@ -1,10 +1,12 @@
 """Runs commands, and measures them."""
 
+import io
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +47,12 @@ class Bench:
         os.environ["SMOLPACK_HOME"] = str(home)
         os.sync()
 
+    def tenfold_image(self):
+        path = self.folder / "tenfold.tar"
+        if not path.exists():
+            _write_tenfold(path)
+        return path
+
     def run(self, *command):
         # Started by a small process, since a child's peak memory begins at its parent's.
         measured = subprocess.run(
@@ -65,3 +73,13 @@ def median_seconds(runs):
 
 def peak_mb(runs):
     return max(run.peak_bytes for run in runs) / MB
+
+
+def _write_tenfold(path):
+    """Each file, then nine copies of it with the bytes renumbered, so that no chunk repeats."""
+    renumberings = [bytes((byte + shift) % 256 for byte in range(256)) for shift in range(10)]
+    with tarfile.open(downloads.DEBIAN) as source, tarfile.open(path, "w") as tenfold:
+        for member in source:
+            data = source.extractfile(member).read() if member.isreg() else b""
+            member.size = 10 * len(data)
+            tenfold.addfile(member, io.BytesIO(b"".join(map(data.translate, renumberings))))

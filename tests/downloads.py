@@ -17,6 +17,7 @@ NATIVE = host_architecture()
 FOREIGN = next(each for each in ARCHITECTURES if each != NATIVE)
 
 DEBIAN = CACHE / f"debian-{NATIVE}.tar"
+DEBIAN_UPDATED = CACHE / f"debian-curl-jq-{NATIVE}.tar"
 FOREIGN_DEBIAN = CACHE / f"python-{FOREIGN}.tar"
 
 _PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
@@ -74,6 +75,8 @@ def main():
     if shutil.which("mmdebstrap"):
         tools = "--include=python3,python3-pip,git,ca-certificates"
         _once(DEBIAN, lambda tar: _bootstrap(tar, "--variant=apt", tools))
+        if "--bench" in sys.argv:
+            _once(DEBIAN_UPDATED, lambda tar: _bootstrap(tar, "--variant=apt", f"{tools},curl,jq"))
         # Only unpacked, since configuring it would take an emulator.
         foreign = ("--variant=extract", f"--architectures={FOREIGN}", "--include=python3-minimal")
         _once(FOREIGN_DEBIAN, lambda tar: _bootstrap(tar, *foreign))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from smolpack.builder.spool import Spool
-from smolpack.bundle.manifest import IMAGE_CONFIG_TYPES, describe, no_such_platform
+from smolpack.bundle.manifest import IMAGE_CONFIG_TYPES, describe, no_such_platform, real_type
 from smolpack.bundle.stores import list_offers
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.fs.layers import apply_layer
@@ -107,7 +107,7 @@ def read_oci_image(
     if not matching:
         raise no_such_platform(where, sorted({str(each.platform) for each in offers}), wanted)
     manifest = matching[0].read(source)
-    if manifest.config.media_type not in IMAGE_CONFIG_TYPES:
+    if real_type(manifest.config) not in IMAGE_CONFIG_TYPES:
         raise UnsupportedError(f"{where} is {describe(manifest)}, not a container image")
     config = oci.decode(
         fetch_blob(source, manifest.config, MAX_IMAGE_JSON), _ImageConfig, "the image's config"

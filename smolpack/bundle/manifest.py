@@ -1,5 +1,7 @@
 """How a bundle looks to an OCI store, and how to tell it from other things."""
 
+from msgspec.structs import replace
+
 from smolpack.errors import DamagedError, NotFoundError, UnsupportedError
 from smolpack.limits import MAX_BLOBS, MAX_TABLES
 from smolpack.platforms import platform_name
@@ -17,6 +19,9 @@ IMAGE_CONFIG_TYPES = (
 )
 USE_AS_IMAGE = "To make a bundle of it, pass it to `smolpack build --image`."
 
+_TYPE_ANNOTATION = "vnd.smolpack.media-type"
+_IMAGE_LAYER_TYPE = "application/vnd.oci.image.layer.v1.tar+gzip"
+
 
 def bundle_manifest(config: oci.Descriptor, blobs: list[oci.Descriptor]) -> oci.Manifest:
     annotations = {ID_ANNOTATION: config.digest}
@@ -25,12 +30,31 @@ def bundle_manifest(config: oci.Descriptor, blobs: list[oci.Descriptor]) -> oci.
     return manifest
 
 
+def disguised(manifest: oci.Manifest) -> oci.Manifest:
+    """The same blobs under an image's media types, for a registry that takes no others."""
+
+    def disguise(blob: oci.Descriptor, media_type: str) -> oci.Descriptor:
+        return replace(blob, media_type=media_type, annotations={_TYPE_ANNOTATION: blob.media_type})
+
+    layers = tuple(disguise(blob, _IMAGE_LAYER_TYPE) for blob in manifest.layers or ())
+    config = disguise(manifest.config, IMAGE_CONFIG_TYPES[0])
+    return replace(manifest, config=config, layers=layers, artifact_type=None)
+
+
+def real_type(blob: oci.Descriptor) -> str:
+    return (blob.annotations or {}).get(_TYPE_ANNOTATION, blob.media_type)
+
+
+def total_size(manifest: oci.Manifest) -> int:
+    return manifest.config.size + sum(blob.size for blob in manifest.layers or ())
+
+
 def blobs_of(manifest: oci.Manifest, media_type: str) -> list[oci.Descriptor]:
-    return [blob for blob in manifest.layers or () if blob.media_type == media_type]
+    return [blob for blob in manifest.layers or () if real_type(blob) == media_type]
 
 
 def require_bundle(manifest: oci.Manifest, where: str) -> None:
-    found = manifest.config.media_type
+    found = real_type(manifest.config)
     if found != CONFIG_TYPE:
         hint = USE_AS_IMAGE if found in IMAGE_CONFIG_TYPES else None
         if found.startswith("application/vnd.smolpack."):
@@ -42,7 +66,7 @@ def require_bundle(manifest: oci.Manifest, where: str) -> None:
 
 
 def describe(manifest: oci.Manifest) -> str:
-    found = manifest.config.media_type
+    found = real_type(manifest.config)
     if found in IMAGE_CONFIG_TYPES:
         return "a container image"
     if found == CONFIG_TYPE:

@@ -42,7 +42,12 @@ class OpenedBundle:
         def read_page(page: bytes) -> bytes:
             return self.library.chunks.read(page) or b""
 
-        return Part(self.config.parts[name].root, read_page).survey(self._fetch_absent)
+        return Part(self.config.parts[name].root, read_page).survey(self.fetch_chunks)
+
+    def surveys(self, names: Iterable[str]) -> dict[str, Survey]:
+        parts = {name: self.config.parts[name] for name in names}
+        self.fetch_chunks({part.root.name for part in parts.values()})  # saves a round trip each
+        return {name: self.survey(name) for name in parts}
 
     def read_chunk(self, name: bytes) -> bytes:
         return self._read(lambda: self.library.chunks.read(name))
@@ -55,13 +60,17 @@ class OpenedBundle:
         return self._read(read)
 
     def fetch_parts(self, parts: Iterable[str]) -> None:
-        """Fetches the chunks that the library lacks, or holds damaged."""
-        self._fetch_absent({name for part in parts for name in self.survey(part).chunks}, "Pulling")
+        surveys = self.surveys(parts).values()
+        self.fetch_chunks({name for survey in surveys for name in survey.chunks}, "Pulling")
 
     def pull(self, *, thorough: bool = False) -> None:
         """Makes the library hold the whole bundle. Unless `thorough`, trusts its record."""
         if thorough or not self.library.has(self.id):
             self.fetch_parts(self.config.parts)
+        self.record()
+
+    def record(self) -> None:
+        """Call it once the library has every chunk."""
         if self.origin is not None:
             self.library.add(self.config_data, self.origin.address)
         if self.tag is not None:
@@ -79,7 +88,8 @@ class OpenedBundle:
             raise self.damaged()
         return data
 
-    def _fetch_absent(self, names: Collection[bytes], label: str | None = None) -> None:
+    def fetch_chunks(self, names: Collection[bytes], label: str | None = None) -> None:
+        """Fetches those that the library lacks, or holds damaged."""
         chunks = self.library.chunks
         absent = chunks.absent(names)
         if not absent:

@@ -1,13 +1,14 @@
 """A bundle's chunks as they lie in a store."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from smolpack.bundle.manifest import PACK_TYPE, TABLE_TYPE, blobs_of
+from smolpack.bundle.manifest import PACK_TYPE, TABLE_TYPE, blobs_of, total_size
 from smolpack.chunks.frames import expand
-from smolpack.chunks.table import decode_table
+from smolpack.chunks.table import PackListing, decode_table
 from smolpack.errors import DamagedError
 from smolpack.limits import KIB, MAX_CONFIG, MAX_TABLE, MIB
 from smolpack.support.parallel import map_ordered
@@ -19,6 +20,9 @@ from smolpack_registry.store import Source, fetch_blob
 _CONNECTIONS = 4
 _LONGEST_RANGE = 4 * MIB  # each connection holds one in memory
 _WIDEST_GAP = 8 * KIB  # fetching this much for nothing is cheaper than another request
+
+# Given a chunk's name, its frame and its bytes, once they are checked.
+Take = Callable[[bytes, bytes, bytes], None]
 
 
 class Place(NamedTuple):
@@ -42,7 +46,7 @@ class Origin:
 
     @property
     def bytes_total(self) -> int:
-        return self.manifest.config.size + sum(blob.size for blob in self.manifest.layers or ())
+        return total_size(self.manifest)
 
     def read_config(self) -> bytes:
         return self._read_whole(self.manifest.config, MAX_CONFIG)
@@ -50,7 +54,7 @@ class Origin:
     def plan(self, names: Iterable[bytes]) -> list[list[Place]]:
         """Merges the chunks' places into ranges."""
         ranges: list[list[Place]] = []
-        for place in sorted(map(self._place, names)):
+        for place in sorted(map(self.place, names)):
             last = ranges[-1] if ranges else None
             if (
                 last
@@ -66,29 +70,31 @@ class Origin:
     def fetch(
         self,
         ranges: list[list[Place]],
-        take: Callable[[bytes, bytes, bytes], None],
+        take: Take,
         advance: Advance = lambda _: None,
     ) -> None:
-        """Calls `take` on several threads with each name, frame and chunk, once checked."""
+        """Calls `take` on several threads."""
 
-        def fetch_range(places: list[Place]) -> None:
-            first, size = places[0].start, range_size(places)
-            with self.blobs_required():
-                data = b"".join(
-                    self.source.read_blob(self._packs[places[0].pack], first, first + size)
-                )
-            self._count(size)
-            for _, start, end, name in places:
-                frame = data[start - first : end - first]
-                try:
-                    chunk = expand(name, frame)
-                except DamagedError as error:
-                    raise DamagedError(f"{self.address} is damaged: {error.message}") from None
-                take(name, frame, chunk)
+        for size in map_ordered(
+            lambda places: self.fetch_range(places, take), ranges, _CONNECTIONS
+        ):
             advance(size)
 
-        for _ in map_ordered(fetch_range, ranges, _CONNECTIONS):
-            pass
+    def fetch_range(self, places: list[Place], take: Take) -> int:
+        """Returns the range's size."""
+        first, size = places[0].start, range_size(places)
+        with self.blobs_required():
+            blocks = self.source.read_blob(self._packs[places[0].pack], first, first + size)
+            data = memoryview(b"".join(blocks))
+        self._count(size)
+        for _, start, end, name in places:
+            frame = data[start - first : end - first].tobytes()
+            try:
+                chunk = expand(name, frame)
+            except DamagedError as error:
+                raise DamagedError(f"{self.address} is damaged: {error.message}") from None
+            take(name, frame, chunk)
+        return size
 
     @contextmanager
     def blobs_required(self) -> Iterator[None]:
@@ -98,28 +104,37 @@ class Origin:
         except MissingError as error:
             raise DamagedError(f"the bundle is incomplete: {error}") from None
 
-    def _place(self, name: bytes) -> Place:
+    def place(self, name: bytes) -> Place:
         with self._lock:
             if self._places is None:
-                self._places = self._read_tables()
+                self._places = self._find_places()
         if name not in self._places:
             raise DamagedError(f"{self.address} is damaged: no table lists chunk {name.hex()[:12]}")
         return self._places[name]
 
-    def _read_tables(self) -> dict[bytes, Place]:
+    def read_tables(self) -> dict[str, list[PackListing]]:
+        """By digest. A table may outlive some of its packs, so not all that it lists are here."""
+        sizes = {pack.digest: pack.size for pack in self._packs}
+        tables = {
+            table.digest: list(decode_table(self._read_whole(table, MAX_TABLE)))
+            for table in blobs_of(self.manifest, TABLE_TYPE)
+        }
+        if any(
+            sizes.get(each.digest, each.size) != each.size
+            for table in tables.values()
+            for each in table
+        ):
+            raise DamagedError(f"{self.address} is damaged: a table does not fit its pack")
+        return tables
+
+    def _find_places(self) -> dict[bytes, Place]:
         positions = {pack.digest: position for position, pack in enumerate(self._packs)}
         places: dict[bytes, Place] = {}
-        for table in blobs_of(self.manifest, TABLE_TYPE):
-            for listing in decode_table(self._read_whole(table, MAX_TABLE)):
-                position = positions.get(listing.digest)
-                if position is None:  # a table may outlive some of its packs
-                    continue
-                if listing.size != self._packs[position].size:
-                    raise DamagedError(f"{self.address} is damaged: a table does not fit its pack")
-                start = 0
-                for name, size in listing.frames:
-                    places.setdefault(name, Place(position, start, start + size, name))
-                    start += size
+        for listing in itertools.chain(*self.read_tables().values()):
+            start = 0
+            for name, size in listing.frames if listing.digest in positions else ():
+                places.setdefault(name, Place(positions[listing.digest], start, start + size, name))
+                start += size
         return places
 
     def _read_whole(self, blob: oci.Descriptor, limit: int) -> bytes:

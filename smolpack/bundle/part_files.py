@@ -35,10 +35,14 @@ def file_name(part: PartRef) -> str:
     return f"{part.root.name.hex()}-{part.size}"
 
 
+def cached_path(bundle: OpenedBundle, name: str) -> Path:
+    return bundle.library.folder(FOLDER) / file_name(bundle.config.parts[name])
+
+
 def part_file(bundle: OpenedBundle, name: str) -> Path:
     def fill(descriptor: int) -> None:
+        bundle.fetch_parts([name])  # which also refuses an index that would take too long to walk
         part = bundle.part(name)
-        part.survey()  # refuses an index that would take too long to walk
         with report.progress(f"Preparing the {name}", part.size) as advance:
             _write_part(part, descriptor, advance)
 

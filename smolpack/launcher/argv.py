@@ -66,6 +66,7 @@ class Hardware(NamedTuple):
 class Layer(NamedTuple):
     path: str
     format: str  # always stated, so that QEMU never guesses it from what a guest wrote
+    nbd_socket: int | None = None  # an inherited descriptor, to read instead of the path
 
 
 class Drive(NamedTuple):
@@ -178,6 +179,8 @@ def _block_node(drive: Drive, depth: int = 0) -> dict[str, object]:
     # No disk outlives its VM without being read back through the host's cache, so syncs are waste.
     common = {"read-only": read_only, "cache": {"no-flush": True}}
     file = {"driver": "file", "filename": layer.path, "locking": "off", **common}
+    if layer.nbd_socket is not None:
+        file = {"driver": "nbd", "server": {"type": "fd", "str": str(layer.nbd_socket)}, **common}
     node: dict[str, object] = {"driver": layer.format, "file": file, **common}
     if layer.format == "qcow2":
         # Stated here, so that QEMU never follows a name inside the file.

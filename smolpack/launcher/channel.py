@@ -37,7 +37,8 @@ class Inbox:
 class Channel:
     """Any thread may call it. `explain` turns the reason that it broke into the error to raise.
 
-    The guest counts as hung once it has been silent for `patience` seconds.
+    The guest counts as hung once it has been silent for `patience` seconds, unless it
+    `is_excused` because it is waiting for us.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Channel:
         explain: Callable[[str | None], LaunchError],
     ) -> None:
         self.patience = patience
+        self.is_excused: Callable[[], bool] = lambda: False
         self._socket = connection
         self._explain = explain
         self._ids = itertools.count(_HEARTBEAT_ID + 1)
@@ -125,7 +127,7 @@ class Channel:
         try:
             while True:
                 if not wait_readable([self._socket.fileno()], _TICK):
-                    silence += _TICK
+                    silence = 0 if self.is_excused() else silence + _TICK
                     if silence >= self.patience:
                         raise GuestError(f"the guest has hung: no answer for {silence:.0f} s")
                     continue

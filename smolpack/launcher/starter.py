@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.errors import GuestError, LaunchError
-from smolpack.launcher import argv, guest, host
+from smolpack.launcher import argv, guest, host, nbd
 from smolpack.launcher.argv import BootFiles, Drive, Hardware, Layer, RamFile
 from smolpack.launcher.facts import Facts, fingerprint
 from smolpack.launcher.initramfs import launcher_archive
@@ -39,6 +39,11 @@ class Disk(NamedTuple):
     path: Path
     size: int  # as the guest is to see it, which may be more than the file's
     direct: bool = False
+    export: nbd.Export | None = None  # serves the bytes while the file does not exist
+
+    @property
+    def stored_size(self) -> int:
+        return self.export.size if self.export else self.path.stat().st_size
 
 
 class Starter:
@@ -150,9 +155,7 @@ class Starter:
         with initramfs.open("ab") as file:
             file.write(bytes(-file.tell() % 4) + self._archive)
         boot = BootFiles(str(kernel), str(initramfs))
-        vm = Vm(
-            self._qemu, self._hardware, drives, boot=boot, ram=ram, patience=self._boot_patience
-        )
+        vm = self._start(drives, boot, ram, self._boot_patience)
         with _closed_on_failure(vm):
             guest.greet(vm.channel)
         vm.channel.patience = self._patience
@@ -162,15 +165,33 @@ class Starter:
         # QEMU would make a missing file, and the guest would wake to empty RAM.
         if os.stat(ram.path).st_size != self._hardware.memory_mib << 20:
             raise LaunchError("the saved RAM has the wrong size")
-        vm = Vm(self._qemu, self._hardware, drives, boot=None, ram=ram, patience=_RESUME_PATIENCE)
+        vm = self._start(drives, None, ram, _RESUME_PATIENCE)
         with _closed_on_failure(vm):
             vm.load_devices((saved / DEVICES).read_bytes())
             guest.refresh(vm.channel)
         vm.channel.patience = self._patience
         return vm
 
+    def _start(
+        self, drives: Sequence[Drive], boot: BootFiles | None, ram: RamFile | None, patience: float
+    ) -> Vm:
+        exports = {name: disk.export for name, disk in self._disks.items() if disk.export}
+        with ExitStack() as handed_over:
+
+            def connected(drive: Drive) -> Drive:
+                if not drive.layers or drive.serial not in exports:
+                    return drive
+                client = handed_over.enter_context(nbd.serve(exports[drive.serial]))
+                bottom = drive.layers[-1]._replace(nbd_socket=client.fileno())
+                return drive._replace(layers=(*drive.layers[:-1], bottom))
+
+            drives = list(map(connected, drives))
+            vm = Vm(self._qemu, self._hardware, drives, boot=boot, ram=ram, patience=patience)
+        vm.channel.is_excused = lambda: any(each.is_waiting() for each in exports.values())
+        return vm
+
     def _mount(self, vm: Vm) -> None:
-        sizes = {name: (disk.path.stat().st_size, disk.size) for name, disk in self._disks.items()}
+        sizes = {name: (disk.stored_size, disk.size) for name, disk in self._disks.items()}
         guest.mount_machine(
             vm.channel, {name: (old, new) for name, (old, new) in sizes.items() if new > old}
         )

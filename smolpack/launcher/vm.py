@@ -61,6 +61,8 @@ class Vm:
                 arguments = qemu_arguments(
                     hardware, drives, Sockets(*wires), boot=boot, ram=ram, sandbox=qemu.has_sandbox
                 )
+                layers = (layer for drive in drives for layer in drive.layers)
+                nbd_sockets = [each.nbd_socket for each in layers if each.nbd_socket is not None]
                 quiet = subprocess.DEVNULL
                 watchdog = subprocess.Popen(
                     _WATCHDOG, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
@@ -73,7 +75,7 @@ class Vm:
                     stdin=quiet,
                     stdout=stderr,
                     stderr=stderr,
-                    pass_fds=wires,
+                    pass_fds=[*wires, *nbd_sockets],
                     process_group=watchdog.pid,
                 )
             tails = {console.fileno(): self._console, log.fileno(): self._complaints}

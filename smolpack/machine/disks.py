@@ -1,14 +1,19 @@
 """A machine's three disks, as files."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from smolpack.bundle.config import WRITABLE_DISKS
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.part_files import cached_file, part_file
+from smolpack.bundle.part_files import cached_file, cached_path, part_file
+from smolpack.launcher.nbd import Export
 from smolpack.launcher.starter import Disk
 from smolpack.limits import GIB
 from smolpack.smolfile.settings import DEFAULT_OVERLAY_GIB, DEFAULT_STORAGE_GIB, Settings
 from smolpack.support import report
+
+if TYPE_CHECKING:
+    from smolpack.bundle.lazy import LazyBundle
 
 # What the root of each writable disk holds.
 DISK_FOLDERS = {"delta": (b"upper", b"work"), "workspace": (b"workspace",)}
@@ -20,15 +25,25 @@ def wanted_size(disk: str, settings: Settings) -> int:
     return (settings.storage or DEFAULT_STORAGE_GIB) * GIB
 
 
-def bundle_disks(bundle: OpenedBundle, settings: Settings) -> dict[str, Disk]:
+def bundle_disks(
+    bundle: OpenedBundle, settings: Settings, lazy: "LazyBundle | None" = None
+) -> dict[str, Disk]:
     """A disk that the bundle lacks is blank. One that it has can grow, but not shrink."""
-    disks = {"rootfs": Disk(part_file(bundle, "rootfs"), bundle.config.parts["rootfs"].size)}
+
+    def from_part(name: str, least_size: int = 0) -> Disk:
+        size = bundle.config.parts[name].size
+        if lazy and name in lazy.disks:
+            export = Export(size, partial(lazy.read, name), lazy.is_waiting)
+            return Disk(cached_path(bundle, name), max(size, least_size), export=export)
+        return Disk(part_file(bundle, name), max(size, least_size))
+
+    disks = {"rootfs": from_part("rootfs")}
     for name in WRITABLE_DISKS:
         size = wanted_size(name, settings)
         if part := bundle.config.parts.get(name):
             if size < part.size:
                 report.note(f"the {name} stays at {part.size // GIB} GiB: a disk cannot shrink")
-            disks[name] = Disk(part_file(bundle, name), max(size, part.size))
+            disks[name] = from_part(name, size)
         else:
             fill = partial(_format_blank, name, size)
             disks[name] = Disk(cached_file(bundle.library, f"blank-{name}-{size}", fill), size)

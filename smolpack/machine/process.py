@@ -33,8 +33,10 @@ class Launch(NamedTuple):
 class Process:
     """Signals are Linux's numbers, and go to the command's whole process group."""
 
-    def __init__(self, channel: Channel, launch: Launch) -> None:
+    def __init__(self, channel: Channel, launch: Launch, after: Callable[[], None]) -> None:
+        """`after` may raise, if the host has failed the command in a way that it cannot know."""
         self.timed_out = False
+        self._after = after
         self._channel = channel
         self._launch = launch
         self._inbox = Inbox()
@@ -68,6 +70,7 @@ class Process:
             raise
         finally:
             timer.cancel()
+        self._after()
         return self._exit_code(stderr)
 
     def _tell(self, kind: Ask, *numbers: int) -> None:

@@ -4,7 +4,7 @@ import itertools
 import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import part_file
@@ -24,6 +24,9 @@ from smolpack.support import report
 from smolpack.support.parallel import usable_cores
 from smolpack.support.tail import Tail
 from smolpack.support.text import printable
+
+if TYPE_CHECKING:
+    from smolpack.bundle.lazy import LazyBundle
 
 SHELL = "/bin/sh"
 
@@ -45,7 +48,10 @@ class RunningMachine:
         *,
         accel: Accel,
         cold: bool,
+        lazy: "LazyBundle | None" = None,
     ) -> None:
+        """Once started, it owns `lazy`."""
+        self._explain_failures = lazy.raise_failure if lazy else lambda: None
         self.settings = settings
         self._secrets = secrets
         library, config = bundle.library, bundle.config
@@ -61,6 +67,8 @@ class RunningMachine:
         with ExitStack() as stack:
             folder = stack.enter_context(library.scratch())
             vm, self.resumed = launch(plan, folder, saved, Facts(library.folder("host")))
+            if lazy:
+                stack.callback(lazy.close)
             stack.enter_context(vm)
             self._resources = stack.pop_all()
         self._channel = vm.channel
@@ -109,10 +117,12 @@ class RunningMachine:
             **(env or {}),
         }
         folder = posixpath.join("/", self.settings.workdir or "", workdir or "")
-        return Process(self._channel, Launch(command, environment, folder, account, terminal))
+        how = Launch(command, environment, folder, account, terminal)
+        return Process(self._channel, how, self._explain_failures)
 
     def _account(self, user: str) -> Account:
         files = guest.read_files(self._channel, ["/etc/passwd", "/etc/group"], MAX_ACCOUNT_FILE)
+        self._explain_failures()
         return find_account(user, *files)
 
     def _make_workdir(self) -> None:

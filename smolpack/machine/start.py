@@ -1,12 +1,20 @@
 """Starts a bundle's machine, whether or not the library has all of the bundle."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.part_files import cached_path
+from smolpack.errors import LaunchError
+from smolpack.launcher.guest import DISKS
 from smolpack.launcher.launch import Accel
 from smolpack.machine.disks import bundle_disks
 from smolpack.machine.running import RunningMachine
 from smolpack.smolfile.settings import Settings
+
+if TYPE_CHECKING:
+    from smolpack.bundle.lazy import LazyBundle
 
 
 def start_machine(
@@ -17,6 +25,30 @@ def start_machine(
     accel: Accel,
     cold: bool,
 ) -> RunningMachine:
-    bundle.pull()
-    disks = bundle_disks(bundle, settings)
-    return RunningMachine(bundle, settings, disks, secrets, accel=accel, cold=cold)
+    with ExitStack() as stack:
+        lazy = _fetch_lazily(bundle)
+        if lazy:
+            stack.callback(lazy.close)
+        disks = bundle_disks(bundle, settings, lazy)
+        try:
+            machine = RunningMachine(
+                bundle, settings, disks, secrets, accel=accel, cold=cold, lazy=lazy
+            )
+        except LaunchError:
+            if lazy:
+                lazy.raise_failure()  # the cause, where the guest saw only an I/O error
+            raise
+        stack.pop_all()
+    return machine
+
+
+def _fetch_lazily(bundle: OpenedBundle) -> "LazyBundle | None":
+    if bundle.origin is None or bundle.library.has(bundle.id):
+        bundle.pull()
+        return None
+    from smolpack.bundle.lazy import LazyBundle  # a local boot need not import it
+
+    disks = [name for name in DISKS if name in bundle.config.parts]
+    return LazyBundle(
+        bundle, bundle.origin, [name for name in disks if not cached_path(bundle, name).exists()]
+    )

@@ -11,7 +11,7 @@ import pytest
 import smolpack
 from downloads import FOREIGN, NATIVE
 from helpers import SMOLPACK, LayoutMaker, cli, cli_json, digest, need, noise, part_bytes, run
-from smolpack.bundle import push
+from smolpack.bundle import packs
 from smolpack.limits import MAX_BLOBS
 
 FILES = {"big": noise(2_000_000), "small": b"small"}
@@ -114,7 +114,7 @@ def test_other_clients_read_and_carry_it(tiny, repository):
 
 
 def test_packs_grow_so_that_the_manifest_stays_small(tiny, monkeypatch):
-    monkeypatch.setattr(push, "_SMALLEST_PACK", 1)
+    monkeypatch.setattr(packs, "_SMALLEST_PACK", 1)
     tiny({f"f{number}": noise(66_000, number) for number in range(400)}).push("oci:layout")
     assert 50 < len(LayoutMaker("layout").read()["layers"]) < MAX_BLOBS
     assert smolpack.check("layout").chunks > 400

@@ -26,6 +26,7 @@ def test_a_frame_gives_its_chunk_back(chunk):
         b"",
         compress(b"other"),
         compress(b"chunk")[:-1],
+        compress(b"chunk" * 40).replace(b"\x20\xc8", b"\x20\x05", 1),  # states 5 bytes, and has 200
         compress(b"chunk") + b"hidden",
         compress(b"chunk") + compress(b"second"),
         zstandard.ZstdCompressor(write_content_size=False).compress(b"chunk"),

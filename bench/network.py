@@ -1,0 +1,66 @@
+"""A registry on loopback, and a link to it that counts bytes and can be slow."""
+
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+_BUFFER = 64 << 10  # small, so that bytes queue as on a real link and not in the kernel
+
+
+@contextmanager
+def registry(folder):
+    """Gives the port of an empty CNCF Distribution."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (folder / "registry.yml").write_text(
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}/registry}}}}\n"
+        f"http: {{addr: '127.0.0.1:{port}'}}\n"
+    )
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(["docker-registry", "serve", folder / "registry.yml"], **quiet) as server:
+        try:
+            for _ in range(200):
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.05)
+            yield port
+        finally:
+            server.kill()
+    shutil.rmtree(folder / "registry", ignore_errors=True)
+
+
+class Link:
+    """A TCP relay. `bytes` counts both directions, headers and all."""
+
+    def __init__(self, port):
+        self.bytes = 0
+        self.bytes_per_second = None
+        self._port = port
+        self._lock = threading.Lock()
+        self._free_at = 0.0
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while True:
+            client, _ = self._listener.accept()
+            server = socket.create_connection(("127.0.0.1", self._port))
+            for source, sink in ((client, server), (server, client)):
+                source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
+
+    def _relay(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(_BUFFER):
+                with self._lock:
+                    self.bytes += len(data)
+                    cost = len(data) / self.bytes_per_second if self.bytes_per_second else 0
+                    due = self._free_at = max(self._free_at, time.monotonic()) + cost
+                time.sleep(max(due - time.monotonic(), 0))
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,219 @@
+"""Lets a machine run before its bundle has arrived.
+
+A read fetches the chunks that it needs. In between, one thread fetches the rest.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from smolpack.bundle import part_files
+from smolpack.bundle.config import KIT_PARTS
+from smolpack.bundle.filling import FillingFiles
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.origin import Origin, Place
+from smolpack.errors import Error, TransferError
+from smolpack.limits import KIB, MIB
+from smolpack.support import report
+from smolpack.support.failures import translated_errors
+
+OUTAGE_PATIENCE = 120.0  # how long a read waits for the registry to come back
+
+_RETRY_PAUSE = 1.0
+# The background asks for this much time's worth at once, so a read never queues behind more.
+_SLICE = 0.1
+_SMALLEST_RANGE, _LARGEST_RANGE = 128 * KIB, 4 * MIB
+_QUIET = 0.05  # one read is usually followed at once by another
+_WORTH_FINISHING = 1.0
+
+
+class LazyBundle:
+    """Holds `gc` off until the disks are whole."""
+
+    def __init__(self, bundle: OpenedBundle, origin: Origin, disks: Sequence[str]) -> None:
+        self.disks = disks
+        self._bundle, self._origin = bundle, origin
+        self._reporter = report.current()
+        self._changed = threading.Condition()
+        self._in_flight: set[bytes] = set()
+        self._waiting_reads = 0
+        self._last_read = time.monotonic()
+        self._failure: Error | None = None
+        self._closing = threading.Event()
+        self._arrived = threading.Event()
+        self._rate = _SMALLEST_RANGE / _SLICE
+        self._writing = threading.Lock()
+
+        library = bundle.library
+        surveys = bundle.surveys([*disks, *bundle.config.part_names()])
+        names = list({name: None for survey in surveys.values() for name in survey.chunks})
+        held = library.chunks.frame_sizes(names)
+        # Nothing can run without the kit, so it has the link to itself.
+        kit = {name for part in KIT_PARTS for name in surveys[part].chunks}
+        bundle.fetch_chunks(kit - held.keys(), "Pulling the kit")
+        self._absent = {
+            name: origin.place(name) for name in names if name not in held and name not in kit
+        }
+        with ExitStack() as stack:
+            folder = stack.enter_context(library.scratch())
+            self._files = FillingFiles({name: bundle.part(name) for name in disks}, folder)
+            stack.callback(self._files.close)
+            self._library_use = ExitStack()
+            stack.callback(self._leave_library)
+            self._library_use.enter_context(library.in_use())
+            self._writer = self._library_use.enter_context(library.chunks.writer())
+            self._in_library = True
+            self._resources = stack.pop_all()
+        self._background = threading.Thread(target=self._fetch_the_rest, daemon=True)
+        self._background.start()
+
+    def read(self, disk: str, offset: int, size: int) -> bytes | None:
+        """None if a chunk cannot be had. Never zeros in its place."""
+        try:
+            with translated_errors():
+                names = self._files.chunks_in(disk, offset, size)
+                if self._files.unfilled(names):
+                    with self._taking_priority():
+                        self._obtain(names, time.monotonic() + OUTAGE_PATIENCE)
+                return self._files.read(disk, offset, size)
+        except Error as error:
+            self._failure = self._failure or error
+            return None
+
+    def is_waiting(self) -> bool:
+        return self._waiting_reads > 0
+
+    def raise_failure(self) -> None:
+        """Raises, once, what has made a read fail."""
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def close(self) -> None:
+        """What has arrived stays in the library, for the next boot or pull to go on from."""
+        with self._changed:
+            left = sum(place.end - place.start for place in self._absent.values())
+        if left < self._rate * _WORTH_FINISHING:
+            self._arrived.wait(2 * _WORTH_FINISHING)
+        self._closing.set()
+        self._resources.close()
+
+    @contextmanager
+    def _taking_priority(self) -> Iterator[None]:
+        with self._changed:
+            self._waiting_reads += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._waiting_reads -= 1
+                self._last_read = time.monotonic()
+
+    def _obtain(self, names: list[bytes], deadline: float) -> None:
+        while wanted := self._files.unfilled(names):
+            with self._claim(wanted) as mine:
+                remote = []
+                for name in mine:
+                    chunk = None if name in self._absent else self._bundle.library.chunks.read(name)
+                    if chunk is None:
+                        remote.append(name)
+                    else:
+                        self._files.fill(name, chunk)
+                try:
+                    self._fetch(remote)
+                except TransferError:
+                    if time.monotonic() > deadline or self._closing.wait(_RETRY_PAUSE):
+                        raise
+            if not mine:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._in_flight.isdisjoint(wanted), _RETRY_PAUSE)
+                if time.monotonic() > deadline:
+                    raise TransferError(f"{self._origin.address} has stopped answering")
+
+    @contextmanager
+    def _claim(self, names: list[bytes]) -> Iterator[list[bytes]]:
+        """Gives those that no other thread is fetching."""
+        with self._changed:
+            mine = [name for name in names if name not in self._in_flight]
+            self._in_flight.update(mine)
+        try:
+            yield mine
+        finally:
+            with self._changed:
+                self._in_flight.difference_update(mine)
+                self._changed.notify_all()
+
+    def _fetch(self, names: list[bytes]) -> None:
+        with translated_errors():
+            for places in self._origin.plan(names):
+                self._origin.fetch_range(places, self._take)
+
+    def _take(self, name: bytes, frame: bytes, chunk: bytes) -> None:
+        self._files.fill(name, chunk)
+        with self._writing:
+            if self._in_library:
+                self._writer.add(name, frame)
+        with self._changed:
+            self._absent.pop(name, None)
+
+    def _leave_library(self) -> None:
+        with self._writing:
+            self._in_library = False
+            self._library_use.close()
+
+    def _fetch_the_rest(self) -> None:
+        try:
+            with translated_errors():
+                self._fetch_absent()
+                with self._writing:
+                    if self._closing.is_set():
+                        return
+                    self._writer.seal()
+                    self._bundle.record()
+                self._arrived.set()
+                for name in self._files.unfilled():
+                    self._obtain([name], time.monotonic() + OUTAGE_PATIENCE)
+                for disk in self.disks:
+                    self._files.publish(disk, part_files.cached_path(self._bundle, disk))
+                self._leave_library()
+        except Error as error:
+            if not self._closing.is_set():
+                self._reporter.note(f"the rest of the bundle cannot be fetched: {error.message}")
+        finally:
+            self._arrived.set()
+
+    def _fetch_absent(self) -> None:
+        queue: deque[Place] = deque()
+        while not self._closing.is_set():
+            with self._changed:
+                # Again at the end, for those that a read had claimed and then could not get.
+                queue = queue or deque(sorted(self._absent.values()))
+            if not queue:
+                return
+            if self.is_waiting() or time.monotonic() - self._last_read < _QUIET:
+                self._closing.wait(_QUIET / 2)
+                continue
+            places = self._next_range(queue)
+            started = time.monotonic()
+            with self._claim([place.name for place in places]) as mine, suppress(TransferError):
+                self._fetch(mine)
+                if mine:
+                    self._rate = min(
+                        sum(each.end - each.start for each in places)
+                        / max(time.monotonic() - started, 1e-3),
+                        4 * self._rate,
+                    )
+                continue
+            self._closing.wait(_RETRY_PAUSE)
+
+    def _next_range(self, queue: deque[Place]) -> list[Place]:
+        room = min(max(self._rate * _SLICE, _SMALLEST_RANGE), _LARGEST_RANGE)
+        places = []
+        while queue and room > 0:
+            place = queue.popleft()
+            if place.name in self._absent:
+                places.append(place)
+                room -= place.end - place.start
+        return places

@@ -1,0 +1,176 @@
+"""Gets one bundle's blobs into a store, sending only the chunks that it lacks."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+from smolpack.bundle import packs, reuse
+from smolpack.bundle.bases import Base
+from smolpack.bundle.manifest import CONFIG_TYPE, TABLE_TYPE, bundle_manifest
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.chunks.table import Frame, PackListing, encode_table
+from smolpack.errors import DamagedError
+from smolpack.limits import MAX_BLOBS, MAX_TABLES, MIB
+from smolpack.support import report
+from smolpack.support.parallel import map_ordered
+from smolpack_registry import oci
+from smolpack_registry.errors import CorruptError
+from smolpack_registry.store import Sink
+
+if TYPE_CHECKING:
+    from smolpack_registry.remote import Repository
+
+_MAX_PACKS = MAX_BLOBS - MAX_TABLES - 1
+_WORTH_ANOTHER_BASE = 8 * MIB  # of plain chunks that no base has so far
+
+
+class Upload:
+    def __init__(self, bundle: OpenedBundle, sink: Sink, *, leftovers: bool) -> None:
+        self.bytes_moved = self.bytes_compacted = 0
+        self._bundle, self._sink, self._leftovers = bundle, sink, leftovers
+        self._groups = packs.group_chunks(bundle)
+        self._needed = {name: size for group in self._groups for name, size in group.items()}
+        self._packs: dict[str, PackListing] = {}  # that the destination has, or can mount
+        self._tables: dict[str, list[PackListing]] = {}
+        self._blobs: dict[str, tuple[oci.Descriptor, Base]] = {}  # of both
+        self._has_this_bundle = False
+
+    def consider(self, bases: Iterable[Base]) -> None:
+        lacking = dict(self._needed)
+        for base in bases:
+            try:
+                tables = base.origin.read_tables()
+            except (DamagedError, CorruptError) as error:
+                report.note(f"not reusing {base.origin.address}: {error}")
+                continue
+            is_same = base.origin.manifest.config.digest == self._bundle.id
+            self._has_this_bundle |= is_same
+            listed = {blob.digest: blob for blob in base.origin.manifest.layers or ()}
+            self._tables |= tables
+            self._blobs |= {
+                digest: (listed[digest], base) for digest in tables if digest not in self._blobs
+            }
+            offered = {each.digest: each for table in tables.values() for each in table}
+            for (
+                digest
+            ) in listed:  # in the manifest's order, so that the same bundle keeps its digest
+                if (
+                    digest in offered
+                    and digest not in self._packs
+                    and self._may_use(offered[digest], base)
+                ):
+                    self._packs[digest] = offered[digest]
+                    self._blobs[digest] = (listed[digest], base)
+                    for name, _ in offered[digest].frames:
+                        lacking.pop(name, None)
+            if not lacking or (sum(lacking.values()) < _WORTH_ANOTHER_BASE):
+                return
+
+    def run(self, label: str) -> oci.Manifest:
+        """Returns the manifest that lists the blobs."""
+        uses, plan, covered = self._plan()
+        new = self._send_packs(plan, covered, label)
+        old = {use.pack.digest: use.pack for use in uses}
+        kept = reuse.tables_to_keep(self._tables, old, adding=bool(new), exact=not self._leftovers)
+        kept = [digest for digest in kept if self._is_there(digest)]
+        tables = [
+            oci.Descriptor(TABLE_TYPE, digest, self._blobs[digest][0].size) for digest in kept
+        ]
+        described = {each.digest for digest in kept for each in self._tables[digest]}
+        moved = [pack for pack in old.values() if pack.digest not in described]
+        if moved or new:
+            table = encode_table([*moved, *new])
+            was_sent = self._put(TABLE_TYPE, table)
+            self.bytes_compacted += was_sent * (len(table) - len(encode_table(new)))
+            tables.append(oci.describe(TABLE_TYPE, table))
+        self._put(CONFIG_TYPE, self._bundle.config_data)
+        config = oci.describe(CONFIG_TYPE, self._bundle.config_data)
+        return bundle_manifest(config, [*tables, *map(packs.describe, [*old.values(), *new])])
+
+    def _may_use(self, pack: PackListing, base: Base) -> bool:
+        if self._leftovers and not base.whole_packs_only:
+            return True
+        if not all(name in self._needed for name, _ in pack.frames):
+            return False
+        # A table could hide something, so make the pack ourselves and see that it is the same.
+        return self._leftovers or packs.measure(self._bundle, pack.frames) == pack
+
+    def _plan(self) -> tuple[list[reuse.Use], list[list[Frame]], set[bytes]]:
+        """The packs to list again, those to send, and the chunks that were there already."""
+        confirmed: set[str] = set()
+        while True:
+            uses = reuse.share_out(self._packs.values(), self._needed)
+            covered = {name: size for use in uses for name, size in use.frames}
+            new = self._frame_sizes([name for name in self._needed if name not in covered])
+            total = sum(covered.values()) + sum(new.values())
+            if new or not self._has_this_bundle:
+                uses = reuse.without_poorly_used(uses, sum(new.values()))
+            while True:
+                staying = {name for use in uses for name, _ in use.frames}
+                again = {name: size for name, size in covered.items() if name not in staying}
+                plan = packs.plan_packs(self._groups, new | again, total)
+                if len(uses) + len(plan) <= _MAX_PACKS or not uses:
+                    break
+                uses = reuse.without_smallest_tier(uses)
+
+            unsure = [use.pack.digest for use in uses if use.pack.digest not in confirmed]
+            answers = list(map_ordered(self._is_there, unsure, self._sink.parallel_writes))
+            if all(answers):
+                self._frame_sizes(list(again))
+                return uses, plan, set(covered)
+            for digest, is_there in zip(unsure, answers, strict=True):
+                if is_there:
+                    confirmed.add(digest)
+                else:
+                    del self._packs[digest]
+
+    def _frame_sizes(self, names: list[bytes]) -> dict[bytes, int]:
+        """Fetches those that the library lacks. So a copy pulls only what it must send."""
+        chunks = self._bundle.library.chunks
+        sizes = chunks.frame_sizes(names)
+        if absent := [name for name in names if name not in sizes]:
+            self._bundle.fetch_chunks(absent, "Pulling")
+            sizes |= chunks.frame_sizes(absent)
+        return {name: sizes[name] for name in names}
+
+    def _is_there(self, digest: str) -> bool:
+        blob, base = self._blobs[digest]
+        if self._sink.has_blob(blob):
+            return True
+        return base.repository is not None and cast("Repository", self._sink).mount_blob(
+            blob, base.repository
+        )
+
+    def _send_packs(
+        self, plan: list[list[Frame]], covered: set[bytes], label: str
+    ) -> list[PackListing]:
+        listings = []
+        with report.progress(label, sum(size for pack in plan for _, size in pack)) as advance:
+
+            def send(listing: PackListing) -> tuple[PackListing, bool]:
+                blob = packs.describe(listing)
+                needed = not self._sink.has_blob(blob)
+                if needed:
+                    self._sink.put_blob(blob, packs.PackContent(self._bundle, listing, advance))
+                else:
+                    advance(blob.size)
+                return listing, needed
+
+            measured = map_ordered(partial(packs.measure, self._bundle), plan)
+            for listing, was_sent in map_ordered(send, measured, self._sink.parallel_writes):
+                listings.append(listing)
+                if was_sent:
+                    self.bytes_moved += listing.size
+                    self.bytes_compacted += sum(
+                        size for name, size in listing.frames if name in covered
+                    )
+        return listings
+
+    def _put(self, media_type: str, data: bytes) -> bool:
+        """Whether it had to be sent."""
+        blob = oci.describe(media_type, data)
+        if self._sink.has_blob(blob):
+            return False
+        self._sink.put_blob(blob, lambda: [data])
+        self.bytes_moved += blob.size
+        return True
