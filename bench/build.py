@@ -1,6 +1,5 @@
 """A build into a library that has only the kit, and from there into a file."""
 
-
 import smolpack
 from bench.harness import MB, SMOLPACK, Row, median_seconds, peak_mb
 from tests.downloads import DEBIAN

@@ -3,11 +3,11 @@
 import os
 import threading
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from smolpack.bundle.database import Database
 from smolpack.chunks.frames import compress, expand, name_of
@@ -17,8 +17,11 @@ from smolpack.support.files import write_at
 from smolpack.support.parallel import batches, map_ordered
 from smolpack_registry.durable import random_name, sync_path
 
-# How much work a kill can lose.
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
 _PACK_SIZE = 16 * MIB
+_UNSYNCED_PACKS = 16  # when the disk is slower than the source; a kill loses these
 _NAMES_PER_QUERY = 500
 
 
@@ -93,6 +96,9 @@ class ChunkWriter:
         self._database = database
         self._lock = threading.Lock()
         self._pack: _OpenPack | None = None
+        self._closed: deque[_OpenPack] = deque()
+        self._committer: Executor | None = None
+        self._commits: deque[Future[None]] = deque()
 
     def store(self, chunks: Sequence[bytes]) -> list[bytes]:
         """Adds the chunks that the library lacks, and returns the names of all."""
@@ -109,16 +115,48 @@ class ChunkWriter:
         with self._lock:
             pack = self._pack = self._pack or _OpenPack(self._store.folder / random_name())
             pack.append(name, frame, crc)
-            if pack.size < _PACK_SIZE:
-                return
-            self._pack = None
-        pack.commit(self._database)
+            if pack.size >= _PACK_SIZE:
+                self._close_pack()
+                self._commit_in_background()
 
     def seal(self) -> None:
+        """Returns when all that was added can be read, and would survive a crash."""
         with self._lock:
-            pack, self._pack = self._pack, None
-        if pack is not None:
-            pack.commit(self._database)
+            self._close_pack()
+            try:
+                while self._commits:
+                    self._commits.popleft().result()
+            finally:
+                if self._committer is not None:
+                    self._committer.shutdown()
+                    self._committer = None
+                self._commit()
+
+    def _close_pack(self) -> None:
+        if self._pack is not None:
+            self._closed.append(self._pack)
+            self._pack = None
+
+    def _commit_in_background(self) -> None:
+        from concurrent.futures import ThreadPoolExecutor  # slow to import; a boot needs none
+
+        self._committer = self._committer or ThreadPoolExecutor(1)
+        self._commits.append(self._committer.submit(self._commit))
+        if len(self._commits) > _UNSYNCED_PACKS:
+            self._commits.popleft().result()
+
+    def _commit(self) -> None:
+        """Takes all the packs that are waiting, so a slow disk is asked for fewer syncs."""
+        packs = [self._closed.popleft() for _ in range(len(self._closed))]
+        if not packs:
+            return
+        with ExitStack() as stack:
+            for file in [stack.enter_context(pack.file) for pack in packs]:
+                os.fsync(file.fileno())
+        sync_path(self._store.folder)
+        with self._database.transaction() as connection:
+            rows = (row for pack in packs for row in pack.rows.values())
+            connection.executemany("INSERT OR REPLACE INTO chunks VALUES (?, ?, ?, ?, ?)", rows)
 
 
 class _OpenPack:
@@ -127,20 +165,11 @@ class _OpenPack:
     def __init__(self, path: Path) -> None:
         self.size = 0
         self._path = path
-        self._file: BinaryIO = path.open("xb", buffering=0)
-        self._rows: dict[bytes, tuple[bytes, str, int, int, int]] = {}
+        self.file: BinaryIO = path.open("xb", buffering=0)
+        self.rows: dict[bytes, tuple[bytes, str, int, int, int]] = {}
 
     def append(self, name: bytes, frame: bytes, crc: int) -> None:
-        if name not in self._rows:
-            write_at(self._file.fileno(), frame, self.size)
-            self._rows[name] = (name, self._path.name, self.size, len(frame), crc)
+        if name not in self.rows:
+            write_at(self.file.fileno(), frame, self.size)
+            self.rows[name] = (name, self._path.name, self.size, len(frame), crc)
             self.size += len(frame)
-
-    def commit(self, database: Database) -> None:
-        with self._file:
-            os.fsync(self._file.fileno())
-        sync_path(self._path.parent)
-        with database.transaction() as connection:
-            connection.executemany(
-                "INSERT OR REPLACE INTO chunks VALUES (?, ?, ?, ?, ?)", self._rows.values()
-            )

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 from smolpack.bundle import part_files
 from smolpack.bundle.config import KIT_PARTS
@@ -22,11 +22,13 @@ from smolpack.support.failures import translated_errors
 OUTAGE_PATIENCE = 120.0  # how long a read waits for the registry to come back
 
 _RETRY_PAUSE = 1.0
+_STALLED = 1.0
 # The background asks for this much time's worth at once, so a read never queues behind more.
 _SLICE = 0.1
 _SMALLEST_RANGE, _LARGEST_RANGE = 128 * KIB, 4 * MIB
 _QUIET = 0.05  # one read is usually followed at once by another
-_WORTH_FINISHING = 1.0
+_POLL = 0.025
+_WORTH_FINISHING = 1.0  # at the end, a download that needs no more seconds than this is finished
 
 
 class LazyBundle:
@@ -112,37 +114,28 @@ class LazyBundle:
                 self._last_read = time.monotonic()
 
     def _obtain(self, names: list[bytes], deadline: float) -> None:
-        while wanted := self._files.unfilled(names):
-            with self._claim(wanted) as mine:
-                remote = []
-                for name in mine:
-                    chunk = None if name in self._absent else self._bundle.library.chunks.read(name)
-                    if chunk is None:
-                        remote.append(name)
-                    else:
-                        self._files.fill(name, chunk)
+        # Let another thread finish what it has begun, but not hold us up if it has stalled.
+        with self._changed:
+            self._changed.wait_for(lambda: self._in_flight.isdisjoint(names), _STALLED)
+            self._in_flight.update(wanted := self._files.unfilled(names))
+        with self._releasing(wanted):
+            for name in wanted:
+                if name not in self._absent and (chunk := self._bundle.library.chunks.read(name)):
+                    self._files.fill(name, chunk)
+            while remote := self._files.unfilled(wanted):
                 try:
                     self._fetch(remote)
                 except TransferError:
                     if time.monotonic() > deadline or self._closing.wait(_RETRY_PAUSE):
                         raise
-            if not mine:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._in_flight.isdisjoint(wanted), _RETRY_PAUSE)
-                if time.monotonic() > deadline:
-                    raise TransferError(f"{self._origin.address} has stopped answering")
 
     @contextmanager
-    def _claim(self, names: list[bytes]) -> Iterator[list[bytes]]:
-        """Gives those that no other thread is fetching."""
-        with self._changed:
-            mine = [name for name in names if name not in self._in_flight]
-            self._in_flight.update(mine)
+    def _releasing(self, names: list[bytes]) -> Iterator[None]:
         try:
-            yield mine
+            yield
         finally:
             with self._changed:
-                self._in_flight.difference_update(mine)
+                self._in_flight.difference_update(names)
                 self._changed.notify_all()
 
     def _fetch(self, names: list[bytes]) -> None:
@@ -193,27 +186,30 @@ class LazyBundle:
             if not queue:
                 return
             if self.is_waiting() or time.monotonic() - self._last_read < _QUIET:
-                self._closing.wait(_QUIET / 2)
+                self._closing.wait(_POLL)
                 continue
-            places = self._next_range(queue)
-            started = time.monotonic()
-            with self._claim([place.name for place in places]) as mine, suppress(TransferError):
-                self._fetch(mine)
-                if mine:
-                    self._rate = min(
-                        sum(each.end - each.start for each in places)
-                        / max(time.monotonic() - started, 1e-3),
-                        4 * self._rate,
-                    )
+            places = self._claim_range(queue)
+            names, started = [place.name for place in places], time.monotonic()
+            try:
+                with self._releasing(names):
+                    self._fetch(names)
+            except TransferError:
+                self._closing.wait(_RETRY_PAUSE)
                 continue
-            self._closing.wait(_RETRY_PAUSE)
+            if places:
+                rate = sum(each.end - each.start for each in places) / max(
+                    time.monotonic() - started, 1e-3
+                )
+                self._rate = min(rate, 4 * self._rate)
 
-    def _next_range(self, queue: deque[Place]) -> list[Place]:
+    def _claim_range(self, queue: deque[Place]) -> list[Place]:
         room = min(max(self._rate * _SLICE, _SMALLEST_RANGE), _LARGEST_RANGE)
         places = []
-        while queue and room > 0:
-            place = queue.popleft()
-            if place.name in self._absent:
-                places.append(place)
-                room -= place.end - place.start
+        with self._changed:
+            while queue and room > 0:
+                place = queue.popleft()
+                if place.name in self._absent and place.name not in self._in_flight:
+                    self._in_flight.add(place.name)
+                    places.append(place)
+                    room -= place.end - place.start
         return places

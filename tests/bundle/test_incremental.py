@@ -1,4 +1,5 @@
 import random
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -6,9 +7,11 @@ from hypothesis import strategies as st
 
 import smolpack
 from downloads import FOREIGN, NATIVE
-from helpers import LayoutMaker, cli, cli_json, noise, part_bytes
+from helpers import SMOLPACK, LayoutMaker, cli, cli_json, eventually, noise, part_bytes
+from quirks import quirky_registry
 from smolpack.bundle import reuse, upload
 from smolpack.bundle.bases import newest_tags
+from smolpack.bundle.library import Library
 from smolpack.chunks.table import PackListing
 from smolpack.limits import MAX_TABLES
 
@@ -162,3 +165,56 @@ def test_each_chunk_that_a_pack_has_is_taken_from_exactly_one(contents, needed):
 def test_the_newest_tags_are_guessed_from_their_names():
     tags = ["v9", "v10", "v10-linux-arm64", "latest", "v2", "sha256-abc.sig", "v1"]
     assert newest_tags(tags) == ["latest", "v10", "v9"]
+
+
+def test_a_registry_that_refuses_our_media_types_still_gets_increments(tiny, new_home, tmp_path):
+    with quirky_registry(
+        tmp_path / "registry", refused_types=("application/vnd.smolpack",)
+    ) as registry:
+        place = f"{registry.address}/app"
+        smolpack.push([tiny(BASE, architecture=each) for each in (NATIVE, FOREIGN)], f"{place}:v1")
+        new_home()
+        pushed = tiny({**BASE, "more": b"more"}).push(f"{place}:v2")
+        assert pushed.bytes_moved < SMALL
+        new_home()
+        assert smolpack.pull(f"{place}:v2").id == pushed.id
+        assert len(smolpack.check(f"{place}:v1").ids) == 2
+
+
+def test_a_blob_that_is_collected_in_mid_push_is_sent_again(tiny, tmp_path):
+    def collect_once(request):
+        if request.method == "PUT" and "/manifests/" in request.path:
+            registry.before = None
+            max(
+                (tmp_path / "registry").rglob("sha256/*"), key=lambda path: path.stat().st_size
+            ).unlink()
+
+    with quirky_registry(tmp_path / "registry", before=collect_once) as registry:
+        pushed = tiny(BASE).push(f"{registry.address}/app")
+        assert pushed.bytes_moved > 4_000_000
+        assert smolpack.check(f"{registry.address}/app").ids == [pushed.id]
+
+
+def test_a_killed_pull_resumes_and_fetches_on_several_connections(tiny, new_home, tmp_path):
+    def stall_near_the_end(request):
+        if registry.bytes_out > 48_000_000:
+            registry.stall(times=100)
+
+    with quirky_registry(tmp_path / "registry") as registry:
+        reference = f"{registry.address}/app"
+        built = tiny({"data": noise(80_000_000)}).push(reference)
+        new_home()
+        library = Library()
+        registry.log.clear()
+        registry.before = stall_near_the_end
+        with subprocess.Popen([*SMOLPACK, "pull", reference]) as puller:
+            eventually(
+                lambda: library.database.run("SELECT total(size) FROM chunks")[0][0] > 30_000_000
+            )
+            puller.kill()
+        assert len({each.port for each in registry.seen("GET", "blobs")}) > 1
+        assert smolpack.check().ids == []
+    with quirky_registry(tmp_path / "registry") as registry:
+        assert smolpack.pull(f"{registry.address}/app").id == built.id
+        assert registry.bytes_out < 51_000_000
+    assert smolpack.check().ids == [built.id]

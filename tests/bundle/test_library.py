@@ -107,19 +107,6 @@ def test_many_processes_do_the_same_job_at_once(tiny, new_home):
     assert smolpack.check().ids == smolpack.check("layout").ids == [built.id]
 
 
-def test_a_killed_pull_leaves_a_clean_library(tiny, new_home):
-    built = tiny({"data": noise(80_000_000)}, output="app.smolmachine")
-    home = new_home()
-    Library()
-    puller = subprocess.Popen([*SMOLPACK, "pull", "app.smolmachine"])
-    eventually(lambda: pack_bytes(home) > 0)
-    puller.kill()
-    puller.wait()
-    assert smolpack.check().ids in ([], [built.id])
-    smolpack.pull("app.smolmachine")
-    assert smolpack.check().ids == [built.id]
-
-
 def test_a_newer_library_is_left_alone(home):
     Library()
     with closing(sqlite3.connect(home / "library.db")) as connection:
