@@ -12,7 +12,7 @@ storage:
     rootdirectory: /registry
     chunksize: 16777216 # of a multipart upload; each upload in progress holds two in memory
   redirect:
-    disable: false # clients read blobs from the bucket; make it true if they cannot reach that
+    disable: false # clients read blobs from the bucket; make it true unless they reach it by TLS
   delete:
     enabled: true
 auth:

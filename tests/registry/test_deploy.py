@@ -82,13 +82,13 @@ def s3(tmp_path_factory):
         try:
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=BUCKET)
-            return client.put_object(Bucket=BUCKET, Key="ready", Body=noise(5000))
+            # It takes one object at once, and holds up the next until it has run for 15 s.
+            return [client.put_object(Bucket=BUCKET, Key=key, Body=noise(5000)) for key in "ab"]
         except (BotoCoreError, ClientError):
             return False
 
     command = ["weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
-    environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # it waits 15 s before a second volume
     with running(command, folder / "log", cwd=folder, env=environment) as weed:
         eventually(is_ready, 90)
         yield client
@@ -99,8 +99,9 @@ def s3(tmp_path_factory):
 
 
 @pytest.fixture
-def secrets():
+def secrets(monkeypatch):
     """Writes htpasswd, and tls.crt and tls.key for 127.0.0.1."""
+    monkeypatch.setenv("SSL_CERT_FILE", os.path.abspath("tls.crt"))
     hashed = bcrypt.hashpw(LOGIN[1].encode(), bcrypt.gensalt(4)).decode()
     Path("htpasswd").write_text(f"{LOGIN[0]}:{hashed}\n")
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
@@ -144,6 +145,8 @@ def deploy(request, secrets):
             settings["STORAGE_S3_REGIONENDPOINT"] = request.getfixturevalue("s3").meta.endpoint_url
             settings["STORAGE_S3_ACCESSKEY"] = ACCESS_KEY
             settings["STORAGE_S3_SECRETKEY"] = SECRET_KEY
+            if tls:  # our SeaweedFS has none, and a client does not follow a redirect out of TLS
+                settings["STORAGE_REDIRECT_DISABLE"] = "true"
         environment = {f"REGISTRY_{name}": value for name, value in settings.items()}
         environment |= {"PATH": os.environ["PATH"], "AWS_EC2_METADATA_DISABLED": "true"}
         command = ["docker-registry", "serve", PROJECT / f"registry/deploy/{storage}.yml"]
@@ -165,41 +168,39 @@ def deploy(request, secrets):
         yield start
 
 
-@pytest.mark.parametrize("storage", ["disk", "s3"])
-def test_a_bundle_is_pushed_pulled_and_deleted(storage, deploy, tiny, new_home, request):
-    address = deploy(storage, tls=False)
-    bundle = tiny({"data": noise(20_000_000)})  # more than one part of a multipart upload
+def round_trip(address, tiny, new_home):
+    bundle = tiny({"data": noise(20_000_000)})
     pushed = smolpack.push([bundle], f"{address}/team/agent:v1")
     new_home()
     smolpack.pull(f"{address}/team/agent:v1")
     assert smolpack.check().ids == [bundle.id]
-
-    url = f"http://{address}/v2/team/agent"
-    blob = requests.get(f"{url}/blobs/{bundle.id}", auth=LOGIN, allow_redirects=False)
-    if storage == "s3":
-        assert blob.headers["Location"].startswith(request.getfixturevalue("s3").meta.endpoint_url)
-    else:
-        assert blob.content in [path.read_bytes() for path in Path("data").rglob("data")]
-    assert requests.delete(f"{url}/manifests/{pushed.digest}", auth=LOGIN).status_code == 202
-
-
-def carry_over_tls(bundle, address):
-    need("oras")
-    smolpack.push([bundle], "oci:sent:v1")
-    remote = f"{address}/team/secure:v1"
-    run("oras", "cp", "--from-oci-layout", "--to-ca-file", "tls.crt", "sent:v1", remote)
-    run("oras", "cp", "--to-oci-layout", "--from-ca-file", "tls.crt", remote, "back:v1")
-    return smolpack.check("oci:back:v1").ids
+    return bundle.id, pushed.digest
 
 
 @pytest.mark.parametrize("storage", ["disk", "s3"])
-def test_distribution_speaks_tls(storage, deploy, tiny):
-    bundle = tiny()
-    assert carry_over_tls(bundle, deploy(storage, tls=True)) == [bundle.id]
+def test_a_bundle_is_pushed_pulled_and_deleted(storage, deploy, tiny, new_home):
+    address = deploy(storage, tls=True)
+    _, digest = round_trip(address, tiny, new_home)
+    url = f"https://{address}/v2/team/agent/manifests/{digest}"
+    assert requests.delete(url, auth=LOGIN, verify="tls.crt").status_code == 202
+    assert Path("data").exists() == (storage == "disk")
 
 
-def test_our_server_takes_the_same_certificate_and_passwords(secrets, tiny):
-    bundle = tiny({"data": noise(3_000_000)})
+def test_clients_are_sent_to_the_bucket(deploy, s3, tiny, new_home):
+    address = deploy("s3", tls=False)
+    bundle_id, _ = round_trip(address, tiny, new_home)
+    url = f"http://{address}/v2/team/agent/blobs/{bundle_id}"
+    answer = requests.get(url, auth=LOGIN, allow_redirects=False)
+    assert answer.headers["Location"].startswith(f"{s3.meta.endpoint_url}/{BUCKET}/")
+
+
+def test_our_server_takes_the_same_certificate_and_passwords(secrets, tiny, new_home):
+    need("oras")
     with serve("127.0.0.1:0", htpasswd="htpasswd", tls_cert="tls.crt", tls_key="tls.key") as server:
+        with pytest.raises(smolpack.TransferError):
+            smolpack.push([tiny()], f"{server.address}/team/agent:v1")
         log_in(server.address)
-        assert carry_over_tls(bundle, server.address) == [bundle.id]
+        bundle_id, _ = round_trip(server.address, tiny, new_home)
+        remote = f"{server.address}/team/agent:v1"
+        run("oras", "cp", "--to-oci-layout", "--from-ca-file", "tls.crt", remote, "copy:v1")
+    assert smolpack.check("oci:copy:v1").ids == [bundle_id]

@@ -19,6 +19,7 @@ from smolpack_registry.server.bodies import Body
 _THREADS = 32  # a transfer holds one, and each client runs several
 _BACKLOG = 128
 _IDLE_SECONDS = 60
+_LARGE_READ = 16 << 10
 _GRACE_SECONDS = 1  # for requests in progress, when the server stops
 
 # Some clients know these words, which are those of Go's servers, and try again with TLS.
@@ -60,6 +61,22 @@ def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
+class _Reader(StreamReader):
+    """cheroot's own is pure Python, and copies a large block several times."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection)
+        self._connection = connection
+
+    def read(self, size: int | None = -1) -> bytes:
+        """A large read may come back short, as a socket's does."""
+        if size is None or size < _LARGE_READ:
+            return bytes(super().read(size))  # type: ignore[no-untyped-call]
+        if self.has_data():  # type: ignore[no-untyped-call]
+            return self.read1(size)
+        return self._connection.recv(size)
+
+
 class _Writer:
     """cheroot's own copies what is left of a block after each partial send."""
 
@@ -80,7 +97,7 @@ class _Connection(HTTPConnection):
         if server.tls:
             sock = server.tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         super().__init__(
-            server, sock, lambda _, mode, size: _Writer(sock) if "w" in mode else StreamReader(sock)
+            server, sock, lambda _, mode, size: _Writer(sock) if "w" in mode else _Reader(sock)
         )
         self._busy = server.busy
 
