@@ -115,6 +115,7 @@ def test_a_copy_of_our_file_is_whole(tool, bundles, repository, ours):
         assert_whole(target, bundles)
 
 
+@pytest.mark.parametrize("bundles", [["amd64", "arm64"]], indirect=True, ids=["two"])
 def test_a_copy_to_a_folder_is_whole_and_can_be_served(tool, bundles, ours):
     pushed = smolpack.push(bundles, f"{ours}/agent:v1")
     tool.download(f"{ours}/agent:v1", "root/copy")

@@ -257,6 +257,10 @@ def test_a_link_cannot_leave_the_root(api):
     Path("root/b").symlink_to("../outside")
     for name in "ab":
         assert refusal(api.get(f"/v2/{name}/blobs/{DIGEST}")) == (403, "DENIED")
+    Path("root/c").mkdir()
+    Path("root/c/blobs").symlink_to("../../outside/blobs")
+    assert refusal(put(api, index(), "v1", "c")) == (403, "DENIED")
+    assert list(secret.parent.iterdir()) == [secret]
 
 
 def test_names_do_not_collide_with_a_layouts_files(api):

@@ -207,6 +207,7 @@ class StoredRepository:
                         continue  # whoever asks for that index is told
 
     def _create(self) -> None:
+        self._confined(self._folder / "blobs" / "sha256")
         try:
             LayoutFolder.create(self._folder, among_folders=True)
         except (StoreError, FileExistsError, NotADirectoryError):
