@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from smolpack.trust.keys import PublicKey, SigningKey
 
 _ID_ANNOTATION = "vnd.smolpack.bundle.id"
-_OUR_TYPES = "application/vnd.smolpack."
 
 
 class Proof(NamedTuple):
@@ -83,8 +82,5 @@ def _names(document: bytes, bundle_id: str) -> bool:
     manifest = oci.decode_manifest(document)
     if not isinstance(manifest, oci.Manifest):
         return False
-    blobs = [manifest.config]
-    if not manifest.config.media_type.startswith(_OUR_TYPES):
-        blobs += manifest.layers or ()
     annotated = (manifest.annotations or {}).get(_ID_ANNOTATION)
-    return annotated == bundle_id and any(blob.digest == bundle_id for blob in blobs)
+    return annotated == manifest.config.digest == bundle_id

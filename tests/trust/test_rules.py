@@ -84,12 +84,12 @@ def nested(depth):
     [
         pytest.param([manifest()], True, id="manifest"),
         pytest.param(nested(MAX_SIGNED_DOCUMENTS), True, id="indexes"),
-        pytest.param([manifest(OTHER, IMAGE, [ID])], True, id="disguise, as a layer"),
-        pytest.param([manifest(ID, IMAGE)], True, id="disguise, as the config"),
+        pytest.param([manifest(OTHER, IMAGE, [ID])], False, id="a layer of an image"),
+        pytest.param([manifest(ID, IMAGE)], True, id="disguise"),
         pytest.param([manifest(OTHER, annotated=OTHER)], False, id="another bundle"),
         pytest.param([manifest(OTHER, OURS, [ID])], False, id="a layer of another bundle"),
         pytest.param([manifest(OTHER, IMAGE)], False, id="only the annotation"),
-        pytest.param([manifest(OTHER, IMAGE, [ID], None)], False, id="only a layer"),
+        pytest.param([manifest(annotated=None)], False, id="only the config"),
         pytest.param([manifest(annotated=OTHER)], False, id="annotated as another"),
         pytest.param([index(manifest(OTHER)), manifest()], False, id="not in the index"),
         pytest.param(

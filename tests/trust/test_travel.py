@@ -12,13 +12,13 @@ import pytest
 import smolpack
 from downloads import FOREIGN, NATIVE
 from helpers import LayoutMaker, cli, cli_json, noise, run
-from smolpack.bundle import amend, collect, push, referrers
+from quirks import quirky_registry
+from smolpack.bundle import amend, collect, packs, referrers
 from smolpack.bundle.library import Library
 from smolpack.bundle.signatures import keep_signatures, kept_signatures
 from smolpack.limits import MAX_SIGNATURES, MAX_SIGNATURES_BY_KEY
 from smolpack.trust.signature import SIGSTORE_TYPE
 from smolpack_registry import oci
-from smolpack_registry.errors import RefusedError
 from smolpack_registry.layout import LayoutFolder
 
 FILES = {f"f{number}": noise(100_000, number) for number in range(3)}
@@ -41,7 +41,7 @@ def test_a_signature_survives_file_to_registry_to_file_with_repacking(
     (first,) = smolpack.verify(FILE, alice.public)
     new_home()
     with monkeypatch.context() as patch:
-        patch.setattr(push, "_SMALLEST_PACK", 1)
+        patch.setattr(packs, "_SMALLEST_PACK", 1)
         assert smolpack.push(FILE, repository).digest != first.digest
     new_home()
     smolpack.pull(repository, output="again.smolmachine")
@@ -221,18 +221,20 @@ def test_a_flood_pushes_no_good_signature_out_of_the_library(tiny, alice):
     assert smolpack.verify(bundle, alice.public)
 
 
-def test_a_store_that_takes_only_images_gets_a_plain_carrier(tiny, alice, monkeypatch, caplog):
-    put_manifest = LayoutFolder.put_manifest
-
-    def strict(self, manifest, data, tag):
-        if tag is None and b'"artifactType"' in data:
-            raise RefusedError("unknown media type")
-        put_manifest(self, manifest, data, tag)
-
-    monkeypatch.setattr(LayoutFolder, "put_manifest", strict)
-    tiny().push("oci:layout", sign_key=alice.key)
-    assert "cosign will not see" in caplog.text
-    assert smolpack.verify("layout", alice.public)
+@pytest.mark.parametrize("also", [(), (SIGSTORE_TYPE,)], ids=["ours", "cosign's too"])
+def test_a_registry_that_refuses_media_types_keeps_signatures(
+    tiny, new_home, alice, mallory, caplog, also
+):
+    refused = ("application/vnd.smolpack", *also)
+    with quirky_registry(Path("registry").absolute(), refused_types=refused) as registry:
+        place = f"{registry.address}/app"
+        pushed = tiny(sign_key=mallory.key).push(place, sign_key=alice.key)
+        assert ("cosign will not see" in caplog.text) == bool(also)
+        new_home()
+        smolpack.pull(place, output=FILE)
+    new_home()
+    assert smolpack.verify(FILE, alice.public)[0].digest == pushed.digest
+    assert smolpack.verify(FILE, mallory.public)
 
 
 def test_signatures_outlast_gc_without_their_bundle_but_not_for_ever(
