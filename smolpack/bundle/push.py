@@ -87,9 +87,9 @@ def _name(
     children = []
     for bundle, manifest in zip(bundles, manifests, strict=True):
         data = oci.encode(manifest)
+        # With no artifactType, which skopeo would drop, and so change an index's digest.
         child = replace(
             oci.describe(oci.MANIFEST, data),
-            artifact_type=manifest.artifact_type,
             platform=bundle.config.platform,
             annotations=manifest.annotations,
         )

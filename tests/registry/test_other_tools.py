@@ -93,19 +93,16 @@ def assert_whole(where, bundles):
     assert sorted(smolpack.check(where).ids) == sorted(each.id for each in bundles)
 
 
-def assert_unchanged(tool, reference, pushed, bundles):
-    # skopeo 1.9 writes an index anew, without the fields that it does not know.
-    if not (isinstance(tool, Skopeo) and len(bundles) > 1):
-        reference = f"{reference}@{pushed.digest}"
-    assert_whole(reference, bundles)
+def assert_unchanged(reference, pushed, bundles):
+    assert_whole(f"{reference}@{pushed.digest}", bundles)
 
 
 def test_a_copy_between_registries_is_whole(tool, bundles, repository, ours):
     pushed = smolpack.push(bundles, f"{repository}:v1")
     tool.copy(f"{repository}:v1", f"{ours}/team/agent:v1")
-    assert_unchanged(tool, f"{ours}/team/agent:v1", pushed, bundles)
+    assert_unchanged(f"{ours}/team/agent:v1", pushed, bundles)
     tool.copy(f"{ours}/team/agent:v1", f"{repository}-back:v1")
-    assert_unchanged(tool, f"{repository}-back:v1", pushed, bundles)
+    assert_unchanged(f"{repository}-back:v1", pushed, bundles)
 
 
 def test_a_copy_of_our_file_is_whole(tool, bundles, repository, ours):
@@ -121,7 +118,7 @@ def test_a_copy_to_a_folder_is_whole_and_can_be_served(tool, bundles, ours):
     tool.download(f"{ours}/agent:v1", "root/copy")
     assert_whole("oci:root/copy", bundles)
     # crane writes no tag, but a digest overrides one.
-    assert_unchanged(tool, f"{ours}/copy:latest", pushed, bundles)
+    assert_unchanged(f"{ours}/copy:latest", pushed, bundles)
 
 
 def test_the_servers_folders_can_be_read(tool, tiny, ours):
