@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from http.client import responses
 from typing import NamedTuple
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import unquote_plus, urljoin, urlsplit
 
 import requests
 import urllib3
@@ -127,6 +127,9 @@ class Answer:
         secrets = [credential, urlsplit(self.url).query]
         if scheme == "Basic":
             secrets.append(base64.b64decode(credential).decode().partition(":")[2])
+        if isinstance(form := self._response.request.body, bytes):
+            for token in re.findall(rb"&refresh_token=([!-~]+)\Z", form):
+                secrets += [token.decode(), unquote_plus(token.decode())]
         return quotable(text, secrets)
 
     def _resolve(self, target: str | None) -> str | None:

@@ -185,6 +185,8 @@ class Connections:
 def _failure(error: BaseException, site: Site, registry: str) -> StoreError:
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        if isinstance(cause, StoreError):  # an earlier attempt's
+            break
         causes.append(cause)
 
     def among(*kinds: type[BaseException]) -> Any:

@@ -70,6 +70,7 @@ class Downloader:
             while copy.filled < end:
                 with closing(answer or self._open(blob, copy.filled, blob.size)) as source:
                     answer = None
+                    copy.file.seek(copy.filled)  # a full disk may have left part of a block
                     for block in self._slice(source, blob, copy.filled, blob.size):
                         copy.file.write(block)
                         copy.file.flush()
