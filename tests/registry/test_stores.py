@@ -67,6 +67,11 @@ def test_what_is_not_there_is_missing(source):
             read()
 
 
+def test_tags_are_listed_and_nothing_refers_to_the_manifest(source):
+    assert source.tags() == ["latest"]
+    assert source.referrers(oci.digest_of(MANIFEST)) == []
+
+
 def test_a_blob_shorter_than_its_descriptor_is_corrupt(source):
     with pytest.raises(CorruptError):
         fetch_blob(source, oci.Descriptor(BLOB.media_type, BLOB.digest, BLOB.size + 1), 1 << 30)
@@ -131,6 +136,11 @@ def test_references(text, expected):
 def test_what_is_no_reference(text):
     with pytest.raises(InvalidReferenceError):
         parse_reference(text)
+
+
+def test_a_password_in_a_reference_is_not_repeated():
+    with pytest.raises(InvalidReferenceError, match=r"^'https://\.\.\.@example\.com/a'"):
+        parse_reference("https://me:secret@example.com/a")
 
 
 @given(st.text("ab1./:@_-A", max_size=14))

@@ -1,0 +1,490 @@
+"""Logins and tokens, where they may go, and TLS and proxies on the way there."""
+
+import base64
+import json
+import logging
+import os
+import pty
+import select
+import shutil
+import socket
+import socketserver
+import subprocess
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from werkzeug import Response
+
+import smolpack
+from helpers import SMOLPACK, cli
+from quirks import (
+    IDENTITY_TOKEN,
+    PASSWORD,
+    USERNAME,
+    encoded_login,
+    issue_certificate,
+    listening,
+    quirky_registry,
+)
+from smolpack.api.logins import login, logout
+from smolpack_registry import authorization, connections, logs, oci, retries
+from smolpack_registry.answers import site_of
+from smolpack_registry.credentials import Login, store_login, stored_logins
+from smolpack_registry.ecr import Endpoint, ecr_endpoint, ecr_login
+from smolpack_registry.errors import RefusedError, StoreError
+from smolpack_registry.reference import DOCKER_HUB, parse_host, parse_reference
+from smolpack_registry.remote import Repository
+
+DATA = b"some bytes"
+BLOB = oci.describe("application/octet-stream", DATA)
+CONFIG = Path("docker/config.json")
+KEYCHAIN = """#!/bin/sh
+case $1 in
+store) cat > keychain ;;
+erase) rm keychain ;;
+get) cat keychain || { echo credentials not found in native keychain; exit 1; } ;;
+esac
+"""
+
+
+@pytest.fixture(autouse=True)
+def _fresh(monkeypatch):
+    monkeypatch.setattr(retries, "sleep", lambda _: None)
+    logs.warn_once.cache_clear()
+    for name in list(os.environ):
+        if name.startswith("AWS_") or name.lower().endswith(("_proxy", "_ca_bundle", "cert_file")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture
+def server(tmp_path):
+    """It holds a blob, and then asks for tokens."""
+    with quirky_registry(tmp_path / "registry") as registry:
+        put(connect(registry))
+        registry.auth = "bearer"
+        registry.log.clear()
+        yield registry
+
+
+@pytest.fixture
+def helper(tmp_path, monkeypatch):
+    """Call it with a script, to make that the credential helper named `test`."""
+
+    def install(script):
+        (tmp_path / "docker-credential-test").write_text(script)
+        (tmp_path / "docker-credential-test").chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    return install
+
+
+def configure(**config):
+    CONFIG.parent.mkdir(exist_ok=True)
+    CONFIG.write_text(json.dumps(config))
+
+
+def remember(server, password=PASSWORD):
+    configure(auths={server.address: {"auth": encoded_login(USERNAME, password)}})
+
+
+def connect(server, push=True):
+    return Repository(parse_reference(f"{server.address}/team/a"), push=push)
+
+
+def put(client):
+    client.put_blob(BLOB, lambda: [DATA])
+
+
+def read(client):
+    return b"".join(client.read_blob(BLOB))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"auth": encoded_login()},
+        {"username": USERNAME, "password": PASSWORD},
+        {"auth": encoded_login("0000", ""), "identitytoken": IDENTITY_TOKEN},
+    ],
+)
+def test_each_form_of_dockers_login_works(server, entry):
+    configure(auths={f"https://{server.address}/v1/": entry})
+    put(client := connect(server))
+    assert read(client) == DATA
+    assert len(server.seen(path="/token")) == 1
+
+
+def test_docker_hubs_login_is_filed_under_its_old_name():
+    assert {parse_host(each) for each in ("docker.io", "https://index.docker.io/v1/")} == {
+        DOCKER_HUB
+    }
+    store_login(DOCKER_HUB, Login(USERNAME, PASSWORD))
+    assert list(json.loads(CONFIG.read_text())["auths"]) == ["https://index.docker.io/v1/"]
+    assert list(stored_logins(DOCKER_HUB)) == [Login(USERNAME, PASSWORD)]
+    assert list(stored_logins("example.com")) == []
+
+
+def test_a_helper_is_asked_again_when_its_password_runs_out(server, helper):
+    helper(KEYCHAIN)
+    configure(credHelpers={server.address: "test"}, credsStore="absent")
+    server.auth, client = "basic", connect(server)
+    for server.password in ("first", "second"):
+        Path("keychain").write_text(json.dumps({"Username": USERNAME, "Secret": server.password}))
+        assert read(client) == DATA
+
+
+def test_a_token_is_renewed_early_and_once_for_all_threads(server, monkeypatch):
+    remember(server)
+    client, clock = connect(server), [0]
+    monkeypatch.setattr(authorization, "monotonic", lambda: clock[0])
+    assert read(client) == DATA
+    server.log.clear()
+    for clock[0] in (200, 290):
+        assert read(client) == DATA
+    assert [(each.path == "/token", each.status) for each in server.log] == [
+        (False, 200),
+        (True, 200),
+        (False, 200),
+    ]
+    server.expire_tokens()
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(read, [client] * 16)) == {DATA}
+    assert len(server.seen(path="/token")) == 2
+
+
+@pytest.mark.parametrize(
+    "trouble", ["stale", "stale basic", "revoked", "config", "helper", "no helper"]
+)
+def test_a_bad_login_stops_a_push_but_not_a_public_pull(server, helper, caplog, trouble):
+    server.public, server.revoked = True, trouble == "revoked"
+    server.auth = "basic" if "basic" in trouble else "bearer"
+    remember(server, "an-old-password" if "stale" in trouble else PASSWORD)
+    if trouble == "config":
+        CONFIG.write_text("[")
+    if "helper" in trouble:
+        configure(credsStore="test" if trouble == "helper" else "absent")
+        helper("#!/bin/sh\necho an-old-password; exit 1")
+    assert read(connect(server, push=False)) == DATA
+    with pytest.raises(RefusedError, match="403" if server.revoked else "401") as caught:
+        put(connect(server))
+    assert f"smolpack login {server.address}" in caught.value.hint
+    assert "an-old-password" not in caplog.text + str(caught.value)
+
+
+def test_a_token_goes_only_to_its_own_host(server, tmp_path, monkeypatch):
+    def challenge(request):
+        if request.host == server.storage_address:
+            realm = f'Bearer realm="http://{server.storage_address}/token"'
+            return Response(status=401, headers={"WWW-Authenticate": realm})
+        return None
+
+    Path("netrc").write_text("machine 127.0.0.1 login other password from-netrc")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    remember(server)
+    server.redirects = server.uploads_elsewhere = True
+    put(client := connect(server))
+    assert read(client) == DATA
+    server.before = challenge
+    with pytest.raises(StoreError, match="storage"):
+        read(client)
+    assert {each.method for each in server.seen(server="storage")} == {"PUT", "GET"}
+    assert not any("Authorization" in each.headers for each in server.seen(server="storage"))
+    assert "Authorization" not in server.log[0].headers
+    assert not server.seen(path="/token", server="storage")
+
+
+def test_an_identity_token_does_not_follow_a_redirect(server):
+    configure(auths={server.address: {"identitytoken": IDENTITY_TOKEN}})
+    moved = Response(status=307, headers={"Location": f"http://{server.storage_address}/token"})
+    server.before = lambda request: moved if request.path == "/token" else None
+    with pytest.raises(RefusedError, match="another host"):
+        read(connect(server))
+    assert not server.seen(server="storage")
+
+
+def test_no_secret_reaches_a_log_or_a_traceback(server, caplog):
+    def repeat(request):
+        said = f"{request.url} {request.headers.get('Authorization')}"
+        return Response(
+            json.dumps({"errors": [{"message": said}]}), 500, {"Warning": f'299 - "{said}"'}
+        )
+
+    caplog.set_level(logging.DEBUG)
+    remember(server)
+    server.redirects, text = True, ""
+    for is_target in (
+        lambda request: request.path == "/token",
+        lambda request: "Bearer" in request.headers.get("Authorization", ""),
+        lambda request: "signature" in request.args,
+    ):
+        server.before = lambda request, wanted=is_target: wanted(request) and repeat(request)
+        with pytest.raises(StoreError, match="500 http") as caught:
+            read(connect(server))
+        text += "".join(traceback.format_exception(caught.value))
+    server.before = None
+    server.cut(times=100)
+    with pytest.raises(StoreError, match="broke") as caught:
+        read(connect(server))
+    text += "".join(traceback.format_exception(caught.value)) + caplog.text
+    assert "GET 127.0.0.1" in text
+    assert [each for each in server.secrets if each in text] == []
+
+
+def test_an_identity_token_that_is_repeated_is_not_shown(server):
+    def repeat(request):
+        errors = [{"message": f"bad {request.form.get('refresh_token')}"}]
+        return Response(json.dumps({"errors": errors}), 500) if request.form else None
+
+    configure(auths={server.address: {"identitytoken": IDENTITY_TOKEN}})
+    server.before = repeat
+    with pytest.raises(StoreError, match=r"500 bad \.\.\.$"):
+        read(connect(server))
+
+
+@pytest.mark.parametrize("body", ['{"token": "a\\nb"}', '{"token": 1}', "<html>"])
+def test_a_malformed_token_is_refused(server, body):
+    server.before = lambda request: Response(body) if request.path == "/token" else None
+    with pytest.raises(RefusedError, match="malformed token"):
+        read(connect(server))
+
+
+def test_challenges():
+    header = 'Basic realm="a", BEARER realm="https://example.com/t?a=1,2", service=s,scope="r:\\"x"'
+    fields = {"realm": "https://example.com/t?a=1,2", "service": "s", "scope": 'r:"x'}
+    assert authorization.parse_challenge(header) == ("bearer", fields)
+    assert authorization.parse_challenge("Negotiate") is None
+
+
+def test_tls_is_never_given_up_for_a_servers_word():
+    check = connections.Connections("example.com").checked
+    secure, plain, local = map(
+        site_of, ["https://example.com", "http://example.com", "http://localhost"]
+    )
+    assert check("http://example.com/a?b", secure) == "https://example.com/a?b"
+    with pytest.raises(RefusedError, match="without TLS"):
+        check("http://storage.example.com/a", secure)
+    assert [authorization.may_hear_login(plain, each) for each in (secure, local, plain)] == [
+        False,
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("auth", ["basic", "bearer"])
+def test_a_login_is_checked_before_it_is_stored(server, auth):
+    server.auth, server.public = auth, True
+    with pytest.raises(smolpack.TransferError, match="refused the login"):
+        login(server.address, USERNAME, "wrong")
+    assert not CONFIG.exists()
+    login(server.address, USERNAME, PASSWORD)
+    assert list(stored_logins(server.address)) == [Login(USERNAME, PASSWORD)]
+
+
+def test_an_identity_token_can_be_stored(server):
+    login(server.address, "<token>", IDENTITY_TOKEN)
+    assert (
+        json.loads(CONFIG.read_text())["auths"][server.address]["identitytoken"] == IDENTITY_TOKEN
+    )
+    assert read(connect(server)) == DATA
+
+
+def test_the_commands_keep_the_rest_of_the_config(server):
+    others = {"auths": {"example.com": {"auth": "eDp5"}}, "psFormat": "table"}
+    configure(**others)
+    CONFIG.symlink_to(CONFIG.rename("dotfile").resolve())
+    cli(
+        "login",
+        server.address,
+        "--username",
+        USERNAME,
+        "--password-stdin",
+        stdin=f"{PASSWORD}\r\n".encode(),
+    )
+    assert (CONFIG.is_symlink(), CONFIG.stat().st_mode & 0o777) == (True, 0o600)
+    assert read(connect(server)) == DATA
+    assert b"Logged out" in cli("logout", server.address).stderr
+    assert json.loads(CONFIG.read_text()) == others
+    assert not logout(server.address)
+
+
+def test_a_password_is_asked_for_only_on_a_terminal(server):
+    assert b"--password-stdin" in cli("login", server.address, code=2).stderr
+    ours, theirs = pty.openpty()
+    command = [*SMOLPACK, "login", server.address, "-u", USERNAME]
+    with subprocess.Popen(
+        command, stdin=theirs, stderr=subprocess.PIPE, start_new_session=True
+    ) as process:
+        assert process.stderr.read(10) == b"Password: "
+        os.write(ours, f"{PASSWORD}\n".encode())
+        assert b"Logged in" in process.stderr.read()
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_a_helper_keeps_the_login_out_of_the_file(server, helper):
+    helper(KEYCHAIN)
+    configure(credsStore="test", auths={server.address: {"auth": encoded_login("old", "old")}})
+    assert login(server.address, USERNAME, PASSWORD) == "docker-credential-test"
+    assert json.loads(CONFIG.read_text())["auths"] == {server.address: {}}
+    assert json.loads(Path("keychain").read_text())["ServerURL"] == server.address
+    assert read(connect(server)) == DATA
+    assert (logout(server.address), logout(server.address)) == (True, False)
+    assert not Path("keychain").exists()
+
+
+def test_a_failed_login_changes_nothing(server):
+    for host, username, password in [
+        (f"{server.address}/team", USERNAME, PASSWORD),
+        (f"me:{PASSWORD}@{server.address}", USERNAME, PASSWORD),
+        (server.address, "a:b", PASSWORD),
+        (server.address, USERNAME, ""),
+    ]:
+        with pytest.raises(smolpack.UsageError) as caught:
+            login(host, username, password)
+        assert PASSWORD not in str(caught.value)
+    configure()
+    for text, problem in [("{", "not a valid"), ('{"credsStore": "absent"}', "cannot be run")]:
+        CONFIG.write_text(text)
+        with pytest.raises(smolpack.Error, match=problem):
+            login(server.address, USERNAME, PASSWORD)
+        assert CONFIG.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("host", "endpoint"),
+    [
+        ("123456789012.dkr.ecr.eu-west-1.amazonaws.com", ("eu-west-1", False)),
+        ("123456789012.dkr.ecr-fips.us-gov-east-1.amazonaws.com", ("us-gov-east-1", True)),
+        ("123456789012.dkr.ecr.cn-north-1.amazonaws.com.cn", ("cn-north-1", False)),
+        ("123456789012.dkr-ecr.us-east-1.on.aws", ("us-east-1", False)),
+        ("123456789012.dkr.ecr.eu-west-1.amazonaws.com.example.com", None),
+        ("123456789012.dkr.ecr.s3-us-west-2.amazonaws.com", None),
+    ],
+)
+def test_which_hosts_are_ecr(host, endpoint):
+    assert ecr_endpoint(host) == endpoint
+
+
+def test_ecr_gives_a_login_when_dockers_is_stale(server, monkeypatch, caplog):
+    pytest.importorskip("boto3")
+    caplog.set_level(logging.DEBUG)
+    answer = Response(json.dumps({"authorizationData": [{"authorizationToken": encoded_login()}]}))
+    monkeypatch.setattr(authorization, "ecr_endpoint", lambda _: Endpoint("eu-west-1", False))
+    server.auth = "basic"
+    remember(server, "stale")
+    with listening(answer) as address:
+        settings = {
+            "ACCESS_KEY_ID": "dummy",
+            "SECRET_ACCESS_KEY": "dummy",
+            "ENDPOINT_URL": f"http://{address}",
+        }
+        for name, value in {
+            **settings,
+            "CONFIG_FILE": "none",
+            "SHARED_CREDENTIALS_FILE": "none",
+        }.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        assert read(connect(server)) == DATA
+        assert encoded_login() not in caplog.text
+        answer.status_code, answer.data = 400, '{"__type": "AccessDeniedException"}'
+        with pytest.raises(RefusedError, match="401"):
+            read(connect(server))
+    assert "AccessDeniedException" in caplog.text
+
+
+def test_ecr_without_boto3_names_the_extra(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    assert ecr_login(Endpoint("eu-west-1", False)) is None
+    assert "smolpack-vm[ecr]" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "certs.d"])
+def test_a_company_ca_is_trusted_once_it_is_named(tmp_path, monkeypatch, way):
+    with quirky_registry(tmp_path / "registry", tls=True, auth="bearer", redirects=True) as server:
+        remember(server)
+        with pytest.raises(RefusedError, match=r"certificate .* is not trusted"):
+            put(connect(server))
+        if way == "certs.d":
+            (folder := Path("docker/certs.d", server.address)).mkdir(parents=True)
+            shutil.copy(server.ca, folder)
+        else:
+            monkeypatch.setenv(way, str(server.ca))
+        put(client := connect(server))
+        assert read(client) == DATA
+        server.ca.write_text("damaged")
+        monkeypatch.setenv("SSL_CERT_FILE", str(server.ca))
+        with pytest.raises(StoreError, match="cannot read CA certificates"):
+            read(connect(server))
+
+
+def test_a_client_certificate_is_presented():
+    ca, certificate, key = issue_certificate(Path("keys"))
+    with listening(Response('{"tags": ["v1"]}'), (certificate, key), client_ca=ca) as address:
+        reference = parse_reference(f"{address}/team/a")
+        (folder := Path("docker/certs.d", address)).mkdir(parents=True)
+        shutil.copy(ca, folder)
+        with pytest.raises(StoreError, match=r"TLS connection|broke"):
+            Repository(reference).tags()
+        shutil.copy(certificate, folder / "client.cert")
+        with pytest.raises(StoreError, match="cannot use the client certificate"):
+            Repository(reference).tags()
+        shutil.copy(key, folder / "client.key")
+        assert Repository(reference).tags() == ["v1"]
+
+
+class Tunnel(socketserver.StreamRequestHandler):
+    """A proxy that wants a login, and leads only to the test's registry."""
+
+    def handle(self):
+        head = b"".join(iter(self.rfile.readline, b"\r\n"))
+        self.server.heads.append(head)
+        if base64.b64encode(b"me:proxy-secret") not in head:
+            self.wfile.write(b"HTTP/1.1 407 Log in\r\n\r\n")
+            return
+        with socket.create_connection(self.server.target) as far:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {far: self.connection, self.connection: far}
+            while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
+
+
+def test_a_proxy_carries_tls_and_sees_no_login(tmp_path, monkeypatch):
+    with (
+        socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy,
+        quirky_registry(tmp_path / "registry", tls=True, auth="basic") as server,
+    ):
+        proxy.heads, proxy.target, proxy.daemon_threads = (
+            [],
+            site_of(f"https://{server.address}")[1:],
+            True,
+        )
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        remember(server)
+        monkeypatch.setenv("SSL_CERT_FILE", str(server.ca))
+        monkeypatch.setattr(connections, "is_loopback", lambda _: False)  # which skips proxies
+        monkeypatch.setenv("HTTPS_PROXY", f"http://me:wrong@127.0.0.1:{proxy.server_address[1]}")
+        with pytest.raises(RefusedError, match=r"proxy .* wants a login"):
+            put(connect(server))
+        monkeypatch.setenv(
+            "HTTPS_PROXY", os.environ["HTTPS_PROXY"].replace("wrong", "proxy-secret")
+        )
+        put(client := connect(server))
+        assert read(client) == DATA
+        proxy.shutdown()
+    assert len(proxy.heads) > 1
+    assert all(
+        each.startswith(b"CONNECT") and encoded_login().encode() not in each for each in proxy.heads
+    )
+
+
+def test_which_hosts_go_through_a_proxy(monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.example.com")
+    monkeypatch.setenv("NO_PROXY", ".inside.example.com")
+    hosts = ["example.com", "a.inside.example.com", "localhost:5000"]
+    found = [connections.proxies_for(site_of(f"https://{each}")).get("https") for each in hosts]
+    assert found == ["http://proxy.example.com", None, None]
