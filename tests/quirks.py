@@ -12,7 +12,6 @@ import io
 import json
 import re
 import secrets
-import ssl
 import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -353,12 +352,9 @@ def issue_certificate(folder):
 
 
 @contextmanager
-def listening(app, tls=None, client_ca=None):
+def listening(app, tls=None):
     """Serves a WSGI application on loopback, and gives its host and port."""
     server = make_server(app, "127.0.0.1", 0, tls)
-    if client_ca:
-        server.ssl_adapter.context.load_verify_locations(client_ca)
-        server.ssl_adapter.context.verify_mode = ssl.CERT_REQUIRED
     server.error_log = lambda *_, **__: None  # clients hang up on purpose
     server.expiration_interval = 0.02  # how long it takes to stop
     thread = threading.Thread(target=server.serve)

@@ -9,15 +9,18 @@ import select
 import shutil
 import socket
 import socketserver
+import ssl
 import subprocess
 import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from werkzeug import Response
+from werkzeug.serving import make_server
 
 import smolpack
 from helpers import SMOLPACK, cli
@@ -422,9 +425,22 @@ def test_a_company_ca_is_trusted_once_it_is_named(tmp_path, monkeypatch, way):
             read(connect(server))
 
 
+@contextmanager
+def demanding_a_certificate(ca, certificate, key):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=ca)
+    context.load_cert_chain(certificate, key)
+    context.verify_mode = ssl.CERT_REQUIRED
+    with make_server("127.0.0.1", 0, Response('{"tags": ["v1"]}'), ssl_context=context) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.port}"
+        finally:
+            server.shutdown()
+
+
 def test_a_client_certificate_is_presented():
     ca, certificate, key = issue_certificate(Path("keys"))
-    with listening(Response('{"tags": ["v1"]}'), (certificate, key), client_ca=ca) as address:
+    with demanding_a_certificate(ca, certificate, key) as address:
         reference = parse_reference(f"{address}/team/a")
         (folder := Path("docker/certs.d", address)).mkdir(parents=True)
         shutil.copy(ca, folder)
