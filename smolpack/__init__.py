@@ -41,6 +41,7 @@ __all__ = [
     "Process",
     "Reporter",
     "Result",
+    "Server",
     "Signed",
     "SigningKey",
     "SmolfileError",
@@ -63,6 +64,8 @@ __all__ = [
     "gc",
     "keygen",
     "load_key",
+    "login",
+    "logout",
     "open",
     "open_all",
     "pull",
@@ -70,6 +73,7 @@ __all__ = [
     "remove_bundles",
     "reporting",
     "save",
+    "serve",
     "sign",
     "trust_add",
     "trust_list",
@@ -85,7 +89,9 @@ _HOMES = {
     "api.diagnosis": ("Finding", "doctor"),
     "api.keys": ("KeyPair", "keygen", "load_key"),
     "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
+    "api.logins": ("login", "logout"),
     "api.machine": ("Machine", "Result", "Timing"),
+    "api.serving": ("Server", "serve"),
     "api.signing": ("Signed", "Verified", "sign", "verify"),
     "api.trust": (
         "TrustPolicy",
@@ -107,7 +113,9 @@ if TYPE_CHECKING:
     from smolpack.api.diagnosis import Finding, doctor
     from smolpack.api.keys import KeyPair, keygen, load_key
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles
+    from smolpack.api.logins import login, logout
     from smolpack.api.machine import Machine, Result, Timing
+    from smolpack.api.serving import Server, serve
     from smolpack.api.signing import Signed, Verified, sign, verify
     from smolpack.api.trust import (
         TrustedKey,

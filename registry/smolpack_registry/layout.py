@@ -4,6 +4,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,15 +93,18 @@ class Layout(ABC):
     def referrers(self, digest: str) -> list[oci.Descriptor]:
         """Untagged entries of index.json, as oras has them, and those under the fallback tag."""
         entries = self._entries()
-        found = [
-            each
-            for each in entries.get("", ())
-            if oci.subject_of(self.get_manifest(each.digest)) == digest
-        ]
-        for index in entries.get(oci.referrers_tag(digest), ()):
-            found += oci.decode(
-                self.get_manifest(index.digest), oci.Index, "the referrers"
-            ).manifests
+        found: list[oci.Descriptor] = []
+        # Anyone who can add an entry can add a bad one, and that must hide no other.
+        for entry in {each.digest: each for each in entries.get("", ())}.values():
+            with suppress(MissingError, CorruptError):
+                found += (
+                    [entry] if oci.subject_of(self.get_manifest(entry.digest)) == digest else []
+                )
+        for index in entries.get(oci.referrers_tag(digest), ())[:1]:
+            with suppress(MissingError, CorruptError):
+                found += oci.decode(
+                    self.get_manifest(index.digest), oci.Index, "the referrers"
+                ).manifests
         return found
 
     def _read_document(self, path: str) -> bytes:

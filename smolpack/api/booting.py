@@ -18,12 +18,11 @@ from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
 from smolpack.api.keys import StrPath
 from smolpack.api.machine import Machine
 from smolpack.builder.reuse import build_if_changed
-from smolpack.bundle.admission import Admitted, admit
+from smolpack.bundle.admission import admit
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel
 from smolpack.machine.grants import read_secrets
-from smolpack.machine.running import RunningMachine
 from smolpack.machine.start import start_machine
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.settings import Settings, overlay_settings
@@ -90,19 +89,12 @@ def boot(
                     settings = msgspec.structs.replace(settings, network=None)
             settings = overlay_settings(settings, flags)
             admitted = admit(library, chosen._located)
-            running = _start(admitted, settings, secret_values, accel=accel, cold=cold)
+            running = start_machine(admitted, settings, secret_values, accel=accel, cold=cold)
             on_failure.enter_context(running)
         running.run_init()
         running.prepare_workload()
         on_failure.pop_all()
     return Machine(running, chosen)
-
-
-def _start(
-    admitted: Admitted, settings: Settings, secrets: Mapping[str, str], *, accel: Accel, cold: bool
-) -> RunningMachine:
-    """The API's one way to start a machine."""
-    return start_machine(admitted.bundle, settings, secrets, accel=accel, cold=cold)
 
 
 def _settings(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from smolpack.bundle.admission import Admitted
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import cached_path
 from smolpack.errors import LaunchError
@@ -18,13 +19,14 @@ if TYPE_CHECKING:
 
 
 def start_machine(
-    bundle: OpenedBundle,
+    admitted: Admitted,
     settings: Settings,
     secrets: Mapping[str, str],
     *,
     accel: Accel,
     cold: bool,
 ) -> RunningMachine:
+    bundle = admitted.bundle
     with ExitStack() as stack:
         lazy = _fetch_lazily(bundle)
         if lazy:

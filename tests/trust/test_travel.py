@@ -194,7 +194,6 @@ def test_junk_beside_a_good_signature_does_no_harm(tiny, new_home, alice, mallor
     assert len(signers("layout")) == 2
 
 
-@pytest.mark.xfail(reason="a layout's list of referrers stops at an entry that it cannot read")
 def test_an_unreadable_entry_of_a_layout_hides_no_signature(tiny, alice):
     tiny().push("oci:layout", sign_key=alice.key)
     absent = {"mediaType": oci.MANIFEST, "digest": "sha256:" + "0" * 64, "size": 5}
