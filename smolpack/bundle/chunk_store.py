@@ -2,12 +2,13 @@
 
 import os
 import threading
-import zlib
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
+
+import xxhash
 
 from smolpack.bundle.database import Database
 from smolpack.chunks.frames import compress, expand, name_of
@@ -33,16 +34,16 @@ class ChunkStore:
         self._database = database
 
     def frames(self, names: Sequence[bytes]) -> dict[bytes, bytes]:
-        """For passing on. The CRC shows that each is as it was when it was checked."""
+        """For passing on. Checksums show that each is as it was when it was checked."""
         by_pack: dict[str, list[tuple[bytes, int, int, int]]] = defaultdict(list)
-        for name, pack, start, size, crc in self._rows(names):
-            by_pack[pack].append((name, start, size, crc))
+        for name, pack, start, size, checksum in self._rows(names):
+            by_pack[pack].append((name, start, size, checksum))
         frames = {}
         for pack, places in by_pack.items():
             with suppress(FileNotFoundError), open(f"{self.folder}/{pack}", "rb", 0) as file:
-                for name, start, size, crc in places:
+                for name, start, size, checksum in places:
                     frame = os.pread(file.fileno(), size, start)
-                    if len(frame) == size and zlib.crc32(frame) == crc:
+                    if len(frame) == size and _checksum(frame) == checksum:
                         frames[name] = frame
         return frames
 
@@ -95,7 +96,7 @@ class ChunkWriter:
         self._store = store
         self._database = database
         self._lock = threading.Lock()
-        self._pack: _OpenPack | None = None
+        self._idle: list[_OpenPack] = []
         self._closed: deque[_OpenPack] = deque()
         self._committer: Executor | None = None
         self._commits: deque[Future[None]] = deque()
@@ -109,20 +110,26 @@ class ChunkWriter:
                 self.add(name, compress(chunk))
         return names
 
-    def add(self, name: bytes, frame: bytes) -> None:
+    def add(self, name: bytes, frame: bytes | memoryview) -> None:
         """The caller has checked that the frame holds that chunk."""
-        crc = zlib.crc32(frame)
+        # Each thread that is writing has a pack to itself, since writes to one file take turns.
         with self._lock:
-            pack = self._pack = self._pack or _OpenPack(self._store.folder / random_name())
-            pack.append(name, frame, crc)
-            if pack.size >= _PACK_SIZE:
-                self._close_pack()
-                self._commit_in_background()
+            pack = self._idle.pop() if self._idle else _OpenPack(self._store.folder / random_name())
+        try:
+            pack.append(name, frame)
+        finally:
+            with self._lock:
+                if pack.size < _PACK_SIZE:
+                    self._idle.append(pack)
+                else:
+                    self._closed.append(pack)
+                    self._commit_in_background()
 
     def seal(self) -> None:
         """Returns when all that was added can be read, and would survive a crash."""
         with self._lock:
-            self._close_pack()
+            self._closed += self._idle
+            self._idle.clear()
             try:
                 while self._commits:
                     self._commits.popleft().result()
@@ -131,11 +138,6 @@ class ChunkWriter:
                     self._committer.shutdown()
                     self._committer = None
                 self._commit()
-
-    def _close_pack(self) -> None:
-        if self._pack is not None:
-            self._closed.append(self._pack)
-            self._pack = None
 
     def _commit_in_background(self) -> None:
         from concurrent.futures import ThreadPoolExecutor  # slow to import; a boot needs none
@@ -168,8 +170,13 @@ class _OpenPack:
         self.file: BinaryIO = path.open("xb", buffering=0)
         self.rows: dict[bytes, tuple[bytes, str, int, int, int]] = {}
 
-    def append(self, name: bytes, frame: bytes, crc: int) -> None:
+    def append(self, name: bytes, frame: bytes | memoryview) -> None:
         if name not in self.rows:
             write_at(self.file.fileno(), frame, self.size)
-            self.rows[name] = (name, self._path.name, self.size, len(frame), crc)
+            self.rows[name] = (name, self._path.name, self.size, len(frame), _checksum(frame))
             self.size += len(frame)
+
+
+def _checksum(frame: bytes | memoryview) -> int:
+    """Against accidents only, and several times quicker than a CRC. It fits SQLite's integers."""
+    return xxhash.xxh3_64_intdigest(frame) >> 1

@@ -17,7 +17,7 @@ _MIGRATIONS = (
     (
         """CREATE TABLE chunks (
             name BLOB PRIMARY KEY, pack TEXT NOT NULL, start INTEGER NOT NULL,
-            size INTEGER NOT NULL, crc INTEGER NOT NULL) WITHOUT ROWID""",
+            size INTEGER NOT NULL, checksum INTEGER NOT NULL) WITHOUT ROWID""",
         """CREATE TABLE bundles (
             id TEXT PRIMARY KEY, config BLOB NOT NULL, added INTEGER NOT NULL,
             origin BLOB, pinned INTEGER NOT NULL DEFAULT 0)""",

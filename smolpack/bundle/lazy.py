@@ -143,7 +143,7 @@ class LazyBundle:
             for places in self._origin.plan(names):
                 self._origin.fetch_range(places, self._take)
 
-    def _take(self, name: bytes, frame: bytes, chunk: bytes) -> None:
+    def _take(self, name: bytes, frame: memoryview, chunk: bytes) -> None:
         self._files.fill(name, chunk)
         with self._writing:
             if self._in_library:

@@ -22,7 +22,7 @@ _LONGEST_RANGE = 4 * MIB  # each connection holds one in memory
 _WIDEST_GAP = 8 * KIB  # fetching this much for nothing is cheaper than another request
 
 # Given a chunk's name, its frame and its bytes, once they are checked.
-Take = Callable[[bytes, bytes, bytes], None]
+Take = Callable[[bytes, memoryview, bytes], None]
 
 
 class Place(NamedTuple):
@@ -88,7 +88,7 @@ class Origin:
             data = memoryview(b"".join(blocks))
         self._count(size)
         for _, start, end, name in places:
-            frame = data[start - first : end - first].tobytes()
+            frame = data[start - first : end - first]
             try:
                 chunk = expand(name, frame)
             except DamagedError as error:

@@ -31,7 +31,7 @@ def compress(chunk: bytes | bytearray) -> bytes:
     return _codecs.compressor.compress(chunk)
 
 
-def expand(name: bytes, frame: bytes) -> bytes:
+def expand(name: bytes, frame: bytes | memoryview) -> bytes:
     """Returns the chunk with that name, or raises. Nothing else turns a frame into a chunk."""
     try:
         # zstandard allocates whatever size the frame states, so look first.

@@ -147,7 +147,7 @@ def test_only_the_gate_leads_to_a_machine(tiny):
     sources = [*PROJECT.glob("smolpack/api/*.py"), *PROJECT.glob("smolpack/cli/*.py")]
     text = "".join(path.read_text() for path in sources)
     starts = re.findall(r"\b(?:start_machine|RunningMachine)\(\s*([\w.]*)", text)
-    assert set(starts) == {"admitted.bundle"}
+    assert set(starts) == {"admitted"}
 
 
 def test_a_boot_that_checks_nothing_asks_for_no_signature(foreign, boots, repository, monkeypatch):
