@@ -207,14 +207,16 @@ def test_a_killed_pull_resumes_and_fetches_on_several_connections(tiny, new_home
         library = Library()
         registry.log.clear()
         registry.before = stall_near_the_end
-        with subprocess.Popen([*SMOLPACK, "pull", reference]) as puller:
-            eventually(
-                lambda: library.database.run("SELECT total(size) FROM chunks")[0][0] > 30_000_000
-            )
+        puller = subprocess.Popen([*SMOLPACK, "pull", reference])
+        try:
+            kept = "SELECT total(size) FROM chunks"
+            eventually(lambda: library.database.run(kept)[0][0] > 15_000_000)
+        finally:
             puller.kill()
+            puller.wait()
         assert len({each.port for each in registry.seen("GET", "blobs")}) > 1
         assert smolpack.check().ids == []
     with quirky_registry(tmp_path / "registry") as registry:
         assert smolpack.pull(f"{registry.address}/app").id == built.id
-        assert registry.bytes_out < 51_000_000
+        assert registry.bytes_out < 66_000_000
     assert smolpack.check().ids == [built.id]
