@@ -14,9 +14,11 @@ from smolpack.bundle.manifest import require_bundle
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
 from smolpack.errors import Error, UsageError
+from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack_registry import oci
 from smolpack_registry.durable import atomic_write
+from smolpack_registry.errors import MissingError
 from smolpack_registry.reference import (
     DEFAULT_TAG,
     Reference,
@@ -57,8 +59,11 @@ class BaseFinder:
     def bases(self, bundle: OpenedBundle) -> Iterator[Base]:
         """The likeliest first. Each costs requests, so stop when there is little left to gain."""
         if self._reuse.base is not None:
-            yield from self._read(*self._named_base(self._reuse.base), bundle)
-            return
+            try:
+                yield from self._read(*self._named_base(self._reuse.base), bundle)
+                return
+            except MissingError:  # as on a pipeline's first run
+                report.note(f"the base {self._reuse.base} does not exist, so another is looked for")
         seen = set()
         for repository, target in self._guesses(bundle):
             # A guess that is missing, private, damaged or no bundle is simply no base.

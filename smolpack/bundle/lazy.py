@@ -3,25 +3,25 @@
 A read fetches the chunks that it needs. In between, one thread fetches the rest.
 """
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from smolpack.bundle import part_files
 from smolpack.bundle.config import KIT_PARTS
 from smolpack.bundle.filling import FillingFiles
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin, Place
-from smolpack.errors import Error, TransferError
+from smolpack.bundle.outage import Outage
+from smolpack.errors import Error
 from smolpack.limits import KIB, MIB
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
-OUTAGE_PATIENCE = 120.0  # how long a read waits for the registry to come back
-
-_RETRY_PAUSE = 1.0
 _STALLED = 1.0
 # The background asks for this much time's worth at once, so a read never queues behind more.
 _SLICE = 0.1
@@ -45,7 +45,10 @@ class LazyBundle:
         self._failure: Error | None = None
         self._closing = threading.Event()
         self._arrived = threading.Event()
+        self._outage = Outage(self._closing)
         self._rate = _SMALLEST_RANGE / _SLICE
+        self._round_trip = math.inf
+        self._tag_at_start = bundle.tag and bundle.library.tag(bundle.tag.name)
         self._writing = threading.Lock()
 
         library = bundle.library
@@ -78,7 +81,7 @@ class LazyBundle:
                 names = self._files.chunks_in(disk, offset, size)
                 if self._files.unfilled(names):
                     with self._taking_priority():
-                        self._obtain(names, time.monotonic() + OUTAGE_PATIENCE)
+                        self._obtain(names)
                 return self._files.read(disk, offset, size)
         except Error as error:
             self._failure = self._failure or error
@@ -113,7 +116,7 @@ class LazyBundle:
                 self._waiting_reads -= 1
                 self._last_read = time.monotonic()
 
-    def _obtain(self, names: list[bytes], deadline: float) -> None:
+    def _obtain(self, names: list[bytes]) -> None:
         # Let another thread finish what it has begun, but not hold us up if it has stalled.
         with self._changed:
             self._changed.wait_for(lambda: self._in_flight.isdisjoint(names), _STALLED)
@@ -122,12 +125,10 @@ class LazyBundle:
             for name in wanted:
                 if name not in self._absent and (chunk := self._bundle.library.chunks.read(name)):
                     self._files.fill(name, chunk)
-            while remote := self._files.unfilled(wanted):
-                try:
-                    self._fetch(remote)
-                except TransferError:
-                    if time.monotonic() > deadline or self._closing.wait(_RETRY_PAUSE):
-                        raise
+            if self._files.unfilled(wanted):
+                self._outage.outlast(
+                    lambda: self._fetch(self._files.unfilled(wanted)), for_ever=False
+                )
 
     @contextmanager
     def _releasing(self, names: list[bytes]) -> Iterator[None]:
@@ -159,51 +160,65 @@ class LazyBundle:
     def _fetch_the_rest(self) -> None:
         try:
             with translated_errors():
-                self._fetch_absent()
-                with self._writing:
-                    if self._closing.is_set():
-                        return
-                    self._writer.seal()
-                    self._bundle.record()
-                self._arrived.set()
-                for name in self._files.unfilled():
-                    self._obtain([name], time.monotonic() + OUTAGE_PATIENCE)
-                for disk in self.disks:
-                    self._files.publish(disk, part_files.cached_path(self._bundle, disk))
-                self._leave_library()
+                try:
+                    self._fetch_absent()
+                    self._record()
+                    for name in self._files.unfilled():
+                        self._obtain([name])
+                    for disk in self.disks:
+                        self._files.publish(disk, part_files.cached_path(self._bundle, disk))
+                finally:
+                    self._arrived.set()
+                    self._leave_library()
         except Error as error:
             if not self._closing.is_set():
-                self._reporter.note(f"the rest of the bundle cannot be fetched: {error.message}")
-        finally:
-            self._arrived.set()
+                self._reporter.note(f"some of the bundle cannot be fetched: {error.message}")
+
+    def _record(self) -> None:
+        tag = self._bundle.tag
+        with self._writing:
+            if self._closing.is_set():
+                raise Error("the machine has stopped")
+            self._writer.seal()
+            # A pull may have moved the name on to a newer bundle since we began.
+            self._bundle.record(
+                name=not tag or self._bundle.library.tag(tag.name) == self._tag_at_start
+            )
+        self._arrived.set()
 
     def _fetch_absent(self) -> None:
+        """Gets all that it can, and then raises if there is anything that it could not."""
         queue: deque[Place] = deque()
+        failure: Error | None = None
         while not self._closing.is_set():
+            if not queue and failure:
+                raise failure
             with self._changed:
                 # Again at the end, for those that a read had claimed and then could not get.
                 queue = queue or deque(sorted(self._absent.values()))
             if not queue:
                 return
-            if self.is_waiting() or time.monotonic() - self._last_read < _QUIET:
+            is_busy = self.is_waiting() or time.monotonic() - self._last_read < _QUIET
+            if is_busy or not (places := self._claim_range(queue)):
                 self._closing.wait(_POLL)
                 continue
-            places = self._claim_range(queue)
-            names, started = [place.name for place in places], time.monotonic()
             try:
-                with self._releasing(names):
-                    self._fetch(names)
-            except TransferError:
-                self._closing.wait(_RETRY_PAUSE)
-                continue
-            if places:
-                rate = sum(each.end - each.start for each in places) / max(
-                    time.monotonic() - started, 1e-3
-                )
-                self._rate = min(rate, 4 * self._rate)
+                with self._releasing([place.name for place in places]):
+                    self._outage.outlast(partial(self._fetch_timed, places), for_ever=True)
+            except Error as error:
+                failure = failure or error
+
+    def _fetch_timed(self, places: list[Place]) -> None:
+        started = time.monotonic()
+        self._fetch([place.name for place in places])
+        seconds = max(time.monotonic() - started, 1e-3)
+        self._round_trip = min(self._round_trip, seconds)
+        self._rate = min(sum(each.end - each.start for each in places) / seconds, 4 * self._rate)
 
     def _claim_range(self, queue: deque[Place]) -> list[Place]:
-        room = min(max(self._rate * _SLICE, _SMALLEST_RANGE), _LARGEST_RANGE)
+        # On a distant link a short slice would be all waiting, and the ranges would dwindle.
+        seconds = max(_SLICE, 3 * self._round_trip) if self._round_trip < math.inf else _SLICE
+        room = min(max(self._rate * seconds, _SMALLEST_RANGE), _LARGEST_RANGE)
         places = []
         with self._changed:
             while queue and room > 0:

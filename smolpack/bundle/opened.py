@@ -69,11 +69,11 @@ class OpenedBundle:
             self.fetch_parts(self.config.parts)
         self.record()
 
-    def record(self) -> None:
+    def record(self, *, name: bool = True) -> None:
         """Call it once the library has every chunk."""
         if self.origin is not None:
             self.library.add(self.config_data, self.origin.address)
-        if self.tag is not None:
+        if name and self.tag is not None:
             self.library.set_name(self.tag.name, {self.config.architecture: self.id}, self.tag)
 
     def _read(self, read: Callable[[], Data | None]) -> Data:

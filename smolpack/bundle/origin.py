@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from smolpack.bundle.manifest import PACK_TYPE, TABLE_TYPE, blobs_of, total_size
@@ -18,7 +19,7 @@ from smolpack_registry.errors import MissingError
 from smolpack_registry.store import Source, fetch_blob
 
 _CONNECTIONS = 4
-_LONGEST_RANGE = 4 * MIB  # each connection holds one in memory
+_LONGEST_RANGE = 32 * MIB  # so that a large pack is still shared among the connections
 _WIDEST_GAP = 8 * KIB  # fetching this much for nothing is cheaper than another request
 
 # Given a chunk's name, its frame and its bytes, once they are checked.
@@ -75,26 +76,39 @@ class Origin:
     ) -> None:
         """Calls `take` on several threads."""
 
-        for size in map_ordered(
-            lambda places: self.fetch_range(places, take), ranges, _CONNECTIONS
-        ):
-            advance(size)
+        fetch = partial(self.fetch_range, take=take, advance=advance)
+        for _ in map_ordered(fetch, ranges, _CONNECTIONS, abandon=True):
+            pass
 
-    def fetch_range(self, places: list[Place], take: Take) -> int:
-        """Returns the range's size."""
-        first, size = places[0].start, range_size(places)
+    def fetch_range(
+        self, places: list[Place], take: Take, advance: Advance = lambda _: None
+    ) -> None:
+        """Holds one frame at a time, however long the range."""
+        position, size = places[0].start, range_size(places)
         with self.blobs_required():
-            blocks = self.source.read_blob(self._packs[places[0].pack], first, first + size)
-            data = memoryview(b"".join(blocks))
-        self._count(size)
-        for _, start, end, name in places:
-            frame = data[start - first : end - first]
-            try:
-                chunk = expand(name, frame)
-            except DamagedError as error:
-                raise DamagedError(f"{self.address} is damaged: {error.message}") from None
-            take(name, frame, chunk)
-        return size
+            blocks = self.source.read_blob(self._packs[places[0].pack], position, position + size)
+            pending = memoryview(b"")
+            for _, start, end, name in places:
+                pieces, held = [pending], len(pending)
+                while held < end - position:
+                    pieces.append(memoryview(next(blocks)))
+                    held += len(pieces[-1])
+                data = memoryview(b"".join(pieces)) if len(pieces) > 1 else pending
+                frame, pending = data[start - position : end - position], data[end - position :]
+                take(name, frame, self._expand(name, frame))
+                self._count(end - position)
+                advance(end - position)
+                position = end
+            next(blocks, None)  # to its end, so that the connection can be used again
+
+    def _expand(self, name: bytes, frame: memoryview) -> bytes:
+        try:
+            return expand(name, frame)
+        except DamagedError as error:
+            raise DamagedError(
+                f"{self.address} is damaged: {error.message}",
+                "Push it again from a whole copy, with --no-leftovers.",
+            ) from None
 
     @contextmanager
     def blobs_required(self) -> Iterator[None]:

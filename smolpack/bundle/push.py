@@ -36,7 +36,7 @@ def push(
     reuse: Reuse | None = None,
     on_manifest: OnManifest = lambda *_: None,
 ) -> Pushed:
-    """Several bundles become an index. The tag moves last, so a failed push changes no name.
+    """Several bundles become an index. The tag moves last, so a failed push leaves it be.
 
     With no `reuse`, the packs are exactly the bundle's chunks, in their fixed order.
     """

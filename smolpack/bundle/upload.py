@@ -1,6 +1,7 @@
 """Gets one bundle's blobs into a store, sending only the chunks that it lacks."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -34,10 +35,15 @@ class Upload:
         self._tables: dict[str, list[PackListing]] = {}
         self._blobs: dict[str, tuple[oci.Descriptor, Base]] = {}  # of both
         self._has_this_bundle = False
+        self._bases: Iterator[Base] = iter(())
 
     def consider(self, bases: Iterable[Base]) -> None:
+        """Reads bases until little is lacking. The others wait, in case those packs have gone."""
+        self._bases = iter(bases)
         lacking = dict(self._needed)
-        for base in bases:
+        for name, _ in itertools.chain(*(pack.frames for pack in self._packs.values())):
+            lacking.pop(name, None)
+        for base in self._bases:
             try:
                 tables = base.origin.read_tables()
             except (DamagedError, CorruptError) as error:
@@ -123,6 +129,7 @@ class Upload:
                     confirmed.add(digest)
                 else:
                     del self._packs[digest]
+            self.consider(self._bases)
 
     def _frame_sizes(self, names: list[bytes]) -> dict[bytes, int]:
         """Fetches those that the library lacks. So a copy pulls only what it must send."""
@@ -157,7 +164,9 @@ class Upload:
                 return listing, needed
 
             measured = map_ordered(partial(packs.measure, self._bundle), plan)
-            for listing, was_sent in map_ordered(send, measured, self._sink.parallel_writes):
+            for listing, was_sent in map_ordered(
+                send, measured, self._sink.parallel_writes, abandon=True
+            ):
                 listings.append(listing)
                 if was_sent:
                     self.bytes_moved += listing.size

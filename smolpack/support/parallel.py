@@ -1,6 +1,7 @@
 """Work on several threads, with results in order and a bound on what is in flight."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
@@ -19,8 +20,13 @@ def usable_cores() -> int:
 
 
 def map_ordered(
-    work: Callable[[Job], Outcome], jobs: Iterable[Job], threads: int | None = None
+    work: Callable[[Job], Outcome],
+    jobs: Iterable[Job],
+    threads: int | None = None,
+    *,
+    abandon: bool = False,
 ) -> Generator[Outcome, None, None]:
+    """With `abandon`, Ctrl-C does not wait for the jobs at work, which may be stuck on a server."""
     from concurrent.futures import Future, ThreadPoolExecutor  # slow to import; a boot needs none
 
     threads = threads or min(usable_cores() + 1, _MAX_THREADS)  # one may be waiting on the disk
@@ -34,7 +40,8 @@ def map_ordered(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        interrupted = isinstance(sys.exception(), KeyboardInterrupt)
+        pool.shutdown(wait=not (abandon and interrupted), cancel_futures=True)
 
 
 def batches(

@@ -110,7 +110,7 @@ def test_a_base_that_cannot_serve_is_an_error_only_if_it_was_named(tiny):
     assert (
         b"container image" in cli("push", "app", "oci:layout:v1", "--base", "image", code=1).stderr
     )
-    cli("push", "app", "oci:layout:v1", "--base", "absent", code=4)
+    assert b"does not exist" in cli("push", "app", "oci:other:v1", "--base", "absent").stderr
     cli("push", "app", "oci:layout:v1", "--base", "example.com/elsewhere:v1", code=2)
     cli("push", "app", "oci:layout:v1")
 
@@ -220,3 +220,26 @@ def test_a_killed_pull_resumes_and_fetches_on_several_connections(tiny, new_home
         assert smolpack.pull(f"{registry.address}/app").id == built.id
         assert registry.bytes_out < 66_000_000
     assert smolpack.check().ids == [built.id]
+
+
+def test_a_base_that_cannot_be_mounted_hides_no_other(tiny, tmp_path):
+    with quirky_registry(tmp_path / "registry", mounts=False) as registry:
+        tiny(BASE).push(f"{registry.address}/prod")
+        updated = tiny({**BASE, "more": b"more"})
+        updated.push(f"{registry.address}/dev")
+        assert updated.push(f"{registry.address}/prod:v2").bytes_moved < SMALL
+
+
+def test_a_stalled_pull_ends_when_told_to(tiny, new_home, tmp_path):
+    with quirky_registry(tmp_path / "registry") as registry:
+        tiny(BASE).push(f"{registry.address}/app")
+        pack = max((tmp_path / "registry").rglob("sha256/*"), key=lambda path: path.stat().st_size)
+        new_home()
+        registry.stall(path=pack.name, times=9)
+        puller = subprocess.Popen([*SMOLPACK, "pull", f"{registry.address}/app"])
+        try:
+            eventually(lambda: registry.seen("GET", pack.name))
+            puller.terminate()
+            assert puller.wait(30) == 143
+        finally:
+            puller.kill()

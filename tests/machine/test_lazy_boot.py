@@ -9,9 +9,10 @@ import pytest
 import smolpack
 from helpers import SMALL_MACHINE, LayoutMaker, cli, eventually, flip
 from quirks import BLOB_PATH, quirky_registry
-from smolpack.bundle import lazy
+from smolpack.bundle import lazy, outage
 from smolpack.bundle.part_files import cached_path
 from smolpack.fs import erofs
+from smolpack_registry import retries
 
 SIZE = 3_000_000
 
@@ -112,17 +113,30 @@ def test_a_guest_survives_expired_tokens_and_urls_and_an_outage(
         assert reading.result()
 
 
+@pytest.mark.parametrize("status", [403, 503])
 def test_a_chunk_that_cannot_be_had_is_an_error_and_never_zeros(
-    served, only_on_demand, monkeypatch
+    served, only_on_demand, monkeypatch, status
 ):
-    monkeypatch.setattr(lazy, "OUTAGE_PATIENCE", 0)
+    monkeypatch.setattr(retries, "sleep", lambda _: None)
+    if status == 503:  # a refusal is not waited out
+        monkeypatch.setattr(outage, "PATIENCE", 0)
     output = []
     with smolpack.boot(served.reference) as machine:
         machine.exec("cat /dev/null")
-        served.fail(403, times=10_000, path=BLOB_PATH)
+        served.fail(status, times=10_000, path=BLOB_PATH)
         with pytest.raises(smolpack.TransferError):
             machine.spawn(["cat", "/data/f4"]).communicate(None, output.append, output.append)
     assert b"".join(output) == b"cat: read error: Input/output error\n"
+
+
+def test_a_late_download_does_not_move_a_name_back(served, only_on_demand, monkeypatch):
+    with smolpack.boot(served.reference):
+        served.auth = None
+        newer = smolpack.push("busybox", served.reference)
+        smolpack.pull(served.reference)
+        monkeypatch.setattr(lazy, "_QUIET", 0)
+        eventually(lambda: served.bundle_id in [each.id for each in smolpack.bundles()])
+    assert smolpack.open(served.reference, pull="never").id == newer.id
 
 
 def test_a_damaged_chunk_stops_only_the_command_that_reads_it(publish, files):
@@ -134,7 +148,7 @@ def test_a_damaged_chunk_stops_only_the_command_that_reads_it(publish, files):
     assert cli("boot", "layout", "--", "cat", "/data/f5").stdout == files["f5"]
     done = cli("boot", "layout", "--", "cat", "/data/f6", code=125)
     assert done.stdout == b""
-    assert b"does not match its name" in done.stderr.splitlines()[-1]
+    assert b"does not match its name" in done.stderr.splitlines()[-2]
 
 
 def test_a_filesystem_with_a_folder_loop_harms_nothing(warm, monkeypatch):
