@@ -22,6 +22,10 @@ class CorruptError(StoreError):
 class UnreachableError(StoreError):
     """The registry gave no usable answer, even after retries."""
 
+    def __init__(self, message: str, hint: str | None = None, retry_after: float = 0) -> None:
+        super().__init__(message, hint)
+        self.retry_after = retry_after
+
 
 class RefusedError(StoreError):
     """The registry answered, and said no."""

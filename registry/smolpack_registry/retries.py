@@ -22,8 +22,7 @@ class TransientError(UnreachableError):
     attempts = 7  # about 6 seconds of pauses
 
     def __init__(self, message: str, retry_after: float = 0) -> None:
-        super().__init__(message, "Check the address and the network, then try again.")
-        self.retry_after = retry_after
+        super().__init__(message, "Check the address and the network, then try again.", retry_after)
 
 
 class NoConnectionError(TransientError):
@@ -56,7 +55,7 @@ class Backoff:
         self._failures.append(type(error))
         if error.retry_after > _LONGEST_RETRY_AFTER:
             hint = f"It asks for a wait of {error.retry_after / 60:.0f} minutes."
-            raise UnreachableError(str(error), hint) from None
+            raise UnreachableError(str(error), hint, error.retry_after) from None
         if self._failures.count(type(error)) >= error.attempts:
             raise UnreachableError(str(error), error.hint) from None
         pause = min(_FIRST_PAUSE * 2 ** (len(self._failures) - 1), _LONGEST_PAUSE)

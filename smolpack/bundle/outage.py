@@ -35,13 +35,13 @@ class Outage:
             except TransferError as failure:
                 if not isinstance(failure.__cause__, UnreachableError):
                     raise
-                self._failed(failure)
+                self._failed(failure, failure.__cause__.retry_after)
             else:
                 with self._lock:
                     self._error = None
                 return
 
-    def _failed(self, error: TransferError) -> None:
+    def _failed(self, error: TransferError, retry_after: float) -> None:
         now = time.monotonic()
         with self._lock:
             if self._error is None:
@@ -49,4 +49,4 @@ class Outage:
                 self._reporter.note(f"{error.message}; reads of what has not arrived will wait")
             self._error = error
             backoff = min(max((now - self._since) / 4, _FIRST_PAUSE), _LONGEST_PAUSE)
-            self._retry_at = now + max(backoff, getattr(error.__cause__, "retry_after", 0))
+            self._retry_at = now + max(backoff, retry_after)

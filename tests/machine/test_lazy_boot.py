@@ -1,6 +1,7 @@
 import hashlib
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -127,6 +128,18 @@ def test_a_chunk_that_cannot_be_had_is_an_error_and_never_zeros(
         with pytest.raises(smolpack.TransferError):
             machine.spawn(["cat", "/data/f4"]).communicate(None, output.append, output.append)
     assert b"".join(output) == b"cat: read error: Input/output error\n"
+
+
+def test_a_long_retry_after_is_obeyed_and_fails_reads_at_once(tiny, tmp_path):
+    with quirky_registry(tmp_path / "registry") as registry:
+        tiny().push(f"{registry.address}/app")
+        registry.log.clear()
+        registry.fail(429, times=100, retry_after=3600)
+        waiting = outage.Outage(threading.Event())
+        for _ in range(3):
+            with pytest.raises(smolpack.TransferError, match="429"):
+                waiting.outlast(lambda: smolpack.open(f"{registry.address}/app"), for_ever=False)
+        assert len(registry.log) == 1
 
 
 def test_a_late_download_does_not_move_a_name_back(served, only_on_demand, monkeypatch):
