@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, get_args
 
 import msgspec
 
-from smolpack.api.keys import KeyLike, public_key, signing_key
-from smolpack.api.keys import StrPath as StrPath
+from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
 from smolpack.bundle import stores
 from smolpack.bundle.admission import require_signature
 from smolpack.bundle.library import Library

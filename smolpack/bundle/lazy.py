@@ -22,7 +22,7 @@ from smolpack.limits import KIB, MIB
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
-_STALLED = 1.0
+_STALLED = 1.0  # how long a read waits for a chunk that another thread is fetching
 # The background asks for this much time's worth at once, so a read never queues behind more.
 _SLICE = 0.1
 _SMALLEST_RANGE, _LARGEST_RANGE = 128 * KIB, 4 * MIB
@@ -71,8 +71,7 @@ class LazyBundle:
             self._writer = self._library_use.enter_context(library.chunks.writer())
             self._in_library = True
             self._resources = stack.pop_all()
-        self._background = threading.Thread(target=self._fetch_the_rest, daemon=True)
-        self._background.start()
+        threading.Thread(target=self._fetch_the_rest, daemon=True).start()
 
     def read(self, disk: str, offset: int, size: int) -> bytes | None:
         """None if a chunk cannot be had. Never zeros in its place."""
