@@ -48,3 +48,11 @@ def fetch_blob(source: Source, blob: oci.Descriptor, limit: int) -> bytes:
     if blob.size > limit:
         raise CorruptError(f"blob {blob.digest[:19]} has {blob.size} bytes; the limit is {limit}")
     return b"".join(oci.verified(blob, source.read_blob(blob)))
+
+
+def ensure_blob(sink: Sink, blob: oci.Descriptor, content: BlobContent) -> bool:
+    """Writes a blob unless the store has it. Returns whether it had to."""
+    if sink.has_blob(blob):
+        return False
+    sink.put_blob(blob, content)
+    return True

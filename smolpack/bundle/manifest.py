@@ -13,8 +13,9 @@ TABLE_TYPE = "application/vnd.smolpack.table.v1"
 PACK_TYPE = "application/vnd.smolpack.pack.v1+zstd"
 ID_ANNOTATION = "vnd.smolpack.bundle.id"
 
+IMAGE_CONFIG_TYPE = "application/vnd.oci.image.config.v1+json"
 IMAGE_CONFIG_TYPES = (
-    "application/vnd.oci.image.config.v1+json",
+    IMAGE_CONFIG_TYPE,
     "application/vnd.docker.container.image.v1+json",
 )
 USE_AS_IMAGE = "To make a bundle of it, pass it to `smolpack build --image`."
@@ -37,7 +38,7 @@ def disguised(manifest: oci.Manifest) -> oci.Manifest:
         return replace(blob, media_type=media_type, annotations={_TYPE_ANNOTATION: blob.media_type})
 
     layers = tuple(disguise(blob, _IMAGE_LAYER_TYPE) for blob in manifest.layers or ())
-    config = disguise(manifest.config, IMAGE_CONFIG_TYPES[0])
+    config = disguise(manifest.config, IMAGE_CONFIG_TYPE)
     return replace(manifest, config=config, layers=layers, artifact_type=None)
 
 

@@ -24,14 +24,10 @@ def group_chunks(bundle: OpenedBundle) -> list[dict[bytes, int]]:
     """
     surveys = bundle.surveys(bundle.config.part_names()).values()
     groups = [{page: 0 for survey in surveys for page in survey.pages}]
+    seen = set(groups[0])
     for survey in surveys:
-        groups.append(
-            {
-                name: size
-                for name, size in survey.chunks.items()
-                if not any(name in group for group in groups)
-            }
-        )
+        groups.append({name: size for name, size in survey.chunks.items() if name not in seen})
+        seen.update(survey.chunks)
     return groups
 
 

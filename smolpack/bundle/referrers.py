@@ -6,12 +6,13 @@ from typing import Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
+from smolpack.bundle.manifest import IMAGE_CONFIG_TYPE
 from smolpack.limits import MAX_REFERRERS, MAX_SIGNATURE, MAX_SIGNED_BYTES, MAX_SIGNED_DOCUMENTS
 from smolpack.support import report
 from smolpack.trust.signature import PREDICATE_TYPE, SIGSTORE_TYPE, SIMPLE_TYPE, Form, Signature
 from smolpack_registry import oci
 from smolpack_registry.errors import CorruptError, MissingError, RefusedError
-from smolpack_registry.store import Sink, Source, fetch_blob
+from smolpack_registry.store import Sink, Source, ensure_blob, fetch_blob
 
 CARRIER_TYPE = "application/vnd.smolpack.signature.v1"
 
@@ -24,7 +25,6 @@ _SIGSTORE_ANNOTATIONS = {
 }
 _CARRIED_TYPE = "application/vnd.smolpack.signature.blob.v1+json"
 _EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
-_IMAGE_CONFIG_TYPE = "application/vnd.oci.image.config.v1+json"
 _IMAGE_LAYER_TYPE = "application/vnd.oci.image.layer.v1.tar"
 _FORMS: dict[str, Form] = {"sigstore": "sigstore", "simple": "simple"}
 
@@ -127,7 +127,7 @@ def _write_simple(sink: Sink, source: _Readable, signature: Signature) -> None:
         layers = (*layers, layer)
         rootfs = {"type": "layers", "diff_ids": [each.digest for each in layers]}
         image = oci.encode({"architecture": "", "os": "", "config": {}, "rootfs": rootfs})
-        config = _put(sink, _IMAGE_CONFIG_TYPE, image)
+        config = _put(sink, IMAGE_CONFIG_TYPE, image)
         _put_manifest(sink, oci.Manifest(2, config, layers, oci.MANIFEST), tag)
 
 
@@ -143,7 +143,7 @@ def _write_carrier(sink: Sink, subject: oci.Descriptor, signature: Signature) ->
         _put_manifest(sink, manifest)
     except RefusedError:  # some registries take only an image's media types
         plain = tuple(replace(each, media_type=_IMAGE_LAYER_TYPE) for each in layers)
-        config = replace(config, media_type=_IMAGE_CONFIG_TYPE)
+        config = replace(config, media_type=IMAGE_CONFIG_TYPE)
         _put_manifest(sink, replace(manifest, config=config, layers=plain, artifact_type=None))
 
 
@@ -151,8 +151,7 @@ def _put(
     sink: Sink, media_type: str, data: bytes, annotations: dict[str, str] | None = None
 ) -> oci.Descriptor:
     blob = oci.describe(media_type, data)
-    if not sink.has_blob(blob):
-        sink.put_blob(blob, lambda: [data])
+    ensure_blob(sink, blob, lambda: [data])
     return replace(blob, annotations=annotations)
 
 

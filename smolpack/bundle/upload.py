@@ -1,6 +1,5 @@
 """Gets one bundle's blobs into a store, sending only the chunks that it lacks."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -16,7 +15,7 @@ from smolpack.support import report
 from smolpack.support.parallel import map_ordered
 from smolpack_registry import oci
 from smolpack_registry.errors import CorruptError
-from smolpack_registry.store import Sink
+from smolpack_registry.store import Sink, ensure_blob
 
 if TYPE_CHECKING:
     from smolpack_registry.remote import Repository
@@ -40,37 +39,31 @@ class Upload:
     def consider(self, bases: Iterable[Base]) -> None:
         """Reads bases until little is lacking. The others wait, in case those packs have gone."""
         self._bases = iter(bases)
-        lacking = dict(self._needed)
-        for name, _ in itertools.chain(*(pack.frames for pack in self._packs.values())):
-            lacking.pop(name, None)
         for base in self._bases:
             try:
                 tables = base.origin.read_tables()
             except (DamagedError, CorruptError) as error:
                 report.note(f"not reusing {base.origin.address}: {error}")
                 continue
-            is_same = base.origin.manifest.config.digest == self._bundle.id
-            self._has_this_bundle |= is_same
-            listed = {blob.digest: blob for blob in base.origin.manifest.layers or ()}
-            self._tables |= tables
-            self._blobs |= {
-                digest: (listed[digest], base) for digest in tables if digest not in self._blobs
-            }
-            offered = {each.digest: each for table in tables.values() for each in table}
-            for (
-                digest
-            ) in listed:  # in the manifest's order, so that the same bundle keeps its digest
-                if (
-                    digest in offered
-                    and digest not in self._packs
-                    and self._may_use(offered[digest], base)
-                ):
-                    self._packs[digest] = offered[digest]
-                    self._blobs[digest] = (listed[digest], base)
-                    for name, _ in offered[digest].frames:
-                        lacking.pop(name, None)
-            if not lacking or (sum(lacking.values()) < _WORTH_ANOTHER_BASE):
+            self._add_base(base, tables)
+            offered = {name for pack in self._packs.values() for name, _ in pack.frames}
+            lacking = sum(size for name, size in self._needed.items() if name not in offered)
+            if lacking < _WORTH_ANOTHER_BASE:
                 return
+
+    def _add_base(self, base: Base, tables: dict[str, list[PackListing]]) -> None:
+        manifest = base.origin.manifest
+        self._has_this_bundle |= manifest.config.digest == self._bundle.id
+        self._tables |= tables
+        listings = {each.digest: each for table in tables.values() for each in table}
+        # In the manifest's order, so that the same bundle keeps its digest.
+        for digest, blob in {each.digest: each for each in manifest.layers or ()}.items():
+            if digest in tables:
+                self._blobs.setdefault(digest, (blob, base))
+            pack = listings.get(digest)
+            if pack and digest not in self._packs and self._may_use(pack, base):
+                self._packs[digest] = pack
+                self._blobs[digest] = (blob, base)
 
     def run(self, label: str) -> oci.Manifest:
         """Returns the manifest that lists the blobs."""
@@ -156,12 +149,10 @@ class Upload:
 
             def send(listing: PackListing) -> tuple[PackListing, bool]:
                 blob = packs.describe(listing)
-                needed = not self._sink.has_blob(blob)
-                if needed:
-                    self._sink.put_blob(blob, packs.PackContent(self._bundle, listing, advance))
-                else:
+                content = packs.PackContent(self._bundle, listing, advance)
+                if not (was_sent := ensure_blob(self._sink, blob, content)):
                     advance(blob.size)
-                return listing, needed
+                return listing, was_sent
 
             measured = map_ordered(partial(packs.measure, self._bundle), plan)
             for listing, was_sent in map_ordered(
@@ -177,9 +168,6 @@ class Upload:
 
     def _put(self, media_type: str, data: bytes) -> bool:
         """Whether it had to be sent."""
-        blob = oci.describe(media_type, data)
-        if self._sink.has_blob(blob):
-            return False
-        self._sink.put_blob(blob, lambda: [data])
-        self.bytes_moved += blob.size
-        return True
+        was_sent = ensure_blob(self._sink, oci.describe(media_type, data), lambda: [data])
+        self.bytes_moved += was_sent * len(data)
+        return was_sent

@@ -1,50 +1,39 @@
-"""Logins and tokens, where they may go, and TLS and proxies on the way there."""
+"""Logins and tokens, and where they may go."""
 
-import base64
 import json
 import logging
 import os
 import pty
-import select
-import shutil
-import socket
-import socketserver
-import ssl
 import subprocess
 import sys
-import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from werkzeug import Response
-from werkzeug.serving import make_server
 
 import smolpack
+from clients import CONFIG, DATA, configure, connect, put, read, remember
 from helpers import SMOLPACK, cli
 from quirks import (
     IDENTITY_TOKEN,
     PASSWORD,
     USERNAME,
     encoded_login,
-    issue_certificate,
     listening,
     quirky_registry,
 )
 from smolpack.api.logins import login, logout
-from smolpack_registry import authorization, connections, logs, oci, retries
+from smolpack_registry import authorization, connections
 from smolpack_registry.answers import site_of
 from smolpack_registry.credentials import Login, store_login, stored_logins
 from smolpack_registry.ecr import Endpoint, ecr_endpoint, ecr_login
 from smolpack_registry.errors import RefusedError, StoreError
-from smolpack_registry.reference import DOCKER_HUB, parse_host, parse_reference
-from smolpack_registry.remote import Repository
+from smolpack_registry.reference import DOCKER_HUB, parse_host
 
-DATA = b"some bytes"
-BLOB = oci.describe("application/octet-stream", DATA)
-CONFIG = Path("docker/config.json")
+pytestmark = pytest.mark.usefixtures("fresh_client")
+
 KEYCHAIN = """#!/bin/sh
 case $1 in
 store) cat > keychain ;;
@@ -52,16 +41,6 @@ erase) rm keychain ;;
 get) cat keychain || { echo credentials not found in native keychain; exit 1; } ;;
 esac
 """
-
-
-@pytest.fixture(autouse=True)
-def _fresh(monkeypatch):
-    monkeypatch.setattr(retries, "sleep", lambda _: None)
-    logs.warn_once.cache_clear()
-    for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith(("_proxy", "_ca_bundle", "cert_file")):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.fixture
@@ -84,27 +63,6 @@ def helper(tmp_path, monkeypatch):
 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     return install
-
-
-def configure(**config):
-    CONFIG.parent.mkdir(exist_ok=True)
-    CONFIG.write_text(json.dumps(config))
-
-
-def remember(server, password=PASSWORD):
-    configure(auths={server.address: {"auth": encoded_login(USERNAME, password)}})
-
-
-def connect(server, push=True):
-    return Repository(parse_reference(f"{server.address}/team/a"), push=push)
-
-
-def put(client):
-    client.put_blob(BLOB, lambda: [DATA])
-
-
-def read(client):
-    return b"".join(client.read_blob(BLOB))
 
 
 @pytest.mark.parametrize(
@@ -404,103 +362,3 @@ def test_ecr_without_boto3_names_the_extra(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "boto3", None)
     assert ecr_login(Endpoint("eu-west-1", False)) is None
     assert "smolpack-vm[ecr]" in caplog.text
-
-
-@pytest.mark.parametrize("way", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "certs.d"])
-def test_a_company_ca_is_trusted_once_it_is_named(tmp_path, monkeypatch, way):
-    with quirky_registry(tmp_path / "registry", tls=True, auth="bearer", redirects=True) as server:
-        remember(server)
-        with pytest.raises(RefusedError, match=r"certificate .* is not trusted"):
-            put(connect(server))
-        if way == "certs.d":
-            (folder := Path("docker/certs.d", server.address)).mkdir(parents=True)
-            shutil.copy(server.ca, folder)
-        else:
-            monkeypatch.setenv(way, str(server.ca))
-        put(client := connect(server))
-        assert read(client) == DATA
-        server.ca.write_text("damaged")
-        monkeypatch.setenv("SSL_CERT_FILE", str(server.ca))
-        with pytest.raises(StoreError, match="cannot read CA certificates"):
-            read(connect(server))
-
-
-@contextmanager
-def demanding_a_certificate(ca, certificate, key):
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=ca)
-    context.load_cert_chain(certificate, key)
-    context.verify_mode = ssl.CERT_REQUIRED
-    with make_server("127.0.0.1", 0, Response('{"tags": ["v1"]}'), ssl_context=context) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"127.0.0.1:{server.port}"
-        finally:
-            server.shutdown()
-
-
-def test_a_client_certificate_is_presented():
-    ca, certificate, key = issue_certificate(Path("keys"))
-    with demanding_a_certificate(ca, certificate, key) as address:
-        reference = parse_reference(f"{address}/team/a")
-        (folder := Path("docker/certs.d", address)).mkdir(parents=True)
-        shutil.copy(ca, folder)
-        with pytest.raises(StoreError, match=r"TLS connection|broke"):
-            Repository(reference).tags()
-        shutil.copy(certificate, folder / "client.cert")
-        with pytest.raises(StoreError, match="cannot use the client certificate"):
-            Repository(reference).tags()
-        shutil.copy(key, folder / "client.key")
-        assert Repository(reference).tags() == ["v1"]
-
-
-class Tunnel(socketserver.StreamRequestHandler):
-    """A proxy that wants a login, and leads only to the test's registry."""
-
-    def handle(self):
-        head = b"".join(iter(self.rfile.readline, b"\r\n"))
-        self.server.heads.append(head)
-        if base64.b64encode(b"me:proxy-secret") not in head:
-            self.wfile.write(b"HTTP/1.1 407 Log in\r\n\r\n")
-            return
-        with socket.create_connection(self.server.target) as far:
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            other = {far: self.connection, self.connection: far}
-            while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
-                other[ready].sendall(data)
-
-
-def test_a_proxy_carries_tls_and_sees_no_login(tmp_path, monkeypatch):
-    with (
-        socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy,
-        quirky_registry(tmp_path / "registry", tls=True, auth="basic") as server,
-    ):
-        proxy.heads, proxy.target, proxy.daemon_threads = (
-            [],
-            site_of(f"https://{server.address}")[1:],
-            True,
-        )
-        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
-        remember(server)
-        monkeypatch.setenv("SSL_CERT_FILE", str(server.ca))
-        monkeypatch.setattr(connections, "is_loopback", lambda _: False)  # which skips proxies
-        monkeypatch.setenv("HTTPS_PROXY", f"http://me:wrong@127.0.0.1:{proxy.server_address[1]}")
-        with pytest.raises(RefusedError, match=r"proxy .* wants a login"):
-            put(connect(server))
-        monkeypatch.setenv(
-            "HTTPS_PROXY", os.environ["HTTPS_PROXY"].replace("wrong", "proxy-secret")
-        )
-        put(client := connect(server))
-        assert read(client) == DATA
-        proxy.shutdown()
-    assert len(proxy.heads) > 1
-    assert all(
-        each.startswith(b"CONNECT") and encoded_login().encode() not in each for each in proxy.heads
-    )
-
-
-def test_which_hosts_go_through_a_proxy(monkeypatch):
-    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.example.com")
-    monkeypatch.setenv("NO_PROXY", ".inside.example.com")
-    hosts = ["example.com", "a.inside.example.com", "localhost:5000"]
-    found = [connections.proxies_for(site_of(f"https://{each}")).get("https") for each in hosts]
-    assert found == ["http://proxy.example.com", None, None]

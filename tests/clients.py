@@ -1,0 +1,38 @@
+"""A registry client with one blob to put and read, and the Docker config that it logs in by."""
+
+import json
+from pathlib import Path
+
+from quirks import (
+    PASSWORD,
+    USERNAME,
+    encoded_login,
+)
+from smolpack_registry import oci
+from smolpack_registry.reference import parse_reference
+from smolpack_registry.remote import Repository
+
+DATA = b"some bytes"
+BLOB = oci.describe("application/octet-stream", DATA)
+CONFIG = Path("docker/config.json")
+
+
+def configure(**config):
+    CONFIG.parent.mkdir(exist_ok=True)
+    CONFIG.write_text(json.dumps(config))
+
+
+def remember(server, password=PASSWORD):
+    configure(auths={server.address: {"auth": encoded_login(USERNAME, password)}})
+
+
+def connect(server, push=True):
+    return Repository(parse_reference(f"{server.address}/team/a"), push=push)
+
+
+def put(client):
+    client.put_blob(BLOB, lambda: [DATA])
+
+
+def read(client):
+    return b"".join(client.read_blob(BLOB))
