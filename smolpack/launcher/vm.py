@@ -24,6 +24,7 @@ Outcome = TypeVar("Outcome")
 # ended. Unlike Linux's parent-death signal, that works on macOS, and from any thread.
 _WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
 _CONSOLE_LINES = 40
+_PANIC = b"Kernel panic"
 _EXIT_WAIT = 5
 
 _watchdogs: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
@@ -132,9 +133,16 @@ class Vm:
             )
         console = self._console.value()
         if reason is None:
-            panicked = b"Kernel panic" in console
+            panicked = _PANIC in console
             reason = "the guest's kernel panicked" if panicked else "the guest shut itself down"
-        return GuestError(reason, console=printable(self._console.last_lines(_CONSOLE_LINES)))
+        return GuestError(reason, console=printable(console_ending(console)))
+
+
+def console_ending(console: bytes) -> bytes:
+    """The last lines, but always back to a panic's cause, however long the trace after it."""
+    lines = console.splitlines()
+    panic = next((at for at, line in enumerate(lines) if _PANIC in line), len(lines))
+    return b"\n".join(lines[min(panic, max(len(lines) - _CONSOLE_LINES, 0)) :])
 
 
 def _record(tails: dict[int, Tail]) -> None:
