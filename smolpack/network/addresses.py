@@ -1,0 +1,54 @@
+"""IPv4 addresses as integers, and the ranges that mean something to the rules."""
+
+from collections.abc import Iterable
+from ipaddress import IPv4Address, ip_network
+from typing import NamedTuple
+
+
+class Range(NamedTuple):
+    first: int
+    last: int
+
+    def holds(self, address: int) -> bool:
+        return self.first <= address <= self.last
+
+
+def parse_address(text: str) -> int:
+    return int(IPv4Address(text))
+
+
+def format_address(address: int) -> str:
+    return str(IPv4Address(address))
+
+
+def parse_ranges(cidrs: Iterable[str]) -> tuple[Range, ...]:
+    """Leaves out those of IPv6, which a guest does not have."""
+    networks = (ip_network(cidr, strict=False) for cidr in cidrs)
+    return tuple(
+        Range(int(network.network_address), int(network.broadcast_address))
+        for network in networks
+        if network.version == 4
+    )
+
+
+def any_holds(ranges: Iterable[Range], address: int) -> bool:
+    return any(first <= address <= last for first, last in ranges)
+
+
+# launcher/nic.py gives the same to QEMU and to the guest.
+SUBNET = "10.0.2.0/24"
+GATEWAY = parse_address("10.0.2.2")
+RESOLVER = parse_address("10.0.2.3")
+GUEST = parse_address("10.0.2.15")
+GATEWAY_MAC = bytes.fromhex("52550a000202")
+GUEST_MAC = bytes.fromhex("525400123456")
+
+# Not `ipaddress`'s idea of private, which has more in it and differs between Pythons.
+PRIVATE = parse_ranges(["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"])
+
+NEVER_REACHABLE = {
+    "it is in the machine's own subnet": parse_ranges([SUBNET]),
+    "it leads to the host's loopback": parse_ranges(["0.0.0.0/8", "127.0.0.0/8"]),
+    "it is link-local": parse_ranges(["169.254.0.0/16"]),
+    "it is multicast, broadcast or reserved": parse_ranges(["224.0.0.0/4", "240.0.0.0/4"]),
+}
