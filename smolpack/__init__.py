@@ -30,6 +30,7 @@ __all__ = [
     "Checked",
     "Collected",
     "DamagedError",
+    "Entry",
     "Error",
     "Finding",
     "GuestError",
@@ -37,6 +38,7 @@ __all__ = [
     "LaunchError",
     "Listing",
     "Machine",
+    "Match",
     "NotFoundError",
     "Process",
     "Reporter",
@@ -91,6 +93,7 @@ _HOMES = {
     "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
     "api.logins": ("login", "logout"),
     "api.machine": ("Machine", "Result", "Timing"),
+    "api.machine_files": ("Entry", "Match"),
     "api.serving": ("Server", "serve"),
     "api.signing": ("Signed", "Verified", "sign", "verify"),
     "api.trust": (
@@ -115,6 +118,7 @@ if TYPE_CHECKING:
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles
     from smolpack.api.logins import login, logout
     from smolpack.api.machine import Machine, Result, Timing
+    from smolpack.api.machine_files import Entry, Match
     from smolpack.api.serving import Server, serve
     from smolpack.api.signing import Signed, Verified, sign, verify
     from smolpack.api.trust import (

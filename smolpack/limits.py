@@ -52,4 +52,6 @@ MAX_OWNER = (1 << 32) - 2  # the next one means "no change" to Linux
 MAX_CAPTURED_OUTPUT = 16 * MIB  # of each stream; the end is kept
 MAX_ACCOUNT_FILE = 16 * MIB  # /etc/passwd and /etc/group
 MAX_SECRET = 120 * KIB  # Linux allows a variable 128 KiB, with its name
+MAX_VOLUMES = 16  # each is a device, and an x86 guest has room for 24
+MAX_LOG = 16 * MIB  # of each of a machine's logs; the file before it is kept too
 CONSOLE_TAIL = 16 * KIB

@@ -1,15 +1,14 @@
 """Checks the arguments that `build` and `boot` share, and merges them with a Smolfile."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from smolpack.api.keys import StrPath
 from smolpack.builder.recipe import Recipe, image_in_argument, image_in_smolfile
 from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel
-from smolpack.smolfile.settings import Secret, Settings
-from smolpack.smolfile.syntax import parse_secret
+from smolpack.smolfile.settings import Settings
 from smolpack.support import report
 
 if TYPE_CHECKING:
@@ -31,10 +30,10 @@ def checked_accel(accel: Accel | None) -> Accel:
     return accel or "auto"
 
 
-def granted_secrets(local: Settings, texts: Iterable[str] | None) -> tuple[Secret, ...]:
-    """A Smolfile on this host grants its own secrets, and flags grant theirs."""
-    secrets = (*local.requests.secrets, *parsed(parse_secret, texts))
-    return tuple({each.name: each for each in secrets}.values())
+def check_options(options: Mapping[str, object], known: Any) -> None:
+    """`known` is a TypedDict. A misspelt option must not pass for one that was obeyed."""
+    if unknown := options.keys() - known.__optional_keys__:
+        raise UsageError(f"there is no option called {min(unknown)}")
 
 
 def read_smolfile(path: StrPath | None, *, needed: bool) -> "Smolfile | None":

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 from smolpack.api.arguments import (
-    checked_accel,
-    granted_secrets,
+    check_options,
     make_recipe,
     parsed,
     read_smolfile,
 )
 from smolpack.api.bundle import Bundle, BundleLike, check_output, deliver, find
 from smolpack.api.keys import KeyLike, StrPath, signing_key
+from smolpack.api.machine_options import Choices, MachineOptions
 from smolpack.builder.assemble import build_bundles
 from smolpack.bundle.admission import Admitted, admit
 from smolpack.bundle.library import Library, check_name
@@ -21,6 +21,7 @@ from smolpack.bundle.signatures import keep_found
 from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel
 from smolpack.platforms import parse_platform
+from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_copy
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
@@ -35,6 +36,8 @@ class BuildOptions(TypedDict, total=False):
     """Each is `SOURCE:/DESTINATION`."""
     secrets: Sequence[str]
     """For `init`. Each is `NAME=env:VARIABLE` or `NAME=file:PATH`."""
+    grant: bool
+    """For `init`: grants what the Smolfile has come to ask for since it was first used."""
     init: bool
     """False leaves the `init` steps to each machine's first start."""
     kit: BundleLike | None
@@ -58,8 +61,7 @@ def build_all(
     smolfile: StrPath | None = None, *, platforms: Sequence[str], **options: Unpack[BuildOptions]
 ) -> list[Bundle]:
     """Like `build`, for several platforms under one name, or in one file."""
-    if unknown := options.keys() - BuildOptions.__optional_keys__:
-        raise UsageError(f"there is no option called {min(unknown)}")
+    check_options(options, BuildOptions)
     name, output = options.get("name"), options.get("output")
     if name is not None:
         check_name(name)
@@ -72,18 +74,21 @@ def build_all(
     recipe = make_recipe(file, options.get("image"), dev=False)
     if file and file.has_dev_table:
         report.note("[dev] is left out of the bundle; it applies to `smolpack boot` in this folder")
-    kernel = options.get("kernel")
+    kernel, library = options.get("kernel"), Library()
+    for_init = MachineOptions(
+        secrets=options.get("secrets", ()),
+        grant=options.get("grant", False),
+        accel=options.get("accel"),
+    )
     recipe = recipe._replace(
         copies=recipe.copies + parsed(parse_copy, options.get("copy")),
         kits=_admit_kits(options),
         kernel=Path(kernel) if kernel else recipe.kernel,
-        secrets=granted_secrets(recipe.settings, options.get("secrets")),
+        setup=Choices(library, file, for_init, dev=False).for_new(Settings()),
         run_init=options.get("init", True),
-        accel=checked_accel(options.get("accel")),
         plain_http=options.get("plain_http", False),
     )
 
-    library = Library()
     with library.in_use():
         built = build_bundles(
             library, recipe, architectures or [file.architecture if file else None]

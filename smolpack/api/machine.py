@@ -10,10 +10,13 @@ from typing import Self
 import msgspec
 
 from smolpack.api.bundle import Bundle
+from smolpack.api.machine_files import FileTools
+from smolpack.launcher.protocol import Program
 from smolpack.limits import MAX_CAPTURED_OUTPUT
-from smolpack.machine.process import Process
+from smolpack.machine.process import Call, Process
 from smolpack.machine.running import SHELL, RunningMachine
 from smolpack.smolfile.settings import DEFAULT_STOP_TIMEOUT
+from smolpack.support.cancel import on_cancel
 from smolpack.support.tail import Tail
 
 _SIGTERM = 15
@@ -35,7 +38,7 @@ class Result(msgspec.Struct, frozen=True):
     timing: Timing
 
 
-class Machine:
+class Machine(FileTools):
     """`smolpack.boot` makes one. Closing it throws it away, with all that it wrote."""
 
     def __init__(self, running: RunningMachine, bundle: Bundle) -> None:
@@ -101,7 +104,15 @@ class Machine:
         words = (
             [SHELL, "-c", command] if isinstance(command, str) else list(map(os.fspath, command))
         )
-        return self._running.spawn(words, env=env, workdir=workdir, user=user, terminal=terminal)
+        return self._spawn(Call(tuple(words), dict(env or {}), workdir, user, terminal))
+
+    def _file_server(self, user: str | None) -> Process:
+        return self._spawn(Call(user=user, program=Program.FILE_SERVER))
+
+    def _spawn(self, call: Call) -> Process:
+        process = self._running.spawn(call)
+        on_cancel(process.kill)
+        return process
 
     def close(self) -> None:
         self._close()

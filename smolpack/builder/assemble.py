@@ -24,8 +24,8 @@ from smolpack.bundle.trust_store import record_made
 from smolpack.chunks.part import Part
 from smolpack.fs import erofs
 from smolpack.fs.tree import Node
+from smolpack.machine.credentials import Credentials, look_up
 from smolpack.machine.disks import wanted_size
-from smolpack.machine.grants import read_secrets
 from smolpack.platforms import host_architecture
 from smolpack.smolfile.settings import overlay_settings
 from smolpack.support import report
@@ -57,7 +57,7 @@ def _build_one(library: Library, recipe: Recipe, image: Image, wanted: str | Non
     architecture = settle_architecture(image.root, image.architecture or wanted, str(recipe.image))
     settings = overlay_settings(image.settings, recipe.settings)
     runs_init = recipe.run_init and bool(settings.init)
-    secrets = read_secrets(recipe.secrets) if runs_init else {}
+    credentials = look_up(recipe.setup.grants) if runs_init else Credentials()
     check_mount_points(image.root)
     for copy in recipe.copies:
         apply_copy(image.root, copy, settings.user)
@@ -77,7 +77,7 @@ def _build_one(library: Library, recipe: Recipe, image: Image, wanted: str | Non
         recipe.smolfile,
     )
     if runs_init:
-        disks = run_init(OpenedBundle(library, encode_config(config)), secrets, recipe.accel)
+        disks = run_init(OpenedBundle(library, encode_config(config)), recipe.setup, credentials)
         fixed = {name: part for name, part in parts.items() if name not in WRITABLE_DISKS}
         done = replace(settings, init=())
         config = replace(config, parts=fixed | disks, settings=done, init_ran=settings.init)

@@ -19,15 +19,14 @@ from smolpack.errors import BuildError, DamagedError, UnsupportedError
 from smolpack.fs.cpio import write_cpio
 from smolpack.fs.layers import add_entries
 from smolpack.fs.tree import Node, new_folder, walk
-from smolpack.launcher.initramfs import BOOT_MODULES
+from smolpack.launcher.initramfs import BOOT_MODULES, COMFORT_MODULES, NIC_MODULES, SHARE_MODULES
 from smolpack.limits import MAX_KIT_PART, MIB
 from smolpack.platforms import platform_name
 
 # A bundle keeps its kit for good, so it has what a launcher may come to ask for, too.
 _MODULES = (
-    *BOOT_MODULES,
-    *("virtio_net", "virtio_pci", "virtio_balloon", "9p", "9pnet_virtio"),
-    *("binfmt_misc", "fuse", "loop", "tun"),
+    *(*BOOT_MODULES, *COMFORT_MODULES, *NIC_MODULES, *SHARE_MODULES),
+    *("virtio_pci", "virtio_balloon"),
 )
 _DEB_MAGIC = b"!<arch>\n"
 _AR_HEADER = 60

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.bundle.admission import Admitted
-from smolpack.launcher.launch import Accel
-from smolpack.smolfile.settings import Secret, Settings
+from smolpack.machine.setup import Setup
+from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import Copy
 
 STDIN = "-"
@@ -22,9 +22,8 @@ class Recipe(NamedTuple):
     copies: tuple[Copy, ...] = ()
     kits: tuple[Admitted, ...] = ()  # one for each platform; `init` boots their kernels
     kernel: Path | None = None
-    secrets: tuple[Secret, ...] = ()
+    setup: Setup = Setup()  # its network and grants are for `init`
     run_init: bool = True
-    accel: Accel = "auto"
     plain_http: bool = False
 
 

@@ -4,6 +4,8 @@ import dataclasses
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from smolpack.bundle.config import WRITABLE_DISKS, PartRef
 from smolpack.bundle.ingest import disk_spans, store_part
 from smolpack.bundle.library import Library
@@ -11,10 +13,13 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.fs.ext4_scrub import ScrubbedDisk
 from smolpack.fs.ext4_write import write_ext4
 from smolpack.fs.tree import Node, resolve
-from smolpack.launcher.launch import Accel
+from smolpack.launcher import guest
 from smolpack.launcher.starter import Disk
+from smolpack.machine.credentials import Credentials
 from smolpack.machine.disks import DISK_FOLDERS, bundle_disks
 from smolpack.machine.running import RunningMachine
+from smolpack.machine.setup import Setup
+from smolpack.smolfile.settings import Settings
 from smolpack.support import report
 from smolpack.support.files import copy_sparse
 
@@ -31,17 +36,20 @@ def take_workspace(library: Library, root: Node, size: int) -> dict[str, PartRef
         return _store_disk(library, scratch / "workspace")
 
 
-def run_init(draft: OpenedBundle, secrets: dict[str, str], accel: Accel) -> dict[str, PartRef]:
+def run_init(draft: OpenedBundle, wanted: Setup, credentials: Credentials) -> dict[str, PartRef]:
     """Returns the disks that have anything on them afterwards."""
     library, settings = draft.library, draft.config.settings
+    # What `boot` is told of sizes, users and variables must not end up in the bundle.
+    grants = replace(wanted.grants, ports=())
+    setup = Setup(Settings(network=wanted.settings.network), grants, wanted.accel)
     disks = bundle_disks(draft, settings)
     with library.scratch() as scratch:
         for name in WRITABLE_DISKS:
             copy_sparse(disks[name].path, scratch / name)
             disks[name] = Disk(scratch / name, disks[name].size, direct=True)
-        with RunningMachine(draft, settings, disks, secrets, accel=accel, cold=False) as machine:
+        with RunningMachine(draft, setup, credentials, disks) as machine:
             machine.run_init()
-            machine.settle()
+            guest.settle_disks(machine.channel)
         return {
             name: part
             for disk in WRITABLE_DISKS

@@ -6,6 +6,7 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.attach import attach
+from smolpack.cli.machine_options import machine_options
 from smolpack.support.text import parse_duration
 
 
@@ -27,18 +28,7 @@ class _WithGuestCommand(click.Command):
 @click.command(cls=_WithGuestCommand)
 @click.argument("bundle", required=False)
 @click.option("--image", metavar="SOURCE", help="Build this image, and boot it.")
-@click.option("-s", "--smolfile", metavar="SMOLFILE", help="Apply this Smolfile, with its [dev].")
-@click.option("--cpus", type=int, metavar="N", help="Default: the host's cores, up to 4.")
-@click.option("--memory", type=int, metavar="MIB", help="Default: half of the host's, up to 8192.")
-@click.option("--storage", type=int, metavar="GIB", help="The size of /workspace. Default: 20.")
-@click.option("--overlay", type=int, metavar="GIB", help="Room for changes under /. Default: 10.")
-@click.option(
-    "-e", "--env", multiple=True, metavar="K=V", help="Set a variable. K alone passes ours."
-)
-@click.option("-w", "--workdir", metavar="DIR", help="Where the command runs.")
-@click.option("-u", "--user", metavar="USER", help="A name, or uid[:gid].")
-@options.secret_option
-@options.accel_option
+@machine_options
 @click.option("-i", "--interactive", is_flag=True, help="Pass standard input to the command.")
 @click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
 @click.option("--timeout", type=parse_duration, metavar="5m", help="Kill the command after this.")
@@ -47,7 +37,6 @@ class _WithGuestCommand(click.Command):
 @options.debug_option
 def boot(
     command: list[str],
-    env: tuple[str, ...],
     interactive: bool,
     tty: bool,
     timeout: float | None,
@@ -62,17 +51,8 @@ def boot(
     smolpack boot agent.smolmachine -- uname -a
     smolpack boot -it registry.example.com/team/agent:v1 -- bash
     """
-    with smolpack.boot(env=dict(map(_variable, env)), **rest) as machine:
+    with smolpack.boot(**rest) as machine:
         workload = machine.workload(command)
         if not workload:  # a shell is all that is left to run, and it is no use without input
             workload, interactive, tty = ["/bin/sh"], True, tty or (os.isatty(0) and os.isatty(1))
         return attach(machine, workload, interactive=interactive, tty=tty, timeout=timeout)
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals and name not in os.environ:
-        raise smolpack.UsageError(
-            f"-e {name} has no value, and is not set here", "Write -e NAME=value."
-        )
-    return name, value if equals else os.environ[name]

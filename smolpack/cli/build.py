@@ -21,6 +21,7 @@ from smolpack.cli.output import print_json, say
 @click.option("-t", "--tag", "name", metavar="NAME", help="Name the bundle in the library.")
 @click.option("--copy", multiple=True, metavar="SRC:DEST", help="Copy a file or folder in.")
 @options.secret_option
+@options.grant_option
 @click.option("--no-init", is_flag=True, help="Leave the init steps to a machine's first start.")
 @click.option("--kit", metavar="BUNDLE", help="Take the kernel and modules from this bundle.")
 @click.option("--kernel", metavar="FILE", help="A kernel, or Debian's linux-image package.")

@@ -31,7 +31,8 @@ _SECTIONS = {
         "logout": "login",
     },
     "Trust": {"keygen": "trust", "sign": "trust", "verify": "trust", "trust": "trust"},
-    "Other tools": {"serve": "serve"},
+    "Machines": {"cp": "cp"},
+    "Other tools": {"serve": "serve", "mcp": "mcp"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 # These exit with the guest command's own code, so a failure of ours needs one apart.

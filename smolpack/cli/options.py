@@ -39,6 +39,9 @@ secret_option = click.option(
     metavar="NAME=env:VAR|file:PATH",
     help="Put a secret in the environment. Its value is never stored.",
 )
+grant_option = click.option(
+    "--grant", is_flag=True, help="Grant what the Smolfile has come to ask for since its first use."
+)
 accel_option = click.option(
     "--accel",
     type=click.Choice(["auto", "hardware", "emulate"]),

@@ -123,6 +123,13 @@ static long handle(struct request *request) {
         sys(kill, -1, SIGKILL);
         reap_children(0);
         return 0;
+    case SIGNAL_ALL:
+        sys(kill, -1, numbers[0]);
+        return sys(waitid, P_ALL, 0, 0, WEXITED | WNOHANG | WNOWAIT | __WALL);
+    case SYNC:
+        return sys(sync);
+    case REMOVE:
+        return sys(unlinkat, AT_FDCWD, next_string(request));
     }
     return handle_process_request(request);
 }

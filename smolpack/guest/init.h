@@ -5,7 +5,7 @@
 
 enum request_kind {
     PING = 1, SET_CLOCK, MOUNT, MAKE_FOLDER, MAKE_LINK, ADOPT, READ, WRITE, IOCTL, ENTER_ROOT,
-    SPAWN, INPUT, CLOSE_STREAM, SIGNAL, RESIZE, CONSUMED, END_ALL,
+    SPAWN, INPUT, CLOSE_STREAM, SIGNAL, RESIZE, CONSUMED, END_ALL, SIGNAL_ALL, SYNC, REMOVE,
 };
 enum event_kind { REPLY = 1, STDOUT, STDERR, EXITED };
 
@@ -38,6 +38,10 @@ long handle_process_request(struct request *request);
 int watch_processes(struct pollfd *watches);
 void serve_processes(const struct pollfd *watches, int count);
 void reap_children(int wait_flags);
+
+/* files.c, agent.c: what a child runs in place of a command */
+_Noreturn void serve_files(void);
+_Noreturn void relay_agent(const char *path);
 
 /* init.c */
 _Noreturn void give_up(const char *what, const char *detail);

@@ -5,7 +5,8 @@
 
 enum stream { IN, OUT, ERR };
 enum start_step { STEP_USER = 1, STEP_WORKDIR, STEP_EXEC };
-enum spawn_number { TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
+enum program { COMMAND, FILE_SERVER, AGENT_RELAY };
+enum spawn_number { PROGRAM, TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
 
 struct process {
     u32 id;   /* the host's name for it; 0 marks a free slot */
@@ -99,6 +100,11 @@ static _Noreturn void become(struct request *request, const int ends[3], int fai
     char **paths = take_strings(request, numbers[PATH_COUNT]);
     char **arguments = take_strings(request, numbers[ARG_COUNT]);
     char **environment = take_strings(request, numbers[ENV_COUNT]);
+    if (numbers[PROGRAM] != COMMAND) {
+        sys(close_range, ERR + 1, ~0U); /* as an exec would */
+        if (numbers[PROGRAM] == FILE_SERVER) serve_files();
+        relay_agent(arguments[0]);
+    }
     long error = -ENOENT;
     for (; *paths; paths++) {
         result = sys(execve, *paths, arguments, environment);

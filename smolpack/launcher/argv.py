@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from smolpack.errors import LaunchError
+from smolpack.launcher.nic import Nic, nic_options
 
 EMULATION = "tcg"
 
@@ -75,6 +76,20 @@ class Drive(NamedTuple):
     serial: str
     read_only: bool
     layers: tuple[Layer, ...] = ()
+    durable: bool = False  # else it does not outlive its VM, and syncs are waste
+
+
+class Share(NamedTuple):
+    """A host folder."""
+
+    path: str
+    read_only: bool
+
+
+class Devices(NamedTuple):
+    drives: Sequence[Drive]
+    nic: Nic | None = None
+    shares: Sequence[Share] = ()
 
 
 class BootFiles(NamedTuple):
@@ -102,7 +117,7 @@ def hardware_accelerator(system: str, host: str) -> str | None:
 
 def qemu_arguments(
     hardware: Hardware,
-    drives: Sequence[Drive],
+    devices: Devices,
     sockets: Sockets,
     *,
     boot: BootFiles | None,
@@ -129,7 +144,7 @@ def qemu_arguments(
         ("-device", "virtio-serial-device,max_ports=2"),
         ("-device", "virtserialport,chardev=channel,nr=1"),
     ]
-    for drive in drives:
+    for drive in devices.drives:
         options += [
             ("-blockdev", json.dumps({"node-name": drive.serial, **_block_node(drive)})),
             (
@@ -137,6 +152,10 @@ def qemu_arguments(
                 f"virtio-blk-device,drive={drive.serial},serial={drive.serial},werror=report",
             ),
         ]
+    if devices.nic is not None:
+        options += nic_options(devices.nic)
+    for number, share in enumerate(devices.shares):
+        options += _share_options(share_tag(number), share)
     if ram:
         backend = {
             "qom-type": "memory-backend-file",
@@ -164,6 +183,20 @@ def qemu_arguments(
     ]
 
 
+def share_tag(number: int) -> str:
+    return f"share{number}"
+
+
+def _share_options(tag: str, share: Share) -> list[tuple[str, str]]:
+    # With no security model, what the guest makes is an ordinary file of the host's user.
+    options = f"local,id={tag},security_model=none,multidevs=remap"
+    options += ",readonly=on" if share.read_only else ""
+    return [
+        ("-fsdev", f"{options},path={share.path.replace(',', ',,')}"),
+        ("-device", f"virtio-9p-device,fsdev={tag},mount_tag={tag}"),
+    ]
+
+
 def _kernel_command_line(row: Row, hardware: Hardware) -> str:
     # A panic reboots at once, and a reboot ends QEMU.
     line = f"{row.kernel_options} quiet panic=-1 oops=panic rdinit=/init"
@@ -176,8 +209,7 @@ def _block_node(drive: Drive, depth: int = 0) -> dict[str, object]:
     if not drive.layers:
         return {"driver": "null-co", "read-only": read_only, "read-zeroes": True}
     layer = drive.layers[depth]
-    # No disk outlives its VM without being read back through the host's cache, so syncs are waste.
-    common = {"read-only": read_only, "cache": {"no-flush": True}}
+    common = {"read-only": read_only, "cache": {"no-flush": not drive.durable}}
     file = {"driver": "file", "filename": layer.path, "locking": "off", **common}
     if layer.nbd_socket is not None:
         file = {"driver": "nbd", "server": {"type": "fd", "str": str(layer.nbd_socket)}, **common}

@@ -20,8 +20,7 @@ from smolpack.launcher.protocol import (
 )
 
 _HEARTBEAT_ID = 1
-_HEARTBEAT_INTERVAL = 2.0
-_TICK = 0.5
+_BEATS = 4  # in each span of patience; more would cost an idle machine its idleness
 # A window, and what the two pipes can hold when the process ends.
 _MAX_UNREAD = 4 * OUTPUT_WINDOW
 
@@ -57,12 +56,17 @@ class Channel:
         self._replies: dict[int, Event | None] = {}
         self._inboxes: dict[int, Inbox] = {}
         self._broken = threading.Event()
+        self._rescheduled = threading.Event()
         self._reason: str | None = None
         self._threads = [
             threading.Thread(target=job, daemon=True) for job in (self._listen, self._ping)
         ]
         for thread in self._threads:
             thread.start()
+
+    def set_patience(self, patience: float) -> None:
+        self.patience = patience
+        self._rescheduled.set()
 
     def call(self, requests: Sequence[Request], inbox: Inbox | None = None) -> list[Event]:
         """Sends them all at once, and waits for the replies. `inbox` goes with the last one."""
@@ -89,6 +93,19 @@ class Channel:
                 buffer.clear()
         return stdout, stderr
 
+    def has_processes(self) -> bool:
+        return bool(self._inboxes)
+
+    def await_an_exit(self, timeout: float) -> None:
+        with self._changed:
+            count = len(self._inboxes)
+            self._changed.wait_for(lambda: len(self._inboxes) < count, timeout)
+
+    def await_end(self) -> LaunchError:
+        """Waits until the channel breaks, and returns why."""
+        self._broken.wait()
+        return self._explain(self._reason)
+
     def close(self) -> None:
         self._break("the machine was stopped")
         for thread in self._threads:
@@ -112,12 +129,17 @@ class Channel:
             if not self._broken.is_set():
                 self._reason = reason
                 self._broken.set()
+                self._rescheduled.set()
                 self._changed.notify_all()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _ping(self) -> None:
-        while not self._broken.wait(min(_HEARTBEAT_INTERVAL, self.patience / 4)):
+        while True:
+            self._rescheduled.wait(self.patience / _BEATS)
+            self._rescheduled.clear()
+            if self._broken.is_set():
+                return
             self._send(encode_request(Request(Ask.PING), _HEARTBEAT_ID))
 
     def _listen(self) -> None:
@@ -126,8 +148,9 @@ class Channel:
         silence = 0.0
         try:
             while True:
-                if not wait_readable([self._socket.fileno()], _TICK):
-                    silence = 0 if self.is_excused() else silence + _TICK
+                tick = self.patience / _BEATS / 2
+                if not wait_readable([self._socket.fileno()], tick):
+                    silence = 0 if self.is_excused() else silence + tick
                     if silence >= self.patience:
                         raise GuestError(f"the guest has hung: no answer for {silence:.0f} s")
                     continue

@@ -1,5 +1,6 @@
 """What the host has the guest's init do, from its first answer to a machine that is ready."""
 
+import itertools
 import os
 import struct
 import time
@@ -8,14 +9,23 @@ from typing import NamedTuple
 
 from smolpack.errors import GuestError
 from smolpack.launcher.channel import Channel
-from smolpack.launcher.protocol import EEXIST, ENODEV, MAX_BLOCK, Ask, Request, describe_errno
+from smolpack.launcher.protocol import (
+    EEXIST,
+    EINVAL,
+    ENODEV,
+    MAX_BLOCK,
+    Ask,
+    Request,
+    describe_errno,
+)
 
 DISKS = ("rootfs", "delta", "workspace")
 WORKSPACE = "/workspace"
-HOST_NAME = "smolpack"
+IN_MEMORY = ("/dev", "/run", "/tmp")
+BARE_ROOT = "disks/root"  # the machine's root with nothing mounted on it, by init's own path
 
-_RDONLY, _NOSUID, _NODEV, _NOEXEC, _NOATIME, _BIND = 1, 2, 4, 8, 1024, 4096
-_INERT = _NOSUID | _NODEV | _NOEXEC
+READ_ONLY, _NOSUID, NODEV, _NOEXEC, _NOATIME, BIND = 1, 2, 4, 8, 1024, 4096
+_INERT = _NOSUID | NODEV | _NOEXEC
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _GROW_EXT4, _FREEZE = 0x40086610, 0xC0045877
 _SET_INTERFACE_FLAGS, _UP_LOOPBACK_RUNNING = 0x8914, 0x49
@@ -30,14 +40,16 @@ _SYSTEM_MOUNTS = (
     ("/sys", "sysfs", _INERT, ""),
     ("/dev", "devtmpfs", _NOSUID, "mode=0755"),
     ("/dev/pts", "devpts", _NOSUID | _NOEXEC, "gid=5,mode=0620,ptmxmode=0666"),
-    ("/dev/shm", "tmpfs", _NOSUID | _NODEV, "mode=1777"),
-    ("/tmp", "tmpfs", _NOSUID | _NODEV, "mode=1777"),
-    ("/run", "tmpfs", _NOSUID | _NODEV, "mode=0755"),
+    ("/dev/shm", "tmpfs", _NOSUID | NODEV, "mode=1777"),
+    ("/tmp", "tmpfs", _NOSUID | NODEV, "mode=1777"),
+    ("/run", "tmpfs", _NOSUID | NODEV, "mode=0755"),
 )
 _DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
-_HOSTS = f"127.0.0.1\tlocalhost {HOST_NAME}\n::1\tlocalhost\n".encode()
+_LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost\n"
+_OUR_LINE = b"\t# this machine\n"
+_GRACE_POLL = 0.02
+_HANG_UP, _TERMINATE = 1, 15
 _GROWTH_STAGE = 32 << 30
-_VIRTIO_DEVICES = range(1 + len(DISKS))  # the channel is one of them
 
 
 class Step(NamedTuple):
@@ -68,45 +80,52 @@ def refresh(channel: Channel) -> None:
     perform(
         channel,
         [
-            _ioctl("add entropy", "/dev/urandom", _ADD_ENTROPY, entropy),
-            _ioctl("reseed its random numbers", "/dev/urandom", _RESEED),
-            Step("set its clock", Request(Ask.SET_CLOCK, divmod(time.time_ns(), 10**9))),
+            ioctl("add entropy", "/dev/urandom", _ADD_ENTROPY, entropy),
+            ioctl("reseed its random numbers", "/dev/urandom", _RESEED),
+            set_clock(),
         ],
     )
 
 
-def release_disks(channel: Channel) -> None:
+def set_clock() -> Step:
+    return Step("set its clock", Request(Ask.SET_CLOCK, divmod(time.time_ns(), 10**9)))
+
+
+def release_disks(channel: Channel, extra_devices: int) -> None:
     """Before a save. A driver that had seen the placeholders would keep their sizes."""
-    perform(channel, _driver_steps("unbind"))
+    perform(channel, _driver_steps("unbind", extra_devices))
 
 
-def probe_disks(channel: Channel) -> None:
-    perform(channel, _driver_steps("bind"))
+def probe_disks(channel: Channel, extra_devices: int) -> None:
+    perform(channel, _driver_steps("bind", extra_devices))
 
 
 def mount_machine(channel: Channel, growth: Mapping[str, tuple[int, int]]) -> None:
     """`growth` has the old and new size of each filesystem that is smaller than its disk."""
     devices = _find_disks(channel)
-    steps = [_mount(devices["rootfs"], "disks/rootfs", "erofs", _RDONLY)]
+    steps = [mount(devices["rootfs"], "disks/rootfs", "erofs", READ_ONLY)]
     for disk in DISKS[1:]:
         # Inode tables need no zeroing, and zeroing them would fill the disk's file.
-        steps.append(_mount(devices[disk], f"disks/{disk}", "ext4", _NOATIME, "noinit_itable"))
+        steps.append(mount(devices[disk], f"disks/{disk}", "ext4", _NOATIME, "noinit_itable"))
     for disk, (old, new) in growth.items():
         # In stages, since init cannot answer during one, and a long silence is taken for a hang.
         for size in [*range(old + _GROWTH_STAGE, new, _GROWTH_STAGE), new]:
             blocks = struct.pack("<Q", size >> 12)
-            steps.append(_ioctl(f"grow its {disk}", f"disks/{disk}", _GROW_EXT4, blocks))
+            step = ioctl(f"grow its {disk}", f"disks/{disk}", _GROW_EXT4, blocks)
+            # An earlier start that was cut short may have got further.
+            steps.append(step if size == new else step._replace(harmless=EINVAL))
     steps += [
-        _mount("overlay", "machine", "overlay", _NOATIME, _OVERLAY_OPTIONS),
+        mount("overlay", "machine", "overlay", _NOATIME, _OVERLAY_OPTIONS),
         Step("enter its root", Request(Ask.ENTER_ROOT, (), ("machine",))),
+        mount("/", BARE_ROOT, "", BIND),
     ]
     for path, kind, flags, options in _SYSTEM_MOUNTS:
-        steps += [make_folder(path), _mount(kind, path, kind, flags, options)]
+        steps += [make_folder(path), mount(kind, path, kind, flags, options)]
     steps += [
-        _mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _INERT)._replace(harmless=ENODEV),
+        mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _INERT)._replace(harmless=ENODEV),
         make_folder("/run/lock", 0o1777),
         make_folder(WORKSPACE),
-        _mount("disks/workspace/workspace", WORKSPACE, "", _BIND),
+        mount("disks/workspace/workspace", WORKSPACE, "", BIND),
         *(
             Step(
                 f"link /dev/{name}",
@@ -114,40 +133,69 @@ def mount_machine(channel: Channel, growth: Mapping[str, tuple[int, int]]) -> No
             )
             for name, fd in _DEVICE_LINKS.items()
         ),
-        _write("/proc/sys/kernel/hostname", HOST_NAME.encode()),
-        _ioctl(
+        ioctl(
             "bring up loopback",
             "",
             _SET_INTERFACE_FLAGS,
             struct.pack("<16sH22x", b"lo", _UP_LOOPBACK_RUNNING),
         ),
-        _read("/etc/hosts"),
     ]
-    # Images leave this file to whatever runs them, and without it `localhost` has no address.
-    if not perform(channel, steps)[-1]:
-        wishes = [make_folder("/etc"), _write("/etc/hosts", _HOSTS, 0o644)]
+    perform(channel, steps)
+
+
+def name_host(channel: Channel, name: str) -> None:
+    """Images leave /etc/hosts to whatever runs them, and `sudo` looks the host's own name up."""
+    naming = write("/proc/sys/kernel/hostname", name.encode())
+    old = perform(channel, [naming, read("/etc/hosts")])[-1]
+    lines = (old or _LOCALHOST).removesuffix(b"\n").split(b"\n")
+    theirs = b"".join(line + b"\n" for line in lines if not (line + b"\n").endswith(_OUR_LINE))
+    ours = b"127.0.1.1\t" + name.encode() + _OUR_LINE
+    if ours not in old and len(old) < MAX_BLOCK:
+        wishes = [make_folder("/etc"), write("/etc/hosts", theirs + ours, 0o644)]
         perform(channel, [step._replace(harmless=None) for step in wishes])
+
+
+def ask_all_to_end(channel: Channel, grace: float) -> None:
+    """Waits until they have, or the time is up. An interactive shell heeds only the hang-up."""
+    deadline = time.monotonic() + grace
+    signals = [_TERMINATE, _HANG_UP]
+    while not channel.call([Request(Ask.SIGNAL_ALL, (each,)) for each in signals])[-1].status:
+        if time.monotonic() >= deadline:
+            return
+        time.sleep(_GRACE_POLL)
+        signals = [0]
+
+
+def sync(channel: Channel) -> None:
+    perform(channel, [Step("sync its disks", Request(Ask.SYNC))])
 
 
 def settle_disks(channel: Channel) -> None:
     """Ends every process and leaves both filesystems clean, with empty journals."""
-    freezes = [_ioctl(f"flush its {disk}", f"disks/{disk}", _FREEZE) for disk in DISKS[1:]]
+    freezes = [ioctl(f"flush its {disk}", f"disks/{disk}", _FREEZE) for disk in DISKS[1:]]
     perform(channel, [Step("end its processes", Request(Ask.END_ALL)), *freezes])
 
 
 def read_files(channel: Channel, paths: Sequence[str], limit: int) -> list[bytes]:
     """A file that cannot be read is empty."""
-    contents = perform(channel, [_read(path) for path in paths])
+    contents = perform(channel, [read(path) for path in paths])
     for position, path in enumerate(paths):
         block = contents[position]
         while len(block) == MAX_BLOCK and len(contents[position]) < limit:
-            (block,) = perform(channel, [_read(path, len(contents[position]))])
+            (block,) = perform(channel, [read(path, len(contents[position]))])
             contents[position] += block
     return contents
 
 
 def make_folder(path: str, mode: int = 0o755) -> Step:
     return Step(f"make {path}", Request(Ask.MAKE_FOLDER, (mode,), (path,)), EEXIST)
+
+
+def make_folders(path: str) -> list[Step]:
+    """With its parents."""
+    first, *names = path.split("/")
+    paths = itertools.accumulate([first, *(f"/{name}" for name in names if name)])
+    return [make_folder(each) for each in paths if each]
 
 
 def adopt(path: str, uid: int, gid: int) -> Step:
@@ -157,7 +205,7 @@ def adopt(path: str, uid: int, gid: int) -> Step:
 def _find_disks(channel: Channel) -> dict[str, str]:
     """By serial number, since the two kinds of VM number their devices in opposite orders."""
     names = [f"vd{chr(ord('a') + position)}" for position in range(len(DISKS))]
-    serials = perform(channel, [_read(f"/sys/block/{name}/serial") for name in names])
+    serials = perform(channel, [read(f"/sys/block/{name}/serial") for name in names])
     devices = {
         serial.decode("latin-1"): f"/dev/{name}"
         for serial, name in zip(serials, names, strict=True)
@@ -167,27 +215,27 @@ def _find_disks(channel: Channel) -> dict[str, str]:
     return devices
 
 
-def _driver_steps(action: str) -> list[Step]:
-    # Each device is tried, and the one that is no disk refuses.
+def _driver_steps(action: str, extra_devices: int) -> list[Step]:
+    # Each device is tried, and those that are no disk refuse.
     path = f"/sys/bus/virtio/drivers/virtio_blk/{action}"
     return [
-        _write(path, f"virtio{number}".encode())._replace(harmless=ENODEV)
-        for number in _VIRTIO_DEVICES
+        write(path, f"virtio{number}".encode())._replace(harmless=ENODEV)
+        for number in range(1 + len(DISKS) + extra_devices)  # the channel is one
     ]
 
 
-def _mount(source: str, target: str, kind: str, flags: int, options: str = "") -> Step:
+def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> Step:
     request = Request(Ask.MOUNT, (flags,), (source, target, kind, options))
     return Step(f"mount {target.removeprefix('disks/')}" + (f" ({kind})" if kind else ""), request)
 
 
-def _ioctl(purpose: str, path: str, command: int, argument: bytes = b"") -> Step:
+def ioctl(purpose: str, path: str, command: int, argument: bytes = b"") -> Step:
     return Step(purpose, Request(Ask.IOCTL, (command,), (path,), argument))
 
 
-def _write(path: str, data: bytes, create_mode: int = 0) -> Step:
+def write(path: str, data: bytes, create_mode: int = 0) -> Step:
     return Step(f"write {path}", Request(Ask.WRITE, (create_mode,), (path,), data))
 
 
-def _read(path: str, offset: int = 0) -> Step:
+def read(path: str, offset: int = 0) -> Step:
     return Step(f"read {path}", Request(Ask.READ, (offset,), (path,)), None)

@@ -11,6 +11,10 @@ BOOT_MODULES = (
     *("virtio_mmio", "virtio_console", "virtio_blk"),
     *("crc32c_generic", "ext4", "erofs", "overlay"),
 )
+# What makes the guest an ordinary Linux, which has no modprobe of ours to call on later.
+COMFORT_MODULES = ("binfmt_misc", "fuse", "loop", "tun")
+NIC_MODULES = ("virtio_net",)
+SHARE_MODULES = ("9pnet_virtio", "9p")
 
 
 def init_program(architecture: str) -> bytes:
@@ -40,9 +44,13 @@ def load_order(modules: Mapping[str, Sequence[str]], wanted: Sequence[str]) -> l
     return order
 
 
-def launcher_archive(architecture: str, modules: Mapping[str, Sequence[str]]) -> bytes:
-    paths = "".join(f"/modules/{name}.ko\0" for name in load_order(modules, BOOT_MODULES))
-    folders = ("dev", "sys", "machine", "disks", "disks/rootfs", "disks/delta", "disks/workspace")
+def launcher_archive(
+    architecture: str, modules: Mapping[str, Sequence[str]], extra: Sequence[str]
+) -> bytes:
+    order = load_order(modules, [*BOOT_MODULES, *COMFORT_MODULES, *extra])
+    paths = "".join(f"/modules/{name}.ko\0" for name in order)
+    disks = [f"disks/{name}" for name in ("rootfs", "delta", "workspace", "root")]
+    folders = ("dev", "sys", "machine", "disks", *disks)
     return write_cpio(
         {
             **dict.fromkeys(folders),

@@ -12,7 +12,7 @@ from smolpack.launcher import host
 from smolpack.launcher.argv import EMULATION, Hardware, Target
 from smolpack.launcher.facts import Facts, fingerprint
 from smolpack.launcher.saved import SavedGuests
-from smolpack.launcher.starter import Disk, KitFiles, Starter
+from smolpack.launcher.starter import Disk, KitFiles, Starter, Wiring
 from smolpack.launcher.vm import Vm
 from smolpack.platforms import host_architecture
 from smolpack.support import report
@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     memory_mib: int
     kit: KitFiles
     disks: Mapping[str, Disk]
+    wiring: Wiring
     accel: Accel = "auto"
     cold: bool = False
 
@@ -52,7 +53,9 @@ def launch(plan: Plan, folder: Path, saved: SavedGuests, facts: Facts) -> Launch
         needs_rate = (plan.architecture, accelerator) == ("amd64", EMULATION)
         tsc_khz = host.emulated_tsc_khz() if needs_rate else None
         hardware = Hardware(target, plan.cpus, plan.memory_mib, tsc_khz)
-        starter = Starter(qemu, hardware, plan.kit, plan.disks, folder, boot_patience, patience)
+        starter = Starter(
+            qemu, hardware, plan.kit, plan.disks, plan.wiring, folder, boot_patience, patience
+        )
         return (
             Launched(starter.cold(), False) if plan.cold else Launched(*starter.warm(saved, facts))
         )

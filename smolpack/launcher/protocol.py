@@ -31,7 +31,7 @@ class Ask(IntEnum):
     WRITE = 8  # mode to create it with, or 0; path; data
     IOCTL = 9  # command; path, or nothing for a socket; argument
     ENTER_ROOT = 10  # ; path
-    # terminal, rows, columns, uid, gid, counts of the three lists, groups;
+    # program, terminal, rows, columns, uid, gid, counts of the three lists, groups;
     # folder, paths to try, arguments, environment. The request's id names the process.
     SPAWN = 11
     INPUT = 12  # process; ; data. The reply comes when the process has been given it all.
@@ -40,6 +40,17 @@ class Ask(IntEnum):
     RESIZE = 15  # process, rows, columns
     CONSUMED = 16  # process, bytes. Output stops while OUTPUT_WINDOW bytes are unconsumed.
     END_ALL = 17
+    SIGNAL_ALL = 18  # signal. Fails with ECHILD if no process is left.
+    SYNC = 19
+    REMOVE = 20  # ; path
+
+
+class Program(IntEnum):
+    """What a new process runs. Init has the last two in it."""
+
+    COMMAND = 0
+    FILE_SERVER = 1
+    AGENT_RELAY = 2
 
 
 class Told(IntEnum):
@@ -64,21 +75,21 @@ class Event(NamedTuple):
 
 
 # Linux's, which the host's `errno` module need not match.
-ENOENT, ENOEXEC, EEXIST, ENODEV = 2, 8, 17, 19
+ENOENT, ENOEXEC, EAGAIN, EEXIST, ENODEV, EINVAL = 2, 8, 11, 17, 19, 22
 _ERRORS = {
     1: "Operation not permitted",
     ENOENT: "No such file or directory",
     5: "Input/output error",
     7: "Argument list too long",
     ENOEXEC: "Exec format error",
-    11: "Too many processes",
+    EAGAIN: "Too many processes",
     12: "Out of memory",
     13: "Permission denied",
     EEXIST: "File exists",
     ENODEV: "No such device or filesystem",
     20: "Not a directory",
     21: "Is a directory",
-    22: "Invalid argument",
+    EINVAL: "Invalid argument",
     28: "No space left on device",
     30: "Read-only file system",
     40: "Too many levels of symbolic links",

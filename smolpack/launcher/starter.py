@@ -8,15 +8,16 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.errors import GuestError, LaunchError
 from smolpack.launcher import argv, guest, host, nbd
-from smolpack.launcher.argv import BootFiles, Drive, Hardware, Layer, RamFile
+from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, RamFile, Share
 from smolpack.launcher.facts import Facts, fingerprint
-from smolpack.launcher.initramfs import launcher_archive
+from smolpack.launcher.initramfs import NIC_MODULES, SHARE_MODULES, launcher_archive
+from smolpack.launcher.nic import Nic
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.saved import DEVICES, RAM, SavedGuests
 from smolpack.launcher.vm import Vm
@@ -40,10 +41,23 @@ class Disk(NamedTuple):
     size: int  # as the guest is to see it, which may be more than the file's
     direct: bool = False
     export: nbd.Export | None = None  # serves the bytes while the file does not exist
+    overlays: tuple[Path, ...] = ()  # a lasting disk's qcow2 files, top first
+    filesystem_size: int | None = None  # if the guest has grown it in those
 
     @property
     def stored_size(self) -> int:
-        return self.export.size if self.export else self.path.stat().st_size
+        return self.filesystem_size or (
+            self.export.size if self.export else self.path.stat().st_size
+        )
+
+
+class Wiring(NamedTuple):
+    """What joins a VM to its host, besides its disks."""
+
+    plug: Callable[[], AbstractContextManager[Nic]] | None = None  # called for each QEMU
+    shares: Sequence[Share] = ()
+    locks: Sequence[int] = ()
+    on_console: Callable[[bytes], None] = lambda _: None
 
 
 class Starter:
@@ -55,14 +69,17 @@ class Starter:
         hardware: Hardware,
         kit: KitFiles,
         disks: Mapping[str, Disk],
+        wiring: Wiring,
         folder: Path,
         boot_patience: float,
         patience: float,
     ) -> None:
         self._qemu, self._hardware, self._kit, self._disks = qemu, hardware, kit, disks
-        self._folder = folder
+        self._wiring, self._folder = wiring, folder
+        self._extra_devices = len(wiring.shares) + bool(wiring.plug)
         self._boot_patience, self._patience = boot_patience, patience
-        self._archive = launcher_archive(hardware.target.guest, kit.modules)
+        drivers = (NIC_MODULES if wiring.plug else ()) + (SHARE_MODULES if wiring.shares else ())
+        self._archive = launcher_archive(hardware.target.guest, kit.modules, drivers)
 
     def cold(self) -> Vm:
         with _closed_on_failure(self._boot(self._drives(self._folder), None)) as vm:
@@ -77,7 +94,8 @@ class Starter:
         if failed_at and time.time() - float(failed_at) < _RETRY_WARM_AFTER:
             return self.cold(), False
         mounted_key = fingerprint(
-            booted_key, [(disk.path.name, disk.size) for disk in self._disks.values()]
+            booted_key,
+            [(disk.path.name, disk.size, disk.overlays) for disk in self._disks.values()],
         )
         is_first = has_booted = False
         try:
@@ -109,18 +127,20 @@ class Starter:
 
     def _booted_key(self) -> str:
         boot, sockets = BootFiles("", ""), argv.Sockets(0, 0, 0)
+        shares = [Share("", False)] * len(self._wiring.shares)
+        devices = Devices(self._placeholders(), Nic() if self._wiring.plug else None, shares)
         return fingerprint(
             self._qemu,
             host.cpu_identity(),
             os.uname().release,
-            argv.qemu_arguments(self._hardware, self._placeholders(), sockets, boot=boot),
+            argv.qemu_arguments(self._hardware, devices, sockets, boot=boot),
             self._kit.identity,
             self._archive,
             os.stat(guest.__file__).st_mtime_ns,  # the steps that a saved guest has been through
         )
 
     def _seen_before(self, key: str, facts: Facts) -> bool:
-        if any(disk.direct for disk in self._disks.values()):
+        if any(disk.direct or disk.overlays for disk in self._disks.values()):
             return False
         seen = (facts.get("booted once") or "").split()
         if key not in seen:
@@ -130,7 +150,7 @@ class Starter:
     def _save_booted(self, staged: Path) -> None:
         report.step("Booting this kit for the first time")
         with self._boot(self._placeholders(), RamFile(str(staged / RAM), True)) as vm:
-            guest.release_disks(vm.channel)
+            guest.release_disks(vm.channel, self._extra_devices)
             (staged / DEVICES).write_bytes(vm.save_devices())
 
     def _save_mounted(self, booted: Path, staged: Path) -> None:
@@ -140,7 +160,7 @@ class Starter:
 
     def _resume_and_mount(self, booted: Path, overlays: Path, ram: RamFile) -> Vm:
         with _closed_on_failure(self._resume(booted, self._drives(overlays), ram)) as vm:
-            guest.probe_disks(vm.channel)
+            guest.probe_disks(vm.channel, self._extra_devices)
             self._mount(vm)
         return vm
 
@@ -158,7 +178,7 @@ class Starter:
         vm = self._start(drives, boot, ram, self._boot_patience)
         with _closed_on_failure(vm):
             guest.greet(vm.channel)
-        vm.channel.patience = self._patience
+        vm.channel.set_patience(self._patience)
         return vm
 
     def _resume(self, saved: Path, drives: Sequence[Drive], ram: RamFile) -> Vm:
@@ -169,7 +189,7 @@ class Starter:
         with _closed_on_failure(vm):
             vm.load_devices((saved / DEVICES).read_bytes())
             guest.refresh(vm.channel)
-        vm.channel.patience = self._patience
+        vm.channel.set_patience(self._patience)
         return vm
 
     def _start(
@@ -185,8 +205,18 @@ class Starter:
                 bottom = drive.layers[-1]._replace(nbd_socket=client.fileno())
                 return drive._replace(layers=(*drive.layers[:-1], bottom))
 
-            drives = list(map(connected, drives))
-            vm = Vm(self._qemu, self._hardware, drives, boot=boot, ram=ram, patience=patience)
+            wiring = self._wiring
+            nic = handed_over.enter_context(wiring.plug()) if wiring.plug else None
+            vm = Vm(
+                self._qemu,
+                self._hardware,
+                Devices(list(map(connected, drives)), nic, wiring.shares),
+                boot=boot,
+                ram=ram,
+                patience=patience,
+                locks=wiring.locks,
+                on_console=wiring.on_console,
+            )
         vm.channel.is_excused = lambda: any(each.is_waiting() for each in exports.values())
         return vm
 
@@ -204,14 +234,16 @@ class Starter:
         for drive in self._placeholders():
             disk = self._disks[drive.serial]
             layers = [Layer(str(disk.path), "raw")]
-            if not (drive.read_only or disk.direct):
+            if disk.overlays:
+                layers[:0] = [Layer(str(each), "qcow2") for each in disk.overlays]
+            elif not (drive.read_only or disk.direct):
                 overlay = overlays / f"{drive.serial}.qcow2"
                 if copy_from:
                     shutil.copyfile(copy_from / overlay.name, overlay)
                 else:
                     create_overlay(overlay, disk.size)
                 layers.insert(0, Layer(str(overlay), "qcow2"))
-            drives.append(drive._replace(layers=tuple(layers)))
+            drives.append(drive._replace(layers=tuple(layers), durable=bool(disk.overlays)))
         return drives
 
 

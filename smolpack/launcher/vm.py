@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import Self, TypeVar
 
 from smolpack.errors import GuestError, LaunchError
-from smolpack.launcher.argv import BootFiles, Drive, Hardware, RamFile, Sockets, qemu_arguments
+from smolpack.launcher.argv import BootFiles, Devices, Hardware, RamFile, Sockets, qemu_arguments
 from smolpack.launcher.channel import Channel, wait_readable
 from smolpack.launcher.host import Qemu
 from smolpack.launcher.qmp import Monitor
@@ -26,6 +26,7 @@ _WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
 _CONSOLE_LINES = 40
 _PANIC = b"Kernel panic"
 _EXIT_WAIT = 5
+_NEEDED_VARIABLES = ("PATH", "HOME", "TMPDIR", "LD_", "DYLD_", "QEMU_")
 
 _watchdogs: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
@@ -45,12 +46,15 @@ class Vm:
         self,
         qemu: Qemu,
         hardware: Hardware,
-        drives: Sequence[Drive],
+        devices: Devices,
         *,
         boot: BootFiles | None,
         ram: RamFile | None,
         patience: float,
+        locks: Sequence[int] = (),
+        on_console: Callable[[bytes], None] = lambda _: None,
     ) -> None:
+        """QEMU inherits `locks`, so they are held for as long as it can touch its disks."""
         self.hardware = hardware
         self._console, self._complaints = Tail(CONSOLE_TAIL), Tail(CONSOLE_TAIL)
         self._ending = threading.Lock()
@@ -60,13 +64,19 @@ class Vm:
                 monitor, channel, console, log = (stack.enter_context(pair[0]) for pair in pairs)
                 *wires, stderr = (handed_over.enter_context(pair[1]).fileno() for pair in pairs)
                 arguments = qemu_arguments(
-                    hardware, drives, Sockets(*wires), boot=boot, ram=ram, sandbox=qemu.has_sandbox
+                    hardware, devices, Sockets(*wires), boot=boot, ram=ram, sandbox=qemu.has_sandbox
                 )
-                layers = (layer for drive in drives for layer in drive.layers)
+                layers = (layer for drive in devices.drives for layer in drive.layers)
                 nbd_sockets = [each.nbd_socket for each in layers if each.nbd_socket is not None]
+                nic_sockets = devices.nic.descriptors if devices.nic else ()
                 quiet = subprocess.DEVNULL
                 watchdog = subprocess.Popen(
-                    _WATCHDOG, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+                    _WATCHDOG,
+                    stdin=subprocess.PIPE,
+                    stdout=quiet,
+                    stderr=quiet,
+                    process_group=0,
+                    env={},
                 )
                 stack.enter_context(watchdog)
                 stack.callback(watchdog.kill)
@@ -76,11 +86,15 @@ class Vm:
                     stdin=quiet,
                     stdout=stderr,
                     stderr=stderr,
-                    pass_fds=[*wires, *nbd_sockets],
+                    pass_fds=[*wires, *nbd_sockets, *nic_sockets, *locks],
+                    env=_environment(),
                     process_group=watchdog.pid,
                 )
-            tails = {console.fileno(): self._console, log.fileno(): self._complaints}
-            self._recorder = threading.Thread(target=_record, args=(tails,), daemon=True)
+            writers = {
+                console.fileno(): [self._console.write, on_console],
+                log.fileno(): [self._complaints.write],
+            }
+            self._recorder = threading.Thread(target=_record, args=(writers,), daemon=True)
             self._recorder.start()
             stack.callback(self._end)
             self._monitor = Monitor(monitor)
@@ -145,14 +159,23 @@ def console_ending(console: bytes) -> bytes:
     return b"\n".join(lines[min(panic, max(len(lines) - _CONSOLE_LINES, 0)) :])
 
 
-def _record(tails: dict[int, Tail]) -> None:
-    while tails:
-        for descriptor in wait_readable(list(tails), None):
+def _environment() -> dict[str, str]:
+    """The rest of ours may hold secrets, which `ps` can show."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _NEEDED_VARIABLES or f"{name.partition('_')[0]}_" in _NEEDED_VARIABLES
+    }
+
+
+def _record(writers: dict[int, list[Callable[[bytes], None]]]) -> None:
+    while writers:
+        for descriptor in wait_readable(list(writers), None):
             try:
                 data = os.read(descriptor, CONSOLE_TAIL)
             except OSError:
                 data = b""
-            if data:
-                tails[descriptor].write(data)
-            else:
-                del tails[descriptor]
+            for write in writers[descriptor]:
+                write(data)
+            if not data:
+                del writers[descriptor]

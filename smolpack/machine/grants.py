@@ -1,52 +1,133 @@
-"""What a machine gets of its host, and what it asked for and does not get."""
+"""Turns requests that the user has granted into grants, and says which others go without."""
 
 import os
-from collections.abc import Iterable, Iterator
+import posixpath
+from collections.abc import Collection, Iterable, Iterator
 
-from smolpack.errors import NotFoundError, UsageError
-from smolpack.limits import MAX_SECRET
-from smolpack.smolfile.settings import Secret, Settings
+from msgspec.structs import replace
+
+from smolpack.errors import UsageError
+from smolpack.limits import MAX_PORTS, MAX_VOLUMES
+from smolpack.machine.host_paths import check_unplanted
+from smolpack.machine.setup import Grants, Mount
+from smolpack.smolfile.settings import Network, Requests, Secret, Settings
+from smolpack.smolfile.syntax import Volume, parse_ports, parse_volume
 from smolpack.support import report
 
 
-def read_secrets(granted: Iterable[Secret]) -> dict[str, str]:
-    """The values live only in memory, and in the environment of the guest's processes."""
-    return {each.name: _read_secret(each) for each in granted if each.source != "keychain"}
+def guest_path(volume: Volume) -> str:
+    return "/" + posixpath.normpath(volume.guest).lstrip("/")
 
 
-def note_withheld(settings: Settings, secrets: Iterable[str]) -> None:
-    for name in sorted({each.name for each in settings.requests.secrets} - set(secrets)):
-        report.note(f"the secret {name} was not granted; pass --secret {name}=env:VARIABLE")
-    if unapplied := list(_unapplied(settings)):
-        report.note(f"this version does not apply {', '.join(unapplied)}; the machine runs without")
+def host_path(text: str) -> str:
+    """As smolvm has it, a relative one starts from the working folder, not the Smolfile's."""
+    return os.path.join(os.getcwd(), os.path.expanduser(os.path.expandvars(text)))
 
 
-def _unapplied(settings: Settings) -> Iterator[str]:
-    requests = settings.requests
-    wishes = {
-        "the network": settings.network is not None,
-        "volumes": requests.volumes,
-        "ports": requests.ports,
-        "the SSH agent": requests.ssh_agent,
-        "[health]": settings.health is not None,
-        "[restart]": settings.restart is not None,
-        "idle_timeout": settings.idle_timeout,
-    }
-    return (name for name, wished in wishes.items() if wished)
+def as_mount(text: str) -> Mount | None:
+    """None for a volume that takes nothing of the host."""
+    volume = parse_volume(text)
+    if volume.host is None or volume.host.startswith("s3://"):
+        return None
+    return Mount(os.path.realpath(host_path(volume.host)), guest_path(volume), volume.mode != "rw")
 
 
-def _read_secret(secret: Secret) -> str:
-    if secret.source == "env":
-        if secret.key not in os.environ:
-            raise NotFoundError(f"the secret {secret.name} needs ${secret.key}, which is not set")
-        return os.environ[secret.key]
-    try:
-        with open(os.path.expanduser(secret.key), "rb") as file:
-            data = file.read(MAX_SECRET + 1)
-    except FileNotFoundError:
-        raise NotFoundError(
-            f"the secret {secret.name} needs {secret.key}, which is missing"
-        ) from None
-    if len(data) > MAX_SECRET or b"\0" in data:
-        raise UsageError(f"the secret {secret.name} is too long for a variable, or holds a NUL")
-    return os.fsdecode(data.removesuffix(b"\n").removesuffix(b"\r"))
+def grant(grants: Grants, requests: Requests) -> Grants:
+    """A later grant replaces one of the same guest path, host port or name."""
+    added = filter(None, map(as_mount, requests.volumes))
+    volumes = tuple({each.guest: each for each in (*grants.volumes, *added)}.values())
+    for volume in map(parse_volume, requests.volumes):
+        _check_volume(volume, volumes)
+    ports = grants.ports
+    for text in requests.ports:
+        ports = (*(each for each in ports if not _share_a_host_port(each, text)), text)
+    if len(volumes) > MAX_VOLUMES or sum(len(parse_ports(each).host) for each in ports) > MAX_PORTS:
+        raise UsageError(f"a machine has at most {MAX_VOLUMES} volumes and {MAX_PORTS} ports")
+    usable = (_anchored(each) for each in requests.secrets if each.source != "keychain")
+    secrets = tuple({each.name: each for each in (*grants.secrets, *usable)}.values())
+    ssh_agent = grants.ssh_agent or requests.ssh_agent
+    return replace(grants, volumes=volumes, ports=ports, secrets=secrets, ssh_agent=ssh_agent)
+
+
+def private_ranges(network: Network | None) -> list[str]:
+    if network is None or not (network.allow_private or network.allow_cidrs):
+        return []
+    from smolpack.network.policy import is_private_range  # slow to import
+
+    return [*network.allow_private, *filter(is_private_range, network.allow_cidrs or ())]
+
+
+def without_private(network: Network | None, granted: Collection[str] = ()) -> Network | None:
+    """An allow list that this empties stays a list, and so allows nothing."""
+    withheld = set(private_ranges(network)).difference(granted)
+    if network is None or not withheld:
+        return network
+
+    def kept(ranges: Iterable[str]) -> tuple[str, ...]:
+        return tuple(each for each in ranges if each not in withheld)
+
+    cidrs = network.allow_cidrs and kept(network.allow_cidrs)
+    return replace(network, allow_private=kept(network.allow_private), allow_cidrs=cidrs)
+
+
+def note_withheld(asked: Settings, network: Network | None, grants: Grants) -> None:
+    for what, flag in _withheld(asked.requests, grants):
+        report.note(f"{what} was not granted, so the machine runs without it; {flag} grants it")
+    for each in private_ranges(asked.network) if network else ():
+        if each not in private_ranges(network):
+            report.note(f"the private range {each} was not granted; --allow-cidr grants it")
+
+
+def _withheld(requests: Requests, grants: Grants) -> Iterator[tuple[str, str]]:
+    mounted = {each.guest for each in grants.volumes}
+    for volume in valid_volumes(requests.volumes):
+        if volume.host is not None and guest_path(volume) not in mounted:
+            yield f"the volume {volume.guest}", f"-v FOLDER:{volume.guest}"
+    published = {parse_ports(each)[1:] for each in grants.ports}
+    for text in requests.ports:
+        try:
+            if parse_ports(text)[1:] not in published:
+                yield f"the port {text}", f"-p {text}"
+        except ValueError:
+            continue
+    for name in sorted({s.name for s in requests.secrets} - {s.name for s in grants.secrets}):
+        yield f"the secret {name}", f"--secret {name}=env:VARIABLE"
+    if requests.ssh_agent and not grants.ssh_agent:
+        yield "the SSH agent", "--ssh-agent"
+
+
+def valid_volumes(texts: Iterable[str]) -> Iterator[Volume]:
+    """A bundle's requests were checked by whoever made it, who may not have been us."""
+    for text in texts:
+        try:
+            yield parse_volume(text)
+        except ValueError:
+            continue
+
+
+def _check_volume(volume: Volume, mounts: tuple[Mount, ...]) -> None:
+    if guest_path(volume) == "/":
+        raise UsageError("a volume cannot be the guest's /")
+    if volume.host is None:
+        return
+    if volume.host.startswith("s3://"):
+        report.note(f"smolpack cannot mount {volume.host}")
+        return
+    check_unplanted(host_path(volume.host), mounts)
+    if volume.mode == "staged":
+        report.note(f"smolpack does not stage volumes, so {volume.guest} is read-only")
+    if volume.uid is not None:
+        report.note(f"files in {volume.guest} keep the host's owners; uid= is ignored")
+
+
+def _anchored(secret: Secret) -> Secret:
+    """A later start may be made from another folder."""
+    if secret.source != "file":
+        return secret
+    return replace(secret, key=os.path.abspath(os.path.expanduser(secret.key)))
+
+
+def _share_a_host_port(first: str, second: str) -> bool:
+    one, other = parse_ports(first), parse_ports(second)
+    overlap = one.host.start < other.host.stop and other.host.start < one.host.stop
+    return overlap and one.protocol == other.protocol

@@ -1,148 +1,170 @@
-"""One command in the guest, and its streams."""
+"""One command in a machine, and its streams, wherever the machine's QEMU runs."""
 
-import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
-from smolpack.errors import GuestError, LaunchError
-from smolpack.launcher.channel import Channel, Inbox
-from smolpack.launcher.protocol import ENOENT, MAX_BLOCK, Ask, Request, describe_errno
-from smolpack.machine.accounts import Account
-from smolpack.support.text import printable
+from msgspec import Struct
+
+from smolpack.errors import LaunchError
+from smolpack.launcher.protocol import MAX_BLOCK, Program
 
 KILL = 9
 TIMED_OUT = 124
+STDIN, STDOUT, STDERR = range(3)
 
 Read = Callable[[int], bytes]
 Write = Callable[[bytes], object]
 
-_STEP_USER, _STEP_WORKDIR = 1, 2
 _END_OF_INPUT = b"\x04"
 
 
-class Launch(NamedTuple):
-    command: Sequence[str]
-    environment: Mapping[str, str]
-    workdir: str
-    account: Account
+class Call(Struct, frozen=True):
+    """What to run. The machine's settings supply what is left out."""
+
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    workdir: str | None = None
+    user: str | None = None
     terminal: tuple[int, int] | None = None  # rows and columns
+    program: Program = Program.COMMAND
 
 
-class Process:
-    """Signals are Linux's numbers, and go to the command's whole process group."""
+class Output(NamedTuple):
+    stream: Literal["stdout", "stderr"]
+    data: bytes
 
-    def __init__(self, channel: Channel, launch: Launch, after: Callable[[], None]) -> None:
-        """`after` may raise, if the host has failed the command in a way that it cannot know."""
+
+class Process(ABC):
+    """One thread may write while another reads, and any may send signals.
+
+    Signals are Linux's numbers, and go to the command's whole process group.
+    """
+
+    def __init__(self, call: Call) -> None:
         self.timed_out = False
-        self._after = after
-        self._channel = channel
-        self._launch = launch
-        self._inbox = Inbox()
-        (reply,) = channel.call([_spawn_request(launch)], self._inbox)
-        if reply.status:
-            raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
-        self._id = reply.id
+        self._has_terminal = call.terminal is not None
+        self._line_is_open = False
+        self._timer: threading.Timer | None = None
+        self._exit_code: int | None = None
 
-    def send_signal(self, number: int) -> None:
-        self._tell(Ask.SIGNAL, number)
+    @abstractmethod
+    def send_signal(self, number: int) -> None: ...
 
-    def resize(self, rows: int, columns: int) -> None:
-        self._tell(Ask.RESIZE, rows, columns)
+    @abstractmethod
+    def resize(self, rows: int, columns: int) -> None: ...
+
+    @abstractmethod
+    def _give(self, block: bytes) -> None: ...
+
+    @abstractmethod
+    def _take(self) -> tuple[bytes, bytes] | int:
+        """Some output, or once that is all taken, the exit code."""
+
+    @abstractmethod
+    def _close(self, stream: int) -> None: ...
+
+    def write(self, data: bytes) -> None:
+        """Waits for room. Raises BrokenPipeError if the command takes no more input."""
+        for start in range(0, len(data), MAX_BLOCK):
+            self._give(data[start : start + MAX_BLOCK])
+            self._line_is_open = not data.endswith(b"\n")
+
+    def close_stdin(self) -> None:
+        if self._has_terminal:
+            with suppress(LaunchError, OSError):
+                # The first of two only hands over an unfinished line.
+                self._give(_END_OF_INPUT * (1 + self._line_is_open))
+        self._close(STDIN)
+
+    def read(self) -> tuple[bytes, bytes]:
+        """Waits for more of stdout or stderr. Both are empty once the command has ended."""
+        if self._exit_code is None:
+            try:
+                taken = self._take()
+            except BaseException:
+                self.kill()
+                raise
+            if not isinstance(taken, int):
+                return taken
+            self._exit_code = taken
+            self.timed_out &= taken == 128 + KILL  # else it ended before the kill arrived
+            self._stop_timer()
+        return b"", b""
+
+    def __iter__(self) -> Iterator[Output]:
+        while any(output := self.read()):
+            both = Output("stdout", output[0]), Output("stderr", output[1])
+            yield from (each for each in both if each.data)
+
+    def wait(self) -> int:
+        """Drops what output is unread, and returns the exit code, as a shell would give it."""
+        while self._exit_code is None:
+            self.read()
+        return TIMED_OUT if self.timed_out else self._exit_code
+
+    def kill(self) -> None:
+        self._stop_timer()
+        if self._exit_code is None:
+            self.send_signal(KILL)
+
+    def kill_after(self, seconds: float | None) -> None:
+        """Sets the time-out, in place of any earlier one."""
+        self._stop_timer()
+        if seconds is not None:
+            self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._time_out)
+            self._timer.daemon = True
+            self._timer.start()
 
     def communicate(
         self, stdin: Read | None, stdout: Write, stderr: Write, timeout: float | None = None
     ) -> int:
-        """Carries the streams until the command ends, and returns its exit code, as a shell's."""
+        """Carries the streams until the command ends, and returns its exit code."""
         if stdin is None:
-            self._tell(Ask.CLOSE_STREAM, 0)
+            self._close(STDIN)
         else:
             # Never joined: it may be waiting on input that will not come.
             threading.Thread(target=self._feed, args=(stdin,), daemon=True).start()
-        timer = threading.Timer(min(timeout or 0, threading.TIMEOUT_MAX), self._time_out)
         if timeout is not None:
-            timer.start()
-        try:
-            self._drain({1: stdout, 2: stderr})
-        except BaseException:
-            self.send_signal(KILL)
-            raise
-        finally:
-            timer.cancel()
-        self._after()
-        return self._exit_code(stderr)
+            self.kill_after(timeout)
+        with self:
+            self._drain({STDOUT: stdout, STDERR: stderr})
+            return self.wait()
 
-    def _tell(self, kind: Ask, *numbers: int) -> None:
-        self._channel.tell(Request(kind, (self._id, *numbers)))
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def _time_out(self) -> None:
-        if self._inbox.exit is None:
+        if self._exit_code is None:
             self.timed_out = True
             self.send_signal(KILL)
 
     def _feed(self, read: Read) -> None:
-        def give(data: bytes) -> bool:
-            return self._channel.call([Request(Ask.INPUT, (self._id,), (), data)])[0].status == 0
-
-        last = b"\n"
         try:
             with suppress(LaunchError, OSError):
-                while (block := read(MAX_BLOCK)) and give(block):
-                    last = block[-1:]
-                if self._launch.terminal:
-                    # The first of two only hands over an unfinished line.
-                    give(_END_OF_INPUT * (1 if last == b"\n" else 2))
+                while block := read(MAX_BLOCK):
+                    self.write(block)
         finally:
-            self._tell(Ask.CLOSE_STREAM, 0)
+            self.close_stdin()
 
     def _drain(self, writers: dict[int, Write]) -> None:
-        while any(output := self._channel.take_output(self._inbox)):
-            for stream, data in enumerate(output, start=1):
+        while any(output := self.read()):
+            for stream, data in enumerate(output, start=STDOUT):
                 try:
                     if data and stream in writers:
                         writers[stream](data)
                 except BrokenPipeError:
                     # Nobody is reading. Let the command find that out as it would on the host.
                     del writers[stream]
-                    self._tell(Ask.CLOSE_STREAM, stream)
-                    if self._launch.terminal:
-                        self._tell(Ask.CLOSE_STREAM, 0)
-            if self._inbox.exit is None:
-                self._tell(Ask.CONSUMED, sum(map(len, output)))
-
-    def _exit_code(self, stderr: Write) -> int:
-        ended = self._inbox.exit
-        assert ended is not None
-        if len(ended.data) == 8:
-            step, errno = struct.unpack("<ii", ended.data)
-            if step == _STEP_USER:
-                raise LaunchError(f"cannot become the user: {describe_errno(errno)}")
-            if step == _STEP_WORKDIR:
-                raise LaunchError(f"cannot work in {self._launch.workdir}: {describe_errno(errno)}")
-            problem = "command not found" if errno == ENOENT else describe_errno(errno)
-            stderr(f"smolpack: {printable(self._launch.command[0])}: {problem}\n".encode())
-            return 127 if errno == ENOENT else 126
-        if self.timed_out:
-            return TIMED_OUT
-        signal = ended.status & 0x7F
-        return 128 + signal if signal else ended.status >> 8 & 0xFF
-
-
-def _spawn_request(launch: Launch) -> Request:
-    program, account = launch.command[0], launch.account
-    folders = launch.environment.get("PATH", "").split(":")
-    paths = (
-        [program]
-        if "/" in program or not program
-        else [f"{each or '.'}/{program}" for each in folders]
-    )
-    environment = [f"{name}={value}" for name, value in launch.environment.items()]
-    return Request(
-        Ask.SPAWN,
-        (
-            *(launch.terminal is not None, *(launch.terminal or (0, 0)), account.uid, account.gid),
-            *(len(paths), len(launch.command), len(environment), *account.groups),
-        ),
-        (launch.workdir, *paths, *launch.command, *environment),
-    )
+                    self._close(stream)
+                    if self._has_terminal:
+                        self._close(STDIN)

@@ -1,39 +1,62 @@
 """A machine from its start to its end."""
 
-import itertools
 import posixpath
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from msgspec.structs import replace
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import part_file
 from smolpack.errors import StepError, UsageError
 from smolpack.launcher import guest
+from smolpack.launcher.argv import Share
 from smolpack.launcher.facts import Facts
 from smolpack.launcher.host import total_memory_mib
-from smolpack.launcher.launch import Accel, Plan, launch
+from smolpack.launcher.launch import Plan, launch
+from smolpack.launcher.nic import configure_guest
+from smolpack.launcher.protocol import Program
 from smolpack.launcher.saved import SavedGuests
-from smolpack.launcher.starter import Disk, KitFiles
+from smolpack.launcher.starter import Disk, KitFiles, Wiring
 from smolpack.limits import CONSOLE_TAIL, MAX_ACCOUNT_FILE
 from smolpack.machine.accounts import Account, find_account
-from smolpack.machine.grants import note_withheld
-from smolpack.machine.process import Launch, Process
+from smolpack.machine.credentials import Credentials
+from smolpack.machine.guest_process import GuestProcess
+from smolpack.machine.host_paths import check_unmoved
+from smolpack.machine.process import Call, Process
+from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
+from smolpack.machine.volumes import kept_folders, mount_volumes, on_own_disk
 from smolpack.smolfile.settings import Settings
+from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
 from smolpack.support.parallel import usable_cores
+from smolpack.support.redact import Redactor, redact
 from smolpack.support.tail import Tail
 from smolpack.support.text import printable
 
 if TYPE_CHECKING:
     from smolpack.bundle.lazy import LazyBundle
+    from smolpack.machine.link import Link
 
 SHELL = "/bin/sh"
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_AGENT_SOCKET = "/run/ssh-agent.sock"
 _DEFAULT_CPUS = 4
 _DEFAULT_MEMORY_MIB = 8192
 _LEAST_MEMORY_MIB = 160  # with less, Debian's kernel cannot unpack its initramfs
+_CLOCK_SLACK = 1.0
+
+
+class Owner(NamedTuple):
+    """What a supervisor adds to a machine."""
+
+    host_name: str = DEFAULT_HOST_NAME
+    locks: Sequence[int] = ()
+    on_console: Callable[[bytes], None] = lambda _: None
+    on_refusal: Callable[[str], None] | None = None  # by default, each is a note
 
 
 class RunningMachine:
@@ -42,39 +65,44 @@ class RunningMachine:
     def __init__(
         self,
         bundle: OpenedBundle,
-        settings: Settings,
+        setup: Setup,
+        credentials: Credentials,
         disks: Mapping[str, Disk],
-        secrets: Mapping[str, str],
         *,
-        accel: Accel,
-        cold: bool,
+        cold: bool = False,
         lazy: "LazyBundle | None" = None,
+        owner: Owner | None = None,
     ) -> None:
         """Once started, it owns `lazy`."""
+        owner = owner or Owner()
         self._explain_failures = lazy.raise_failure if lazy else lambda: None
-        self.settings = settings
-        self._secrets = secrets
-        library, config = bundle.library, bundle.config
-        note_withheld(settings, secrets)
-        kit = KitFiles(
-            config.parts["kernel"].index + config.parts["initramfs"].index,
-            config.kit.modules,
-            lambda: (part_file(bundle, "kernel"), part_file(bundle, "initramfs")),
-        )
-        cpus = settings.cpus or min(_DEFAULT_CPUS, usable_cores())
-        plan = Plan(config.architecture, cpus, _memory_mib(settings), kit, disks, accel, cold)
-        saved = SavedGuests(library.folder("warm"), library.folder("tmp"))
+        self.bundle, self.setup, self._credentials = bundle, setup, credentials
+        self.settings = setup.over(bundle.config.settings)
+        library, volumes = bundle.library, setup.grants.volumes
+        for volume in volumes:
+            check_unmoved(volume)
+        self._kept_folders = kept_folders(self.settings.requests.volumes, volumes)
         with ExitStack() as stack:
+            self.link = self._make_link(owner)
+            if self.link:
+                stack.callback(self.link.close)
+            shares = [Share(each.host, each.read_only) for each in volumes]
+            plug = self.link.plug if self.link else None
+            wiring = Wiring(plug, shares, owner.locks, owner.on_console)
             folder = stack.enter_context(library.scratch())
+            saved = SavedGuests(library.folder("warm"), library.folder("tmp"))
+            plan = self._plan(disks, wiring, cold)
             vm, self.resumed = launch(plan, folder, saved, Facts(library.folder("host")))
             if lazy:
                 stack.callback(lazy.close)
-            stack.enter_context(vm)
+            self.channel = stack.enter_context(vm).channel
+            self.accelerator = vm.hardware.target.accelerator
+            self._clock_offset = time.time() - time.monotonic()
+            self._connect_guest(owner.host_name)
             self._resources = stack.pop_all()
-        self._channel = vm.channel
-        self.accelerator = vm.hardware.target.accelerator
 
     def close(self) -> None:
+        """Pulls the plug."""
         self._resources.close()
 
     def __enter__(self) -> Self:
@@ -83,55 +111,94 @@ class RunningMachine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run_init(self) -> None:
+    def reconfigure(self, setup: Setup) -> None:
+        """Network rules apply at once, and settings to the commands that start afterwards."""
+        self.settings = setup.over(self.bundle.config.settings)
+        if self.link:
+            self.link.update(self.settings.network, setup.grants.loopback_ports)
         self._make_workdir()
+
+    def run_init(self) -> None:
         self._run_steps("init", self.settings.init)
 
     def prepare_workload(self) -> None:
         """Comes after `init`, which may have made the user."""
         if self.settings.user and (account := self._account(self.settings.user)).uid:
-            guest.perform(self._channel, [guest.adopt(guest.WORKSPACE, account.uid, account.gid)])
+            folders = map(on_own_disk, [guest.WORKSPACE, *self._kept_folders])
+            steps = [guest.adopt(each, account.uid, account.gid) for each in folders]
+            guest.perform(self.channel, steps)
         self._run_steps("on_start", self.settings.on_start)
 
-    def settle(self) -> None:
-        guest.settle_disks(self._channel)
-
-    def spawn(
-        self,
-        command: Sequence[str],
-        *,
-        env: Mapping[str, str] | None = None,
-        workdir: str | None = None,
-        user: str | None = None,
-        terminal: tuple[int, int] | None = None,
-    ) -> Process:
-        if not command:
+    def spawn(self, call: Call) -> Process:
+        if not call.command and call.program == Program.COMMAND:
             raise UsageError("the command is empty")
-        account = self._account(user or self.settings.user or "0")
+        self.mind_clock()
+        account = self._account(call.user or self.settings.user or "0")
         environment = {
             "PATH": _DEFAULT_PATH,
             "HOME": account.home,
-            **({"TERM": "xterm"} if terminal else {}),
+            **({"TERM": "xterm"} if call.terminal else {}),
             **dict(each.split("=", 1) for each in self.settings.env),
-            **self._secrets,
-            **(env or {}),
+            **({"SSH_AUTH_SOCK": _AGENT_SOCKET} if self._credentials.ssh_agent else {}),
+            **self._credentials.secrets,
+            **call.env,
         }
-        folder = posixpath.join("/", self.settings.workdir or "", workdir or "")
-        how = Launch(command, environment, folder, account, terminal)
-        return Process(self._channel, how, self._explain_failures)
+        folder = posixpath.join("/", self.settings.workdir or "", call.workdir or "")
+        complete = replace(call, env=environment, workdir=folder)
+        return GuestProcess(self.channel, complete, account, self._explain_failures)
+
+    def mind_clock(self) -> None:
+        """A guest's clock stands still while its host sleeps."""
+        offset = time.time() - time.monotonic()
+        if abs(offset - self._clock_offset) > _CLOCK_SLACK:
+            self._clock_offset = offset
+            guest.perform(self.channel, [guest.set_clock()])
+
+    def _make_link(self, owner: Owner) -> "Link | None":
+        if not self.setup.needs_nic:
+            return None
+        from smolpack.machine.link import Link  # most machines have no network
+
+        grants, reporter = self.setup.grants, report.current()
+
+        def note(line: str) -> None:
+            reporter.note(redact(line.encode(), self._credentials.secrets.values()).decode())
+
+        ports = list(map(parse_ports, grants.ports))
+        return Link(self.settings.network, grants.loopback_ports, ports, owner.on_refusal or note)
+
+    def _plan(self, disks: Mapping[str, Disk], wiring: Wiring, cold: bool) -> Plan:
+        bundle, config = self.bundle, self.bundle.config
+        kit = KitFiles(
+            config.parts["kernel"].index + config.parts["initramfs"].index,
+            config.kit.modules,
+            lambda: (part_file(bundle, "kernel"), part_file(bundle, "initramfs")),
+        )
+        cpus = self.settings.cpus or min(_DEFAULT_CPUS, usable_cores())
+        memory = _memory_mib(self.settings)
+        return Plan(config.architecture, cpus, memory, kit, disks, wiring, self.setup.accel, cold)
+
+    def _connect_guest(self, host_name: str) -> None:
+        guest.name_host(self.channel, host_name)
+        if self.link:
+            configure_guest(self.channel)
+        mount_volumes(self.channel, self.setup.grants.volumes, self._kept_folders)
+        self._make_workdir()
+        if self._credentials.ssh_agent:
+            from smolpack.machine.ssh_agent import forward_agent
+
+            call = Call((_AGENT_SOCKET,), workdir="/", user="0", program=Program.AGENT_RELAY)
+            forward_agent(self.spawn(call), self._credentials.ssh_agent)
 
     def _account(self, user: str) -> Account:
-        files = guest.read_files(self._channel, ["/etc/passwd", "/etc/group"], MAX_ACCOUNT_FILE)
+        files = guest.read_files(self.channel, ["/etc/passwd", "/etc/group"], MAX_ACCOUNT_FILE)
         self._explain_failures()
         return find_account(user, *files)
 
     def _make_workdir(self) -> None:
-        """As Docker does."""
-        names = [f"/{name}" for name in (self.settings.workdir or "").split("/") if name]
-        if names:
-            guest.perform(
-                self._channel, [guest.make_folder(path) for path in itertools.accumulate(names)]
-            )
+        """As Docker does. If it cannot be made, each command that needs it says so."""
+        steps = guest.make_folders(posixpath.join("/", self.settings.workdir or ""))
+        guest.perform(self.channel, [step._replace(harmless=None) for step in steps])
 
     def _run_steps(self, key: str, steps: Sequence[str]) -> None:
         for number, step in enumerate(steps, start=1):
@@ -142,12 +209,20 @@ class RunningMachine:
                 tail.write(data)
                 report.current().output(data)
 
-            code = self.spawn([SHELL, "-c", step], user="0").communicate(None, show, show)
-            if code:
+            if code := self.run_logged(self.spawn(Call((SHELL, "-c", step), user="0")), show):
                 raise StepError(
                     f"{key} step {number} failed with exit code {code}: {printable(step)}",
                     output=printable(tail.last_lines(40)),
                 )
+
+    def run_logged(self, process: Process, write: Callable[[bytes], None]) -> int:
+        """Passes on both of its streams, less the secrets, and returns its exit code."""
+        out, err = (Redactor(self._credentials.secrets.values()) for _ in range(2))
+        code = process.communicate(
+            None, lambda data: write(out.feed(data)), lambda data: write(err.feed(data))
+        )
+        write(out.finish() + err.finish())
+        return code
 
 
 def _memory_mib(settings: Settings) -> int:

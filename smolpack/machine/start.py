@@ -1,6 +1,5 @@
 """Starts a bundle's machine, whether or not the library has all of the bundle."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -9,33 +8,26 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import cached_path
 from smolpack.errors import LaunchError
 from smolpack.launcher.guest import DISKS
-from smolpack.launcher.launch import Accel
+from smolpack.machine.credentials import Credentials
 from smolpack.machine.disks import bundle_disks
 from smolpack.machine.running import RunningMachine
-from smolpack.smolfile.settings import Settings
+from smolpack.machine.setup import Setup
 
 if TYPE_CHECKING:
     from smolpack.bundle.lazy import LazyBundle
 
 
 def start_machine(
-    admitted: Admitted,
-    settings: Settings,
-    secrets: Mapping[str, str],
-    *,
-    accel: Accel,
-    cold: bool,
+    admitted: Admitted, setup: Setup, credentials: Credentials, *, cold: bool
 ) -> RunningMachine:
     bundle = admitted.bundle
     with ExitStack() as stack:
         lazy = _fetch_lazily(bundle)
         if lazy:
             stack.callback(lazy.close)
-        disks = bundle_disks(bundle, settings, lazy)
+        disks = bundle_disks(bundle, setup.over(bundle.config.settings), lazy)
         try:
-            machine = RunningMachine(
-                bundle, settings, disks, secrets, accel=accel, cold=cold, lazy=lazy
-            )
+            machine = RunningMachine(bundle, setup, credentials, disks, cold=cold, lazy=lazy)
         except LaunchError:
             if lazy:
                 lazy.raise_failure()  # the cause, where the guest saw only an I/O error

@@ -51,7 +51,7 @@ def parse_smolfile(data: bytes, path: Path) -> Smolfile:
         key = ".".join(step for step in mistake.path if isinstance(step, str))
         message = f"{path}:{find_line(text, mistake.path)}: {key}: {mistake.problem}"
         raise SmolfileError(printable(message), mistake.hint) from None
-    return Smolfile(text, path.parent, document)
+    return Smolfile(text, path, document)
 
 
 def _decode(data: bytes, path: Path) -> str:

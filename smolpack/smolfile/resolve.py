@@ -1,5 +1,6 @@
 """A valid Smolfile, and smolvm's precedence among its tables."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,9 @@ _DURATIONS = ("interval", "timeout", "startup_grace", "max_backoff", "idle_timeo
 class Smolfile:
     """`folder` is what its relative paths start from."""
 
-    def __init__(self, text: str, folder: Path, document: dict[str, Any]) -> None:
+    def __init__(self, text: str, path: Path, document: dict[str, Any]) -> None:
         self.text = text
-        self.folder = folder
+        self.path, self.folder = path, path.parent
         self._document = document
         self._own = _with_seconds(document.get("smolpack", {}))
         self._artifact = document.get("pack", {}) | document.get("artifact", {})
@@ -47,6 +48,17 @@ class Smolfile:
         return [
             Copy(str(self.folder / source), destination)
             for source, destination in map(parse_copy, self._own.get("copy", ()))
+        ]
+
+    @property
+    def host_inputs(self) -> list[Path]:
+        """All that a build of it may read. The image's name is here even if it is no path."""
+        image = (self.image or "").removeprefix("oci:")
+        images = {image, image.rpartition(":")[0]} - {""}  # a layout may be followed by a tag
+        return [
+            *(self.folder / os.path.expanduser(each) for each in images),
+            *(Path(each.source) for each in self.copies),
+            *filter(None, [self.kernel]),
         ]
 
     @property

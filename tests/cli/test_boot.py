@@ -80,13 +80,10 @@ def test_streams_and_the_exit_code():
 
 def test_flags_lie_over_a_smolfile_which_lies_over_the_bundle(monkeypatch):
     monkeypatch.setenv("PASSED", "ours")
-    Path("Smolfile").write_text(
-        'env = ["A=file", "B=file"]\nworkdir = "/file"\nnet = true\n[dev]\nuser = "9"'
-    )
+    Path("Smolfile").write_text('env = ["A=file", "B=file"]\nworkdir = "/file"\n[dev]\nuser = "9"')
     flags = ["-s", "Smolfile", "-e", "B=flag", "-e", "PASSED", "-w", "/flag"]
     done = cli(*BOOT, *flags, "--", "sh", "-c", "echo $A $B $PASSED $PWD $(id -u) $0", "--cold")
     assert done.stdout == b"file flag ours /flag 9 --cold\n"
-    assert b"does not apply the network" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from smolpack import LaunchError
 from smolpack.launcher.argv import (
     TABLE,
     BootFiles,
+    Devices,
     Drive,
     Hardware,
     Layer,
@@ -40,7 +41,9 @@ LINUX = Target("linux", "amd64", "amd64", "tcg")
 
 def arguments(target=LINUX, drives=(), tsc_khz=None, **options):
     options.setdefault("boot", BootFiles("kernel", "initramfs"))
-    return qemu_arguments(Hardware(target, 3, 768, tsc_khz), drives, Sockets(4, 5, 6), **options)
+    return qemu_arguments(
+        Hardware(target, 3, 768, tsc_khz), Devices(drives), Sockets(4, 5, 6), **options
+    )
 
 
 def values(argv, option):

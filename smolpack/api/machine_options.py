@@ -1,0 +1,169 @@
+"""The options that shape a machine, and how they and a Smolfile become its setup."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import msgspec
+from msgspec.structs import replace
+
+from smolpack.api.arguments import checked_accel, parsed
+from smolpack.api.keys import StrPath
+from smolpack.bundle.library import Library
+from smolpack.errors import UsageError
+from smolpack.launcher.launch import Accel
+from smolpack.machine.grants import grant, without_private
+from smolpack.machine.host_paths import guest_can_write
+from smolpack.machine.setup import Setup
+from smolpack.smolfile import syntax
+from smolpack.smolfile.settings import Network, Requests, Settings, overlay_settings
+from smolpack.support import report
+from smolpack.support.text import parse_duration
+
+if TYPE_CHECKING:
+    from smolpack.smolfile.resolve import Smolfile
+
+
+class MachineOptions(TypedDict, total=False):
+    smolfile: StrPath | None
+    """Laid over the bundle, with its [dev] table. What it asks for of the host is granted."""
+    grant: bool
+    """Also grants what the Smolfile has come to ask for since it was first used."""
+    cpus: int | None
+    memory: int | None
+    """In MiB."""
+    storage: int | None
+    """The workspace's size, in GiB."""
+    overlay: int | None
+    """The delta's size, in GiB."""
+    env: Mapping[str, str] | None
+    workdir: str | None
+    user: str | None
+    volumes: Sequence[str]
+    """Each is `HOST:/GUEST[:ro]`, or `/GUEST`."""
+    ports: Sequence[str]
+    """Each is `HOST:GUEST[/udp]`."""
+    net: bool | None
+    """False takes away the network that a bundle or a Smolfile asks for."""
+    allow_hosts: Sequence[str]
+    allow_cidrs: Sequence[str]
+    allow_loopback: Sequence[int]
+    secrets: Sequence[str]
+    """Each is `NAME=env:VARIABLE` or `NAME=file:PATH`."""
+    ssh_agent: bool | None
+    idle_timeout: float | str | None
+    """Seconds, or a duration such as `10m`. Zero is never."""
+    accel: Accel | None
+
+
+class Choices:
+    """Checks a Smolfile and the options at once, before any slow work. Then it changes setups."""
+
+    def __init__(
+        self,
+        library: Library,
+        file: "Smolfile | None",
+        options: MachineOptions,
+        *,
+        dev: bool = True,
+    ) -> None:
+        self._library, self._file, self._options = library, file, options
+        self.flags = _flag_settings(options)
+        self._hosts = parsed(syntax.check_host_pattern, options.get("allow_hosts"))
+        self._cidrs = parsed(syntax.check_cidr, options.get("allow_cidrs"))
+        self._loopback = checked_ports(options.get("allow_loopback"))
+        self._accel = options.get("accel") and checked_accel(options.get("accel"))
+        if options.get("net") is False and (self._hosts or self._cidrs or self._loopback):
+            raise UsageError("--no-net cannot go with a rule that allows something")
+        self.local = file.settings(dev=dev) if file else Settings()
+        self._remembered = None
+        if file:
+            from smolpack.machine.remembered import Remembered
+
+            self._remembered = Remembered(library, file, grant=options.get("grant", False))
+        elif options.get("grant"):
+            report.note("--grant is for a Smolfile on this host; flags grant a bundle's requests")
+
+    def for_new(self, settings: Settings, init_ran: Sequence[str] = ()) -> Setup:
+        """`settings` are the bundle's."""
+        setup = self.apply(Setup(Settings(network=without_private(settings.network))))
+        if setup.settings.init == tuple(init_ran):
+            return replace(setup, settings=replace(setup.settings, init=()))
+        return setup
+
+    def apply(self, setup: Setup) -> Setup:
+        options, grants, network = self._options, setup.grants, setup.settings.network
+        if self._file and self._remembered:
+            grants = grant(grants, self._remembered.requests(self.local.requests))
+            if self.local.network or self._file.refuses_network:
+                private = self._remembered.private_ranges(self.local)
+                network = without_private(self.local.network, private)
+        grants = grant(grants, self.flags.requests)
+        loopback = tuple(dict.fromkeys(grants.loopback_ports + self._loopback))
+        grants = replace(grants, loopback_ports=() if options.get("net") is False else loopback)
+        if options.get("ssh_agent") is False:
+            grants = replace(grants, ssh_agent=False)
+        if self._remembered:
+            self._remembered.mind_exposure(grants.volumes)
+        if guest_can_write(str(self._library.home.resolve()), grants.volumes):
+            report.note("a writable volume holds SMOLPACK_HOME, so the guest can change its grants")
+        settings = overlay_settings(overlay_settings(setup.settings, self.local), self.flags)
+        settings = replace(settings, network=self._with_rules(network))
+        return Setup(settings, grants, self._accel or setup.accel)
+
+    def _with_rules(self, network: Network | None) -> Network | None:
+        wanted = self._options.get("net")
+        if wanted is False or not (wanted or network or self._hosts or self._cidrs):
+            return None
+        network = network or Network()
+        patterns = tuple(each for each in self._hosts if each.startswith("*"))
+        added: dict[str, Any] = {
+            "allow_hosts": tuple(each for each in self._hosts if each not in patterns),
+            "allow_host_patterns": patterns,
+            "allow_cidrs": self._cidrs,
+        }
+        lists = {
+            key: tuple(dict.fromkeys((getattr(network, key) or ()) + rules))
+            for key, rules in added.items()
+            if rules
+        }
+        return replace(network, **lists)
+
+
+def checked_ports(ports: Sequence[int] | None) -> tuple[int, ...]:
+    for port in ports or ():
+        if type(port) is not int or not 0 < port < 1 << 16:
+            raise UsageError(f"{port!r} is not a port from 1 to 65535")
+    return tuple(ports or ())
+
+
+def checked_env(env: Mapping[str, str] | None) -> tuple[str, ...]:
+    if any("=" in name for name in env or ()):
+        raise UsageError("a variable's name cannot hold an equals sign")
+    return parsed(syntax.check_assignment, [f"{key}={value}" for key, value in (env or {}).items()])
+
+
+def _checked(parse: Callable[[str], object], texts: Sequence[str] | None) -> tuple[str, ...]:
+    parsed(parse, texts)
+    return parsed(str, texts)
+
+
+def _flag_settings(options: MachineOptions) -> Settings:
+    numbers = {key: options.get(key) for key in ("cpus", "memory", "storage", "overlay")}
+    idle = options.get("idle_timeout")
+    numbers["idle_timeout"] = parsed(parse_duration, idle)[0] if isinstance(idle, str) else idle
+    try:
+        checked = msgspec.convert(numbers, Settings)
+    except msgspec.ValidationError as error:
+        problem, _, name = str(error).partition(" - at ")
+        raise UsageError(f"{name.strip('`$.')}: {problem.replace('`int`', 'a number')}") from None
+    workdir, user = options.get("workdir"), options.get("user")
+    parsed(syntax.check_absolute, workdir)
+    parsed(syntax.check_user, user)
+    requests = Requests(
+        _checked(syntax.parse_volume, options.get("volumes")),
+        _checked(syntax.parse_ports, options.get("ports")),
+        parsed(syntax.parse_secret, options.get("secrets")),
+        bool(options.get("ssh_agent")),
+    )
+    env = checked_env(options.get("env"))
+    return replace(checked, env=env, workdir=workdir, user=user, requests=requests)

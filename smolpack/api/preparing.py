@@ -1,0 +1,58 @@
+"""Finds or builds the bundle of a new machine, and settles its setup."""
+
+from typing import NamedTuple, cast
+
+from smolpack.api import bundle as bundles
+from smolpack.api.arguments import check_options, make_recipe, read_smolfile
+from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
+from smolpack.api.keys import StrPath
+from smolpack.api.machine_options import Choices, MachineOptions
+from smolpack.builder.reuse import build_if_changed
+from smolpack.bundle.admission import Admitted, admit
+from smolpack.bundle.library import Library
+from smolpack.errors import UsageError
+from smolpack.machine.grants import note_withheld
+from smolpack.machine.setup import Setup
+from smolpack.platforms import parse_platform
+from smolpack.smolfile.settings import Settings, overlay_settings
+
+
+class BootOptions(MachineOptions, OpenOptions, total=False):
+    image: StrPath | None
+    """In place of a bundle. It is built first, if it has changed."""
+
+
+class Prepared(NamedTuple):
+    bundle: Bundle
+    admitted: Admitted
+    setup: Setup
+
+
+def prepare(library: Library, bundle: BundleLike | None, options: BootOptions) -> Prepared:
+    """The caller holds `gc` off."""
+    check_options(options, BootOptions)
+    image = options.get("image")
+    if bundle is not None and image is not None:
+        raise UsageError("give a bundle or an image, not both")
+    if bundle is None and options.get("verify_key") is not None:
+        raise UsageError("--verify-key checks a bundle, and none was given")
+    file = read_smolfile(options.get("smolfile"), needed=bundle is None and image is None)
+    choices = Choices(library, file, options)
+    if bundle is None:
+        recipe = make_recipe(file, image, dev=True)._replace(
+            setup=choices.for_new(Settings()), plain_http=options.get("plain_http", False)
+        )
+        platform = options.get("platform")
+        architecture = parse_platform(platform) if platform else None
+        afresh = options.get("pull") == "always"
+        chosen = Bundle(build_if_changed(library, recipe, architecture, afresh=afresh))
+    else:
+        finding = {key: options.get(key) for key in OpenOptions.__optional_keys__ & options.keys()}
+        chosen = bundles.open(bundle, **cast(OpenOptions, finding))
+    admitted = admit(library, chosen._located)
+    config = admitted.bundle.config
+    setup = choices.for_new(config.settings, config.init_ran)
+    note_withheld(
+        overlay_settings(config.settings, choices.local), setup.settings.network, setup.grants
+    )
+    return Prepared(chosen, admitted, setup)

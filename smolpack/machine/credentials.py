@@ -1,0 +1,52 @@
+"""Secrets and the SSH agent, which are looked up afresh for each start, and never stored."""
+
+import os
+import stat
+from contextlib import suppress
+
+from msgspec import Struct
+
+from smolpack.errors import NotFoundError, UsageError
+from smolpack.limits import MAX_SECRET
+from smolpack.machine.host_paths import check_unplanted
+from smolpack.machine.setup import Grants
+from smolpack.smolfile.settings import Secret
+
+
+class Credentials(Struct, frozen=True):
+    secrets: dict[str, str] = {}
+    ssh_agent: str | None = None  # the path of its socket
+
+
+def look_up(grants: Grants) -> Credentials:
+    secrets = {each.name: _read_secret(each, grants) for each in grants.secrets}
+    return Credentials(secrets, _find_agent() if grants.ssh_agent else None)
+
+
+def _find_agent() -> str:
+    path = os.environ.get("SSH_AUTH_SOCK", "")
+    with suppress(OSError):
+        if stat.S_ISSOCK(os.stat(path).st_mode):
+            return os.path.abspath(path)
+    raise NotFoundError(
+        "the machine is to have the SSH agent, and $SSH_AUTH_SOCK names none",
+        'Start one: eval "$(ssh-agent)" && ssh-add',
+    )
+
+
+def _read_secret(secret: Secret, grants: Grants) -> str:
+    if secret.source == "env":
+        if secret.key not in os.environ:
+            raise NotFoundError(f"the secret {secret.name} needs ${secret.key}, which is not set")
+        return os.environ[secret.key]
+    check_unplanted(secret.key, grants.volumes)
+    try:
+        with open(secret.key, "rb") as file:
+            data = file.read(MAX_SECRET + 1)
+    except FileNotFoundError:
+        raise NotFoundError(
+            f"the secret {secret.name} needs {secret.key}, which is missing"
+        ) from None
+    if len(data) > MAX_SECRET or b"\0" in data:
+        raise UsageError(f"the secret {secret.name} is too long for a variable, or holds a NUL")
+    return os.fsdecode(data.removesuffix(b"\n").removesuffix(b"\r"))

@@ -1,0 +1,93 @@
+"""A command in a guest whose channel this process holds."""
+
+import struct
+from collections.abc import Callable
+
+from smolpack.errors import GuestError, LaunchError
+from smolpack.launcher.channel import Channel, Inbox
+from smolpack.launcher.protocol import EAGAIN, ENOENT, Ask, Event, Request, describe_errno
+from smolpack.machine.accounts import Account
+from smolpack.machine.process import Call, Process
+from smolpack.support.text import printable
+
+_STEP_USER, _STEP_WORKDIR = 1, 2
+_QUEUE_POLL = 0.25
+
+
+class GuestProcess(Process):
+    def __init__(
+        self, channel: Channel, call: Call, account: Account, after: Callable[[], None]
+    ) -> None:
+        """`call` is complete. `after` may raise, if the host has failed the command unseen."""
+        super().__init__(call)
+        self._channel, self._call, self._after = channel, call, after
+        self._inbox = Inbox()
+        self._has_complained = False
+        request = _spawn_request(call, account)
+        # The guest runs only so many at once. The rest wait their turn, if a turn is to come.
+        while True:
+            turn_will_come = channel.has_processes()
+            (reply,) = channel.call([request], self._inbox)
+            if reply.status != -EAGAIN or not turn_will_come:
+                break
+            channel.await_an_exit(_QUEUE_POLL)
+        if reply.status:
+            raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
+        self._id = reply.id
+
+    def send_signal(self, number: int) -> None:
+        self._tell(Ask.SIGNAL, number)
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._tell(Ask.RESIZE, rows, columns)
+
+    def _give(self, block: bytes) -> None:
+        if self._channel.call([Request(Ask.INPUT, (self._id,), (), block)])[0].status:
+            raise BrokenPipeError("the command takes no more input")
+
+    def _close(self, stream: int) -> None:
+        self._tell(Ask.CLOSE_STREAM, stream)
+
+    def _take(self) -> tuple[bytes, bytes] | int:
+        output = self._channel.take_output(self._inbox)
+        if not any(output):
+            assert self._inbox.exit is not None
+            self._after()
+            return self._ending(self._inbox.exit)
+        if self._inbox.exit is None:
+            self._tell(Ask.CONSUMED, sum(map(len, output)))
+        return output
+
+    def _tell(self, kind: Ask, *numbers: int) -> None:
+        self._channel.tell(Request(kind, (self._id, *numbers)))
+
+    def _ending(self, ended: Event) -> tuple[bytes, bytes] | int:
+        if len(ended.data) != 8:
+            signal = ended.status & 0x7F
+            return 128 + signal if signal else ended.status >> 8 & 0xFF
+        step, errno = struct.unpack("<ii", ended.data)
+        if step == _STEP_USER:
+            raise LaunchError(f"cannot become the user: {describe_errno(errno)}")
+        if step == _STEP_WORKDIR:
+            raise LaunchError(f"cannot work in {self._call.workdir}: {describe_errno(errno)}")
+        if self._has_complained:
+            return 127 if errno == ENOENT else 126
+        self._has_complained = True
+        problem = "command not found" if errno == ENOENT else describe_errno(errno)
+        return b"", f"smolpack: {printable(''.join(self._call.command[:1]))}: {problem}\n".encode()
+
+
+def _spawn_request(call: Call, account: Account) -> Request:
+    name = "".join(call.command[:1])
+    folders = call.env.get("PATH", "").split(":")
+    paths = [name] if "/" in name or not name else [f"{each or '.'}/{name}" for each in folders]
+    environment = [f"{key}={value}" for key, value in call.env.items()]
+    return Request(
+        Ask.SPAWN,
+        (
+            *(call.program, call.terminal is not None, *(call.terminal or (0, 0))),
+            *(account.uid, account.gid),
+            *(len(paths), len(call.command), len(environment), *account.groups),
+        ),
+        (call.workdir or "/", *paths, *call.command, *environment),
+    )

@@ -1,0 +1,39 @@
+"""What a user has chosen for a machine, over what its bundle says."""
+
+from msgspec.structs import replace
+
+from smolpack.launcher.launch import Accel
+from smolpack.smolfile.settings import Secret, Settings, Texts, Value, overlay_settings
+
+DEFAULT_HOST_NAME = "smolpack"
+
+
+class Mount(Value, frozen=True):
+    host: str  # absolute, and through no symlink
+    guest: str
+    read_only: bool = False
+
+
+class Grants(Value, frozen=True):
+    """What a machine is given of its host. Nothing in a bundle ever gets here."""
+
+    volumes: tuple[Mount, ...] = ()
+    ports: Texts = ()
+    loopback_ports: tuple[int, ...] = ()
+    secrets: tuple[Secret, ...] = ()
+    ssh_agent: bool = False
+
+
+class Setup(Value, frozen=True):
+    # Its `network` is the whole policy, since a bundle's may ask for ranges that were not granted.
+    settings: Settings = Settings()
+    grants: Grants = Grants()
+    accel: Accel = "auto"
+
+    def over(self, lower: Settings) -> Settings:
+        return replace(overlay_settings(lower, self.settings), network=self.settings.network)
+
+    @property
+    def needs_nic(self) -> bool:
+        grants = self.grants
+        return self.settings.network is not None or bool(grants.ports or grants.loopback_ports)

@@ -1,0 +1,41 @@
+"""Mounts volumes in the guest."""
+
+from collections.abc import Iterable, Sequence
+
+from smolpack.launcher import guest
+from smolpack.launcher.argv import share_tag
+from smolpack.launcher.channel import Channel
+from smolpack.machine.grants import guest_path, valid_volumes
+from smolpack.machine.host_paths import is_within
+from smolpack.machine.setup import Mount
+
+# Nothing is cached but mapped files, so each side sees the other's changes at once.
+_OPTIONS = "trans=virtio,version=9p2000.L,msize=512000,cache=mmap"
+
+
+def kept_folders(requested: Iterable[str], mounts: Sequence[Mount]) -> list[str]:
+    """The lone guest paths, which stay on the machine's own disks."""
+    lone = {guest_path(each) for each in valid_volumes(requested) if each.host is None}
+    return sorted(lone - {"/", *(each.guest for each in mounts)})
+
+
+def on_own_disk(path: str) -> str:
+    """A path, for the guest's init, that leads beneath whatever is mounted over `path`."""
+    return ("disks/workspace" if is_within(path, guest.WORKSPACE) else guest.BARE_ROOT) + path
+
+
+def mount_volumes(channel: Channel, mounts: Sequence[Mount], kept: Sequence[str]) -> None:
+    steps: dict[str, list[guest.Step]] = {}
+    for number, mount in enumerate(mounts):
+        flags = guest.NODEV | (guest.READ_ONLY if mount.read_only else 0)
+        steps[mount.guest] = [guest.mount(share_tag(number), mount.guest, "9p", flags, _OPTIONS)]
+    covers = [*steps, *guest.IN_MEMORY]
+    for path in kept:
+        steps[path] = guest.make_folders(on_own_disk(path))
+        if any(is_within(path, cover) for cover in covers):
+            steps[path].append(guest.mount(on_own_disk(path), path, "", guest.BIND))
+    # A folder sorts before those inside it.
+    guest.perform(
+        channel,
+        [step for path in sorted(steps) for step in guest.make_folders(path) + steps[path]],
+    )

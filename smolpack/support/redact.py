@@ -1,0 +1,49 @@
+"""Keeps secrets out of what is logged."""
+
+import os
+import re
+from collections.abc import Iterable
+
+_MASK = b"[secret]"
+
+
+class Redactor:
+    """For one stream, in which a secret may be split between two writes."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        whole = {os.fsencode(each) for each in secrets if each}
+        # A terminal, such as the console, changes line ends.
+        forms = whole | {each.replace(b"\n", b"\r\n") for each in whole}
+        self._secrets = sorted(forms, key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, self._secrets)))
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """Holds back an end that could be the start of a secret."""
+        if not self._secrets:
+            return data
+        data = self._held + data
+        cut = min(_unfinished(data, secret) for secret in self._secrets)
+        for match in self._pattern.finditer(data):
+            if match.start() < cut < match.end():
+                cut = match.start()
+        self._held = data[cut:]
+        return self._pattern.sub(_MASK, data[:cut])
+
+    def finish(self) -> bytes:
+        held, self._held = self._held, b""
+        return held and self._pattern.sub(_MASK, held)
+
+
+def redact(data: bytes, secrets: Iterable[str]) -> bytes:
+    redactor = Redactor(secrets)
+    return redactor.feed(data) + redactor.finish()
+
+
+def _unfinished(data: bytes, secret: bytes) -> int:
+    """Where the longest end of `data` begins that `secret` starts with and goes on from."""
+    start = max(len(data) - len(secret), -1)
+    while (start := data.find(secret[:1], start + 1)) >= 0:
+        if secret.startswith(memoryview(data)[start:]):
+            return start
+    return len(data)
