@@ -1,20 +1,131 @@
-"""A machine's file tools."""
+"""A machine's file tools. They need no program in the image.
 
+Their modules are imported late, since most uses of a machine are only `exec`.
+"""
+
+import itertools
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-import msgspec
-
+from smolpack.errors import UsageError
+from smolpack.machine.file_entry import Entry as Entry
+from smolpack.machine.file_entry import Match as Match
+from smolpack.machine.file_entry import to_text
 from smolpack.machine.process import Process
 
+if TYPE_CHECKING:
+    from smolpack.machine.file_client import FileClient
 
-class Entry(msgspec.Struct, frozen=True):
-    name: str
-
-
-class Match(msgspec.Struct, frozen=True):
-    path: str
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class FileTools(ABC):
+    """Each call acts as `user`, or the machine's. A relative path starts at the workdir."""
+
     @abstractmethod
     def _file_server(self, user: str | None) -> Process: ...
+
+    def read_file(
+        self, path: AnyPath, offset: int = 0, size: int | None = None, *, user: str | None = None
+    ) -> bytes:
+        """Gives `size` bytes from `offset`, or fewer at the end of the file."""
+        from smolpack.machine.file_operations import read_file
+
+        with self._files(user) as client:
+            return read_file(client, _text(path), offset, size)
+
+    def write_file(
+        self, path: AnyPath, data: bytes | str, mode: int | None = None, *, user: str | None = None
+    ) -> None:
+        """Writes in place, as `open` would, and makes missing folders. Text becomes UTF-8."""
+        from smolpack.machine.file_operations import write_file
+
+        with self._files(user) as client:
+            write_file(client, _text(path), data.encode() if isinstance(data, str) else data, mode)
+
+    def list_dir(self, path: AnyPath = ".", *, user: str | None = None) -> list[Entry]:
+        """In order of name."""
+        from smolpack.machine.file_operations import list_folder
+
+        with self._files(user) as client:
+            return list_folder(client, _text(path))
+
+    def remove(self, path: AnyPath, recursive: bool = False, *, user: str | None = None) -> None:
+        """Removes a file, a symlink or an empty folder; with `recursive`, any folder."""
+        from smolpack.machine.file_operations import remove
+
+        with self._files(user) as client:
+            remove(client, _text(path), recursive)
+
+    def glob(self, pattern: str, *, user: str | None = None) -> list[str]:
+        """The paths that match, in order. It knows `*`, `?`, `[a-z]`, `{a,b}` and `**`."""
+        from smolpack.machine.file_search import glob
+
+        with self._files(user) as client:
+            return glob(client, pattern)
+
+    def grep(
+        self,
+        pattern: str,
+        path: AnyPath = ".",
+        include: str | None = None,
+        ignore_case: bool = False,
+        max_matches: int = 1000,
+        *,
+        user: str | None = None,
+    ) -> list[Match]:
+        """The first lines that match a Python regex, in a file or below a folder.
+
+        `include` is a glob: for a file's name, or if it has a slash, for its path below `path`.
+        """
+        from smolpack.machine.file_search import grep
+
+        if max_matches < 0:
+            raise UsageError("max_matches cannot be negative")
+        with self._files(user) as client:
+            matches = grep(client, pattern, _text(path), include, ignore_case)
+            return list(itertools.islice(matches, max_matches))
+
+    def copy_in(self, host_path: AnyPath, guest_path: AnyPath, *, user: str | None = None) -> None:
+        """Copies a file or a folder, as `smolpack cp` does. The copy belongs to the user."""
+        from smolpack.machine import copy_guest, copy_host, copy_rules
+
+        source = copy_host.HostPlace(_text(host_path))
+        with self._files(user) as client:
+            copy_rules.copy(source, copy_guest.GuestPlace(client, _text(guest_path)))
+
+    def copy_out(self, guest_path: AnyPath, host_path: AnyPath, *, user: str | None = None) -> None:
+        """Copies a file or a folder, as `smolpack cp` does, and alters nothing outside it."""
+        from smolpack.machine import copy_guest, copy_host, copy_rules
+
+        destination = copy_host.HostPlace(_text(host_path))
+        with self._files(user) as client:
+            copy_rules.copy(copy_guest.GuestPlace(client, _text(guest_path)), destination)
+
+    @contextmanager
+    def _files(self, user: str | None) -> Iterator["FileClient"]:
+        from smolpack.machine.file_client import FileClient
+
+        with self._file_server(user) as process:
+            yield FileClient(process)
+
+
+def copy_between(
+    source: FileTools, source_path: str, target: FileTools, target_path: str, user: str | None
+) -> None:
+    """From one machine to another, or within one. Nothing touches the host's disk."""
+    from smolpack.machine.copy_guest import GuestPlace
+    from smolpack.machine.copy_rules import copy
+
+    with source._files(user) as reader, target._files(user) as writer:
+        copy(GuestPlace(reader, _text(source_path)), GuestPlace(writer, _text(target_path)))
+
+
+def _text(path: AnyPath) -> str:
+    name = os.fspath(path)
+    if not name:
+        raise UsageError("the path is empty")
+    return to_text(name) if isinstance(name, bytes) else name

@@ -1,0 +1,50 @@
+"""What is known of a file, wherever it lies."""
+
+import stat
+from typing import Literal, NamedTuple
+
+import msgspec
+
+Kind = Literal["file", "folder", "symlink", "special"]
+
+_KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "symlink"}
+
+
+class Entry(msgspec.Struct, frozen=True):
+    name: str  # bytes that are not UTF-8 are surrogates, as in `os.listdir`
+    kind: Kind  # "special" is a device, a FIFO or a socket
+    size: int
+    mode: int  # the permission bits
+    uid: int
+    gid: int
+    mtime_ns: int
+    target: str | None = None  # of a symlink
+
+
+class Match(msgspec.Struct, frozen=True):
+    path: str
+    line_number: int  # from 1
+    line: str  # without its ending
+
+
+class Item(NamedTuple):
+    """A member of a tree. `names` lead to it from the top, which has none."""
+
+    names: tuple[str, ...]
+    entry: Entry
+
+
+def kind_of(mode: int) -> Kind:
+    return _KINDS.get(mode & 0o170000, "special")
+
+
+def is_plain_name(name: str) -> bool:
+    return name not in ("", ".", "..") and "/" not in name and "\0" not in name
+
+
+def to_bytes(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def to_text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
