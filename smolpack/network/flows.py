@@ -1,0 +1,112 @@
+"""The conversations that were let through, so that their later packets can be told."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from smolpack.network.addresses import GUEST
+from smolpack.network.packets import ACK, FIN, RST, SEQUENCE_MASK, TCP, Packet, tcp_frame
+
+MAX_FLOWS = 8192  # of each protocol; QEMU has a socket for each, and runs out of those first
+UDP_SECONDS = 120  # after that, the port of a client on the host may be another program's
+
+
+class Ends(NamedTuple):
+    guest_port: int
+    address: int
+    port: int
+
+
+class Sender:
+    """One direction of a TCP connection."""
+
+    def __init__(self) -> None:
+        self.next_sequence: int | None = None
+        self.has_finished = False
+
+    def advance(self, packet: Packet) -> bool:
+        """Whether the packet has new data, which a keep-alive and a repeat have not."""
+        if packet.flags & FIN:
+            self.has_finished = True
+        end, before = packet.next_sequence, self.next_sequence
+        if before is not None and not 0 < (end - before) & SEQUENCE_MASK < 1 << 31:
+            return False
+        self.next_sequence = end
+        return packet.size > 0
+
+
+class Connection:
+    def __init__(self, *, is_published: bool) -> None:
+        self.is_published = is_published
+        self.guest, self.peer = Sender(), Sender()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.guest.has_finished and self.peer.has_finished
+
+
+class Connections:
+    """`reset` is given the frames that end a connection: the guest's, then the peer's."""
+
+    def __init__(self, reset: Callable[[bytes, bytes], None]) -> None:
+        self._reset = reset
+        self._stalest_first: OrderedDict[Ends, Connection] = OrderedDict()
+
+    def open(self, ends: Ends, *, is_published: bool) -> None:
+        self._stalest_first[ends] = Connection(is_published=is_published)
+        if len(self._stalest_first) > MAX_FLOWS:
+            self._cut(next(iter(self._stalest_first)))
+
+    def track(self, ends: Ends, packet: Packet, *, from_guest: bool) -> bool | None:
+        """Whether the packet has new data, or None if there is no such connection."""
+        connection = self._stalest_first.get(ends)
+        if connection is None:
+            return None
+        is_new = (connection.guest if from_guest else connection.peer).advance(packet)
+        if packet.flags & RST:
+            del self._stalest_first[ends]
+        else:
+            # One that has ended stays for its last ACK, but is the first to make room.
+            self._stalest_first.move_to_end(ends, last=not connection.has_ended)
+        return is_new
+
+    def withdraw(self, is_withdrawn: Callable[[Ends], object]) -> list[Ends]:
+        """Cuts connections that the guest opened, and returns those that had not ended."""
+        interrupted = []
+        for ends, connection in list(self._stalest_first.items()):
+            if not connection.is_published and is_withdrawn(ends):
+                self._cut(ends)
+                if not connection.has_ended:
+                    interrupted.append(ends)
+        return interrupted
+
+    def _cut(self, ends: Ends) -> None:
+        connection = self._stalest_first.pop(ends)
+        guest_port, address, port = ends
+        guest, peer = connection.guest.next_sequence or 0, connection.peer.next_sequence or 0
+        self._reset(
+            tcp_frame(Packet(TCP, address, GUEST, port, guest_port, 0, RST | ACK, peer, guest)),
+            tcp_frame(Packet(TCP, GUEST, address, guest_port, port, 0, RST | ACK, guest, peer)),
+        )
+
+
+class Exchanges:
+    """Who may be answered over UDP."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._last_heard: OrderedDict[Ends, float] = OrderedDict()
+
+    def __contains__(self, ends: Ends) -> bool:
+        heard = self._last_heard.get(ends)
+        return heard is not None and self._clock() - heard < UDP_SECONDS
+
+    def note(self, ends: Ends) -> None:
+        self._last_heard[ends] = self._clock()
+        self._last_heard.move_to_end(ends)
+        if len(self._last_heard) > MAX_FLOWS:
+            self._last_heard.popitem(last=False)
+
+    def withdraw(self, is_withdrawn: Callable[[Ends], object]) -> None:
+        for ends in list(filter(is_withdrawn, self._last_heard)):
+            del self._last_heard[ends]

@@ -1,0 +1,83 @@
+"""What the network has to ask of the host: its addresses, its ports and its resolver."""
+
+import errno
+import socket
+import threading
+from collections.abc import Callable, Sequence
+
+from smolpack.errors import LaunchError, UsageError
+from smolpack.network.addresses import format_address, parse_address
+from smolpack.smolfile.syntax import PortMapping
+
+MAX_LOOK_UPS = 64  # at once; each has a thread, since getaddrinfo blocks
+
+_NOT_OURS = (errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EINVAL)
+_NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
+
+
+def is_hosts_address(address: int) -> bool:
+    """Asks the kernel each time, since addresses come and go. Nothing is sent."""
+    text = format_address(address)
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.bind((text, 0))
+            # A host may let any address be bound, but it routes only from its own.
+            probe.connect(probe.getsockname())
+    except OSError as error:
+        return error.errno not in _NOT_OURS  # in doubt, it is refused
+    return True
+
+
+def check_ports_are_free(mappings: Sequence[PortMapping]) -> None:
+    """QEMU would find out too, but its message is about its own options."""
+    seen = set()
+    for mapping in mappings:
+        for port in mapping.host:
+            name = f"{port}/{mapping.protocol}"
+            if name in seen:
+                raise UsageError(f"port {name} is published twice")
+            seen.add(name)
+            try:
+                _try_port(port, mapping.protocol)
+            except OSError as error:
+                is_taken = error.errno == errno.EADDRINUSE
+                raise LaunchError(
+                    f"cannot publish port {name}: "
+                    + ("it is already in use" if is_taken else str(error.strerror).lower()),
+                    "Choose another port of the host's, with -p HOST:GUEST.",
+                ) from None
+
+
+def _try_port(port: int, protocol: str) -> None:
+    is_tcp = protocol == "tcp"
+    with socket.socket(socket.AF_INET, socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM) as trial:
+        # As QEMU does, so that the last run's closed connections are no obstacle.
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, is_tcp)
+        trial.bind(("127.0.0.1", port))
+
+
+class Resolver:
+    def __init__(self) -> None:
+        self._places = threading.BoundedSemaphore(MAX_LOOK_UPS)
+
+    def look_up(self, name: str, found: Callable[[Sequence[int] | None], None]) -> None:
+        """`found` is called from another thread; or never if we are busy, and the guest retries."""
+        if self._places.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._run, args=(name, found), daemon=True).start()
+            except RuntimeError:
+                self._places.release()
+
+    def _run(self, name: str, found: Callable[[Sequence[int] | None], None]) -> None:
+        try:
+            found(_addresses(name))
+        finally:
+            self._places.release()
+
+
+def _addresses(name: str) -> list[int] | None:
+    try:
+        entries = socket.getaddrinfo(name.encode(), None, socket.AF_INET, socket.SOCK_STREAM)
+    except OSError as error:
+        return [] if error.errno in _NO_SUCH_NAME else None
+    return list(dict.fromkeys(parse_address(str(entry[4][0])) for entry in entries))

@@ -1,0 +1,32 @@
+"""Frames on a stream socket, as QEMU sends them: each after its length. No I/O."""
+
+import struct
+
+_LENGTH = struct.Struct("!I")
+_LONGEST = 69632  # QEMU's buffer
+MAX_BACKLOG = 4 << 20  # for a side that does not read; the rest is lost, as on a wire
+
+
+class FrameStream:
+    def __init__(self) -> None:
+        self.unsent = bytearray()
+        self._partial = b""
+
+    def send(self, frame: bytes) -> None:
+        if len(self.unsent) < MAX_BACKLOG:
+            self.unsent += _LENGTH.pack(len(frame)) + frame
+
+    def receive(self, data: bytes) -> list[bytes]:
+        """Returns the frames that are now whole. Raises ValueError."""
+        data, at, frames = self._partial + data, 0, []
+        while at + _LENGTH.size <= len(data):
+            (length,) = _LENGTH.unpack_from(data, at)
+            if length > _LONGEST:
+                raise ValueError(f"a frame cannot have {length} bytes")
+            end = at + _LENGTH.size + length
+            if end > len(data):
+                break
+            frames.append(data[at + _LENGTH.size : end])
+            at = end
+        self._partial = data[at:]
+        return frames
