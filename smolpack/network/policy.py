@@ -29,7 +29,7 @@ class UdpRule(NamedTuple):
 
 
 def is_private_range(cidr: str) -> bool:
-    """Whether listing it opens private addresses. A wider range, such as 0.0.0.0/0, does not."""
+    """Whether, in `allow_cidrs`, it opens private addresses. 0.0.0.0/0 does not."""
     return any(
         private.holds(listed.first) and private.holds(listed.last)
         for listed in parse_ranges([cidr])
@@ -57,7 +57,7 @@ class Policy:
         # No program looks up a host that is given as an address.
         self._allowed = parse_ranges([*cidrs, *filter(_is_address, self._names)])
         self._denied = parse_ranges(network.deny_cidrs)
-        self._private = parse_ranges(filter(is_private_range, (*network.allow_private, *cidrs)))
+        self._private = parse_ranges([*network.allow_private, *filter(is_private_range, cidrs)])
         self._blocks_private = network.block_private
         self._udp_rules = [_parse_udp_rule(rule) for rule in network.allow_udp]
 
@@ -110,7 +110,8 @@ class Policy:
             rules = (rule for rule in self._udp_rules if port in rule.ports)
             is_listed = any(any_holds(rule.addresses, address) for rule in rules)
             return None if is_listed else "allow_udp does not list it"
-        is_listed = any_holds(self._allowed, address) or any_holds(self._private, address)
+        # A private address that has come this far is listed.
+        is_listed = any_holds(self._allowed, address) or any_holds(PRIVATE, address)
         return None if is_listed or is_admitted else NO_RULE
 
 

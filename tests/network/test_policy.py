@@ -65,7 +65,8 @@ def test_private_addresses_have_to_be_listed():
     assert allows("10.1.0.1", allow_cidrs=("10.1.0.9/16",))
     assert not allows("10.2.0.1", allow_private=("10.1.0.0/16",))
     assert not allows("10.1.0.1", admitted=True, allow_cidrs=("0.0.0.0/0", "10.0.0.0/7"))
-    assert not allows("10.1.0.1", allow_private=EVERYTHING)
+    assert allows("10.1.0.1", allow_private=EVERYTHING, allow_cidrs=())
+    assert not allows("192.0.2.7", allow_private=EVERYTHING, allow_cidrs=())
     assert not allows("10.1.0.1", allow_hosts=("10.1.0.1",))
     assert not allows("10.1.0.1", 123, "udp", allow_cidrs=(), allow_udp=("10.1.0.1",))
     listed = {"allow_private": ("10.0.0.0/8",), "allow_cidrs": ("10.0.0.0/8",)}
