@@ -25,8 +25,8 @@ MAX_ADDRESSES = 15
 class Query(NamedTuple):
     id: int
     flags: int
-    question: bytes  # as it was sent, since a client may check its case
-    name: str  # in lower case, with no final dot
+    question: bytes
+    name: str  # in the case that it was sent in, so that a secret can be found in a log
     wants_addresses: bool
 
 
@@ -49,7 +49,7 @@ def parse_query(message: bytes) -> Query:
         raise ValueError("it does not ask about a host name")
     wants_addresses = struct.unpack_from("!HH", message, at + 1) == (_ADDRESS, _INTERNET)
     return Query(
-        query_id, flags, message[_HEADER.size : end], name.decode().lower(), wants_addresses
+        query_id, flags, message[_HEADER.size : end], name.decode(), wants_addresses
     )
 
 

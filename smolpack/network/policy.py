@@ -62,10 +62,10 @@ class Policy:
         self._udp_rules = [_parse_udp_rule(rule) for rule in network.allow_udp]
 
     def name_refusal(self, name: str) -> str | None:
-        """`name` is in lower case, with no final dot."""
+        """`name` has no final dot."""
         if not self._has_outbound:
             return _NO_NETWORK
-        is_listed = name in self._names or name.endswith(self._suffixes)
+        is_listed = name.lower() in self._names or name.lower().endswith(self._suffixes)
         return None if is_listed or not self._has_list else NO_RULE
 
     def address_refusal(self, address: int, *, is_hosts: bool = False) -> str | None:

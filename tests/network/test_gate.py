@@ -125,7 +125,7 @@ def test_a_parsed_name_is_the_one_in_the_question(messages):
     for message in messages:
         with suppress(ValueError):
             query = dns.parse_query(message)
-            assert question(*query.name.encode().split(b"."))[12:-4] == query.question[:-4].lower()
+            assert question(*query.name.encode().split(b"."))[12:-4] == query.question[:-4]
 
 
 @given(st.binary(max_size=99))
@@ -221,7 +221,7 @@ def test_only_an_allowed_name_is_looked_up():
     bench.ask(b"a.example", b"com")
     bench.ask(b"example", b"com", kind=16)
     bench.ask(b"WWW", b"example", b"com")
-    assert [name for name, _ in bench.look_ups] == ["www.example.com"]
+    assert [name for name, _ in bench.look_ups] == ["WWW.example.com"]
     assert bench.lines[0] == "refused dns example.org: no rule allows it"
 
 

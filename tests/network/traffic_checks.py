@@ -1,0 +1,244 @@
+"""Real guests, and test hosts at the far end of a veth pair. `test_traffic.py` runs this."""
+
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import smolpack
+from downloads import DEBIAN
+from helpers import SMALL_MACHINE, cli, eventually, free_port, make_tar, run, tar_file, tar_symlink
+from network import far_hosts
+
+HOST, NAMED, OTHER, DENIED = (f"192.0.2.{number}" for number in (1, 7, 8, 9))
+PRIVATE, UNLISTED, GATEWAY = "192.168.77.7", "192.168.77.8", "10.0.2.2"
+FAR = [NAMED, OTHER, DENIED, PRIVATE, UNLISTED]
+NAMES = {
+    "example.com": NAMED,
+    "www.example.com": NAMED,
+    "example.org": OTHER,
+    "private.example.com": UNLISTED,
+    "loopback.example.com": "127.0.0.1",
+    "host.example.com": HOST,
+}
+OPEN, CLOSED = 8001, 8002  # ports that are served on every address of the host's
+
+
+@pytest.fixture(scope="module", autouse=True)
+def far_side(tmp_path_factory):
+    assert run("ip", "-oneline", "address") == b"", "this must run in a new network namespace"
+    folder = tmp_path_factory.mktemp("etc")
+    (folder / "hosts").write_text("".join(f"{at} {name}\n" for name, at in NAMES.items()))
+    # Nor may a look-up leave by a resolver's Unix socket.
+    (folder / "nsswitch.conf").write_text("hosts: files\n")
+    for file in folder.iterdir():
+        run("mount", "--bind", file, f"/etc/{file.name}")
+    if Path("/run/nscd").is_dir():
+        run("mount", "-t", "tmpfs", "none", "/run/nscd")
+    command = ["unshare", "--net", sys.executable, far_hosts.__file__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as far:
+        assert far.stdout.readline() == b"unshared\n"
+        near_steps = [
+            "link set lo up",
+            f"link add near type veth peer name far netns {far.pid}",
+            f"address add {HOST}/24 dev near",
+            "address add 192.168.77.1/24 dev near",
+            "link set near up",
+        ]
+        far_steps = [*(f"address add {each}/24 dev far" for each in FAR), "link set far up"]
+        run("ip", "-batch", "-", input="\n".join(near_steps).encode())
+        run("nsenter", "-nt", far.pid, "ip", "-batch", "-", input="\n".join(far_steps).encode())
+        Path("/proc/sys/net/ipv4/ping_group_range").write_text("0 0")
+        far.stdin.write(" ".join(FAR).encode() + b"\n")
+        assert far.stdout.readline() == b"serving\n"
+        far_hosts.start("0.0.0.0", [OPEN, CLOSED], [CLOSED])
+        yield
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def smolfile(text):
+    Path("Smolfile").write_text(SMALL_MACHINE + text)
+    return "Smolfile"
+
+
+def reached(machine, *targets):
+    """Which of them answer. A refusal that hung would run into the time-out."""
+    script = f"for each in {' '.join(targets)}; do wget -qO /dev/null http://$each/ && echo $each; done"
+    result = machine.exec(script, timeout=60)
+    assert not result.timed_out
+    return result.stdout.decode().split()
+
+
+def fetch(port):
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as connection:
+        connection.sendall(b"GET /passwd HTTP/1.0\r\n\r\n")
+        return connection.makefile("rb").read()
+
+
+def test_by_default_there_is_no_device():
+    with smolpack.boot("busybox") as machine:
+        assert machine.exec("ls /sys/class/net").stdout == b"lo\n"
+
+
+def test_an_open_network_reaches_public_addresses_only():
+    rules = f'[network]\ndeny_cidrs = ["{DENIED}"]\nallow_private = ["{PRIVATE}"]'
+    with smolpack.boot("busybox", smolfile=smolfile(rules), allow_loopback=[OPEN]) as machine:
+        allowed = ["example.org", NAMED, PRIVATE, f"{GATEWAY}:{OPEN}"]
+        hosts_own = [GATEWAY, "10.0.2.3", HOST, "loopback.example.com", "host.example.com"]
+        refused = [DENIED, UNLISTED, "absent.example.com", *(f"{at}:{CLOSED}" for at in hosts_own)]
+        assert reached(machine, *allowed, *refused) == allowed
+        pings = [machine.exec(f"ping -c1 -W{wait} {at}") for at, wait in ((NAMED, 30), (DENIED, 1))]
+        assert [each.exit_code for each in pings] == [0, 1]
+        large = machine.exec("wget -qO- http://example.com/large").stdout
+        assert large == bytes(range(256)) * 20_000
+        assert b"inet6" not in machine.exec("ip address show eth0").stdout
+
+        gained = f"192.0.2.2:{CLOSED}"
+        run("ip", "address", "add", "192.0.2.2/24", "dev", "near")
+        assert reached(machine, gained) == []
+
+
+def test_root_in_the_guest_cannot_get_round_a_list(monkeypatch):
+    asked, real = [], socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *call: asked.append(call[0]) or real(*call))
+    with smolpack.boot("busybox", allow_hosts=["example.com"]) as machine:
+        refused = ["example.org", OTHER, "private.example.com", UNLISTED, f"{NAMED}:53"]
+        assert reached(machine, NAMED, "www.example.com", *refused) == ["www.example.com"]
+        assert b"refused" in machine.exec(f"nc {OTHER} 80").stderr
+
+        changes = [
+            f"echo {OTHER} example.com >> /etc/hosts; echo nameserver {NAMED} > /etc/resolv.conf",
+            "ip route replace default via 10.0.2.3",
+            "ip route replace default dev eth0",
+        ]
+        for change in changes:
+            assert machine.exec(change).exit_code == 0
+            assert reached(machine, "example.com", "example.org", OTHER, NAMED) == [NAMED]
+
+        moved = "ip address flush eth0; ip address add 10.0.2.99/24 dev eth0; ip route add default dev eth0"
+        assert machine.exec(moved).exit_code == 0
+        assert b"timed out" in machine.exec(f"nc -w1 {NAMED} 80").stderr
+    assert set(asked) == {b"www.example.com", b"private.example.com"}
+
+
+def test_a_published_port_with_no_network_can_only_reply():
+    port = free_port()
+    with smolpack.boot("busybox", ports=[f"{port}:80"]) as machine:
+        link = machine._running.link
+        machine.exec("httpd -h /etc")
+        assert reached(machine, NAMED, "example.com", f"{GATEWAY}:{CLOSED}") == []
+        assert link.traffic == 0
+        assert b"root:x:0" in fetch(port)
+        assert link.traffic > 0
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection((HOST, port))
+        with pytest.raises(smolpack.LaunchError, match=f"port {port}/tcp: it is already in use"):
+            smolpack.boot("busybox", ports=[f"{port}:80"])
+    assert "network" not in [thread.name for thread in threading.enumerate()]
+
+
+UDP_PROGRAM = """
+import socket, sys
+for target in sys.argv[1:]:
+    host, port = target.split(":")
+    with socket.socket(type=socket.SOCK_DGRAM) as client:
+        client.settimeout(30)
+        try:
+            client.connect((host, int(port)))
+            client.send(b"abc")
+            print(len(client.recv(9000)))
+        except OSError as error:
+            print(error.strerror)
+with socket.socket(type=socket.SOCK_DGRAM) as server:
+    server.bind(("", 7000))
+    open("/tmp/listening", "w").close()
+    data, sender = server.recvfrom(100)
+    server.sendto(data.upper(), sender)
+"""
+
+
+def test_udp_from_debian():
+    rules = f'[network]\nallow_hosts = ["example.com"]\nallow_udp = ["{NAMED}:53-5000", "0.0.0.0/0:{CLOSED}"]'
+    port, results = free_port(), []
+    targets = ["example.com:5000", f"{NAMED}:5001", f"{NAMED}:53", f"{OTHER}:5000", f"{GATEWAY}:{CLOSED}"]
+    with (
+        smolpack.boot(image=DEBIAN, smolfile=smolfile(rules), ports=[f"{port}:7000/udp"]) as machine,
+        socket.socket(type=socket.SOCK_DGRAM) as client,
+    ):
+        command = ["python3", "-c", UDP_PROGRAM, *targets]
+        program = threading.Thread(target=lambda: results.append(machine.exec(command)))
+        program.start()
+        eventually(lambda: machine.exec("test -e /tmp/listening").exit_code == 0, 60)
+        client.settimeout(30)
+        client.sendto(b"hello", ("127.0.0.1", port))
+        assert client.recv(100) == b"HELLO"
+        program.join()
+    assert results[0].stdout.decode().splitlines() == ["3000", *["No route to host"] * 4]
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        tar_file("etc/resolv.conf", b"nameserver 192.0.2.53\n"),
+        tar_symlink("etc/resolv.conf", "../run/systemd/resolve/stub-resolv.conf"),
+    ],
+    ids=["stale", "dangling"],
+)
+def test_the_images_resolv_conf_is_covered_and_not_changed(member):
+    with smolpack.boot("busybox") as machine:
+        busybox = machine.exec("cat /bin/busybox").stdout
+    image = make_tar("image.tar", [member, tar_file("busybox", busybox, mode=0o755)])
+    with smolpack.boot(image=image, smolfile=smolfile("net = true")) as machine:
+        assert machine.exec(["/busybox", "wget", "-qO-", "example.com"]).stdout == NAMED.encode()
+        # Init's folder is the one place from which the disks can be seen apart.
+        delta = machine.exec(["/busybox", "find", "/proc/1/cwd/disks/delta/upper/"]).stdout
+        assert b"etc/hosts" in delta
+        assert b"resolv.conf" not in delta
+
+
+def test_init_has_the_smolfiles_network():
+    steps = 'init = ["wget -qO /got example.com", "! wget -q example.org"]\n'
+    built = smolpack.build(smolfile(steps + '[network]\nallow_hosts = ["example.com"]'))
+    with smolpack.boot(built, net=False) as machine:
+        assert machine.exec("cat /got").stdout == NAMED.encode()
+
+
+def test_a_download_is_traffic():
+    with smolpack.boot("busybox", net=True) as machine:
+        link = machine._running.link
+        machine.spawn(f"wget -qO /dev/null {NAMED}/drip")
+        assert eventually(lambda: link.traffic > 10)
+
+
+def test_update_cuts_what_it_withdraws_and_the_log_says_so():
+    def shell(script, code=0):
+        return cli("exec", "box", "--", "sh", "-c", script, code=code).stdout
+
+    def downloads():
+        return shell("ps | grep -c '[w]get -qO'; true").strip()
+
+    cli("create", "box", "busybox", "--allow-host", "example.com")
+    try:
+        shell("wget -q example.org", code=1)
+        cli("update", "box", "--allow-cidr", OTHER)
+        shell(
+            f"for url in example.com/drip example.com/silence {OTHER}/drip; do "
+            "wget -qO /tmp/$((n += 1)) $url >/dev/null 2>&1 & done; "
+            "until [ -s /tmp/1 -a -s /tmp/2 -a -s /tmp/3 ]; do sleep 0.1; done"
+        )
+        cli("update", "box", "--remove-allow-host", "example.com")
+        eventually(lambda: downloads() == b"1")
+        shell(f"wget -q {NAMED}", code=1)
+        log = cli("logs", "box", "--network").stdout.decode()
+    finally:
+        cli("rm", "-f", "box")
+    assert "refused dns example.org: no rule allows it" in log
+    assert f"refused tcp {NAMED}:80: its rule was withdrawn" in log
+    assert f"refused tcp {NAMED}:80: no rule allows it" in log
