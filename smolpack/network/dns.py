@@ -48,9 +48,7 @@ def parse_query(message: bytes) -> Query:
     if not 0 < len(name) <= _MAX_NAME or not all(map(_LABEL.fullmatch, labels)):
         raise ValueError("it does not ask about a host name")
     wants_addresses = struct.unpack_from("!HH", message, at + 1) == (_ADDRESS, _INTERNET)
-    return Query(
-        query_id, flags, message[_HEADER.size : end], name.decode(), wants_addresses
-    )
+    return Query(query_id, flags, message[_HEADER.size : end], name.decode(), wants_addresses)
 
 
 def encode_answer(query: Query, code: int, addresses: Sequence[int] = ()) -> bytes:

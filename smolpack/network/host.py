@@ -50,7 +50,9 @@ def check_ports_are_free(mappings: Sequence[PortMapping]) -> None:
 
 def _try_port(port: int, protocol: str) -> None:
     is_tcp = protocol == "tcp"
-    with socket.socket(socket.AF_INET, socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM) as trial:
+    with socket.socket(
+        socket.AF_INET, socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM
+    ) as trial:
         # As QEMU does, so that the last run's closed connections are no obstacle.
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, is_tcp)
         trial.bind(("127.0.0.1", port))

@@ -23,7 +23,13 @@ PUBLISHED = 7000
 
 def ip(protocol, source, destination, body, *, form=0x45, fragment=0):
     header = struct.pack("!BxHHHBBxx", form, 20 + len(body), 9, fragment, 64, protocol)
-    return bytes(12) + b"\x08\0" + header + b"".join(map(socket.inet_aton, (source, destination))) + body
+    return (
+        bytes(12)
+        + b"\x08\0"
+        + header
+        + b"".join(map(socket.inet_aton, (source, destination)))
+        + body
+    )
 
 
 def tcp(source, destination, flags, sequence=100, data=b"", **options):
@@ -258,7 +264,9 @@ def test_an_address_stays_while_any_of_its_names_does():
     bench.update(NAMED)
     assert bench.lets_out(data)
     bench.update(Network(allow_hosts=()))
-    assert [packets.parse_frame(each[-1]).flags for each in (bench.guest, bench.outside)] == [RST | ACK] * 2
+    assert [packets.parse_frame(each[-1]).flags for each in (bench.guest, bench.outside)] == [
+        RST | ACK
+    ] * 2
     assert not bench.lets_out(data)
     assert not bench.lets_in(tcp((SERVER, 443), (GUEST, 40000), ACK, data=b"data"))
 

@@ -7,7 +7,14 @@ from smolpack.network.policy import Policy, is_private_range
 from smolpack.smolfile.settings import Network
 
 EVERYTHING = ("0.0.0.0/0",)
-PRIVATE = ["10.0.0.0", "10.255.255.255", "172.16.0.1", "172.31.255.255", "192.168.1.1", "100.64.0.1"]
+PRIVATE = [
+    "10.0.0.0",
+    "10.255.255.255",
+    "172.16.0.1",
+    "172.31.255.255",
+    "192.168.1.1",
+    "100.64.0.1",
+]
 
 
 def allows(address, port=443, protocol="tcp", *, admitted=False, hosts=False, **rules):
@@ -25,7 +32,9 @@ def test_with_no_list_any_public_address(protocol):
 
 @pytest.mark.parametrize("key", ["allow_hosts", "allow_host_patterns", "allow_cidrs"])
 def test_an_empty_list_allows_nothing(key):
-    assert not any(allows("192.0.2.7", protocol=each, **{key: ()}) for each in ("tcp", "udp", "icmp"))
+    assert not any(
+        allows("192.0.2.7", protocol=each, **{key: ()}) for each in ("tcp", "udp", "icmp")
+    )
     assert Policy(Network(**{key: ()})).name_refusal("example.com")
 
 

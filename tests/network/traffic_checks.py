@@ -70,7 +70,9 @@ def smolfile(text):
 
 def reached(machine, *targets):
     """Which of them answer. A refusal that hung would run into the time-out."""
-    script = f"for each in {' '.join(targets)}; do wget -qO /dev/null http://$each/ && echo $each; done"
+    script = (
+        f"for each in {' '.join(targets)}; do wget -qO /dev/null http://$each/ && echo $each; done"
+    )
     result = machine.exec(script, timeout=60)
     assert not result.timed_out
     return result.stdout.decode().split()
@@ -167,9 +169,17 @@ with socket.socket(type=socket.SOCK_DGRAM) as server:
 def test_udp_from_debian():
     rules = f'[network]\nallow_hosts = ["example.com"]\nallow_udp = ["{NAMED}:53-5000", "0.0.0.0/0:{CLOSED}"]'
     port, results = free_port(), []
-    targets = ["example.com:5000", f"{NAMED}:5001", f"{NAMED}:53", f"{OTHER}:5000", f"{GATEWAY}:{CLOSED}"]
+    targets = [
+        "example.com:5000",
+        f"{NAMED}:5001",
+        f"{NAMED}:53",
+        f"{OTHER}:5000",
+        f"{GATEWAY}:{CLOSED}",
+    ]
     with (
-        smolpack.boot(image=DEBIAN, smolfile=smolfile(rules), ports=[f"{port}:7000/udp"]) as machine,
+        smolpack.boot(
+            image=DEBIAN, smolfile=smolfile(rules), ports=[f"{port}:7000/udp"]
+        ) as machine,
         socket.socket(type=socket.SOCK_DGRAM) as client,
     ):
         command = ["python3", "-c", UDP_PROGRAM, *targets]
@@ -224,7 +234,7 @@ def test_update_cuts_what_it_withdraws_and_the_log_says_so():
     def downloads():
         return shell("ps | grep -c '[w]get -qO'; true").strip()
 
-    cli("create", "box", "busybox", "--allow-host", "example.com")
+    cli("create", "busybox", "--name", "box", "--allow-host", "example.com")
     try:
         shell("wget -q example.org", code=1)
         cli("update", "box", "--allow-cidr", OTHER)
