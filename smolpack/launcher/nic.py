@@ -1,21 +1,99 @@
-"""The guest's network device."""
+"""The guest's network device: QEMU's options for it, and the guest's side of the set-up."""
 
+import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from smolpack.errors import GuestError
 from smolpack.launcher.channel import Channel
+from smolpack.launcher.guest import Step, make_folder, perform
+from smolpack.launcher.protocol import EEXIST, ENODEV, ENOENT, Ask, Request
+from smolpack.smolfile.syntax import PortMapping
+from smolpack.support import report
+
+# The filter has the same, in network/addresses.py.
+_SUBNET, _MASK = "10.0.2.0/24", "255.255.255.0"
+_GATEWAY, _RESOLVER, _GUEST = "10.0.2.2", "10.0.2.3", "10.0.2.15"
+_MAC = "52:54:00:12:34:56"
+
+# Linux's, which the host's need not match.
+_ADD_ROUTE, _SET_FLAGS, _SET_ADDRESS, _SET_MASK = 0x890B, 0x8914, 0x8916, 0x891C
+_UP_BROADCAST_RUNNING, _ROUTE_UP_BY_GATEWAY = 0x43, 0x3
+_AF_INET, _BIND = 2, 4096
+
+_RESOLV_CONF, _OUR_RESOLV_CONF = "/etc/resolv.conf", "/run/resolv.conf"
+# Where the link leads in an image that expects a daemon to have filled /run.
+_RESOLVER_FOLDERS = ("systemd", "systemd/resolve", "resolvconf", "NetworkManager", "connman")
 
 
 class Nic(NamedTuple):
-    descriptors: tuple[int, ...] = ()
-    forwards: tuple[tuple[str, int, int], ...] = ()
+    descriptors: tuple[int, ...] = (0, 0)  # that QEMU inherits: to the guest, and to the outside
+    forwards: tuple[PortMapping, ...] = ()
 
 
 def nic_options(nic: Nic) -> list[tuple[str, str]]:
+    """The device and QEMU's user-mode network each end in a socket, and only the filter joins them.
+
+    A hub is how QEMU connects two back ends.
+    """
+    guest, outside = nic.descriptors
+    user = f"user,id=user,ipv4=on,ipv6=off,net={_SUBNET},host={_GATEWAY},dhcpstart={_GUEST}"
     return [
-        ("-netdev", "user,id=net,ipv6=off,restrict=on"),
-        ("-device", "virtio-net-device,netdev=net"),
+        ("-netdev", f"socket,id=guest,fd={guest}"),
+        ("-device", f"virtio-net-device,netdev=guest,mac={_MAC}"),
+        ("-netdev", f"socket,id=outside,fd={outside}"),
+        ("-netdev", ",".join([user, *_forwards(nic)])),
+        ("-netdev", "hubport,id=outside-port,hubid=0,netdev=outside"),
+        ("-netdev", "hubport,id=user-port,hubid=0,netdev=user"),
     ]
 
 
 def configure_guest(channel: Channel) -> None:
-    pass
+    """Comes after the disks are mounted. It needs no program in the image."""
+    no_ipv6 = Request(Ask.WRITE, (0,), ("/proc/sys/net/ipv6/conf/eth0/disable_ipv6",), b"1")
+    if channel.call([no_ipv6, _interface(_SET_ADDRESS, _address(_GUEST))])[1].status == -ENODEV:
+        raise GuestError("the guest has no network device", "Its kernel needs VIRTIO_NET.")
+    anywhere = _address("0.0.0.0")
+    route = struct.pack(
+        "<8x16s16s16sH62x", anywhere, _address(_GATEWAY), anywhere, _ROUTE_UP_BY_GATEWAY
+    )
+    nameserver = f"nameserver {_RESOLVER}\n".encode()
+    perform(
+        channel,
+        [
+            Step("set its netmask", _interface(_SET_MASK, _address(_MASK))),
+            Step("bring up eth0", _interface(_SET_FLAGS, struct.pack("<H", _UP_BROADCAST_RUNNING))),
+            Step("add its route", Request(Ask.IOCTL, (_ADD_ROUTE,), ("",), route), EEXIST),
+            Step(
+                "name its resolver", Request(Ask.WRITE, (0o644,), (_OUR_RESOLV_CONF,), nameserver)
+            ),
+        ],
+    )
+    _cover_resolv_conf(channel)
+
+
+def _cover_resolv_conf(channel: Channel) -> None:
+    """With a mount, so that the disk keeps the image's file. A missing one is made, empty."""
+    cover = Request(Ask.MOUNT, (_BIND,), (_OUR_RESOLV_CONF, _RESOLV_CONF, "", ""))
+    create = Request(Ask.WRITE, (0o644,), (_RESOLV_CONF,))
+    status = channel.call([cover])[-1].status
+    for folders in (["/etc"], [f"/run/{name}" for name in _RESOLVER_FOLDERS]):
+        if status == -ENOENT:
+            makes = [make_folder(folder).request for folder in folders]
+            status = channel.call([*makes, create, cover])[-1].status
+    if status:
+        report.note(f"cannot replace {_RESOLV_CONF}; to look up names, use {_RESOLVER}")
+
+
+def _forwards(nic: Nic) -> Iterator[str]:
+    for mapping in nic.forwards:
+        for host, guest in zip(mapping.host, mapping.guest, strict=True):
+            yield f"hostfwd={mapping.protocol}:127.0.0.1:{host}-:{guest}"
+
+
+def _interface(command: int, value: bytes) -> Request:
+    return Request(Ask.IOCTL, (command,), ("",), struct.pack("<16s24s", b"eth0", value))
+
+
+def _address(text: str) -> bytes:
+    return struct.pack("<H2x4B8x", _AF_INET, *map(int, text.split(".")))

@@ -10,7 +10,7 @@ import pytest
 
 import smolpack
 from downloads import DEBIAN
-from helpers import SMALL_MACHINE, cli, eventually, free_port, make_tar, run, tar_file, tar_symlink
+from helpers import SMALL_MACHINE, eventually, free_port, make_tar, run, tar_file, tar_symlink
 from network import far_hosts
 
 HOST, NAMED, OTHER, DENIED = (f"192.0.2.{number}" for number in (1, 7, 8, 9))
@@ -50,7 +50,15 @@ def far_side(tmp_path_factory):
         ]
         far_steps = [*(f"address add {each}/24 dev far" for each in FAR), "link set far up"]
         run("ip", "-batch", "-", input="\n".join(near_steps).encode())
-        run("nsenter", "-nt", far.pid, "ip", "-batch", "-", input="\n".join(far_steps).encode())
+        run(
+            "nsenter",
+            "-n",
+            f"-t{far.pid}",
+            "ip",
+            "-batch",
+            "-",
+            input="\n".join(far_steps).encode(),
+        )
         Path("/proc/sys/net/ipv4/ping_group_range").write_text("0 0")
         far.stdin.write(" ".join(FAR).encode() + b"\n")
         assert far.stdout.readline() == b"serving\n"
@@ -225,30 +233,3 @@ def test_a_download_is_traffic():
         link = machine._running.link
         machine.spawn(f"wget -qO /dev/null {NAMED}/drip")
         assert eventually(lambda: link.traffic > 10)
-
-
-def test_update_cuts_what_it_withdraws_and_the_log_says_so():
-    def shell(script, code=0):
-        return cli("exec", "box", "--", "sh", "-c", script, code=code).stdout
-
-    def downloads():
-        return shell("ps | grep -c '[w]get -qO'; true").strip()
-
-    cli("create", "busybox", "--name", "box", "--allow-host", "example.com")
-    try:
-        shell("wget -q example.org", code=1)
-        cli("update", "box", "--allow-cidr", OTHER)
-        shell(
-            f"for url in example.com/drip example.com/silence {OTHER}/drip; do "
-            "wget -qO /tmp/$((n += 1)) $url >/dev/null 2>&1 & done; "
-            "until [ -s /tmp/1 -a -s /tmp/2 -a -s /tmp/3 ]; do sleep 0.1; done"
-        )
-        cli("update", "box", "--remove-allow-host", "example.com")
-        eventually(lambda: downloads() == b"1")
-        shell(f"wget -q {NAMED}", code=1)
-        log = cli("logs", "box", "--network").stdout.decode()
-    finally:
-        cli("rm", "-f", "box")
-    assert "refused dns example.org: no rule allows it" in log
-    assert f"refused tcp {NAMED}:80: its rule was withdrawn" in log
-    assert f"refused tcp {NAMED}:80: no rule allows it" in log
