@@ -38,8 +38,10 @@ __all__ = [
     "LaunchError",
     "Listing",
     "Machine",
+    "MachineInfo",
     "Match",
     "NotFoundError",
+    "Output",
     "Process",
     "Reporter",
     "Result",
@@ -68,6 +70,7 @@ __all__ = [
     "load_key",
     "login",
     "logout",
+    "machines",
     "open",
     "open_all",
     "pull",
@@ -92,7 +95,9 @@ _HOMES = {
     "api.keys": ("KeyPair", "keygen", "load_key"),
     "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
     "api.logins": ("login", "logout"),
-    "api.machine": ("Machine", "Result", "Timing"),
+    "api.machine": ("Machine",),
+    "api.machine_commands": ("Result", "Timing"),
+    "api.machine_listing": ("MachineInfo", "machines"),
     "api.machine_files": ("Entry", "Match"),
     "api.serving": ("Server", "serve"),
     "api.signing": ("Signed", "Verified", "sign", "verify"),
@@ -104,7 +109,7 @@ _HOMES = {
         "trust_remove",
         "trust_require",
     ),
-    "machine.process": ("Process",),
+    "machine.process": ("Output", "Process"),
     "support.report": ("Reporter", "reporting"),
     "trust.keys": ("SigningKey",),
 }
@@ -117,8 +122,10 @@ if TYPE_CHECKING:
     from smolpack.api.keys import KeyPair, keygen, load_key
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles
     from smolpack.api.logins import login, logout
-    from smolpack.api.machine import Machine, Result, Timing
+    from smolpack.api.machine import Machine
+    from smolpack.api.machine_commands import Result, Timing
     from smolpack.api.machine_files import Entry, Match
+    from smolpack.api.machine_listing import MachineInfo, machines
     from smolpack.api.serving import Server, serve
     from smolpack.api.signing import Signed, Verified, sign, verify
     from smolpack.api.trust import (
@@ -129,7 +136,7 @@ if TYPE_CHECKING:
         trust_remove,
         trust_require,
     )
-    from smolpack.machine.process import Process
+    from smolpack.machine.process import Output, Process
     from smolpack.support.report import Reporter, reporting
     from smolpack.trust.keys import SigningKey
 else:

@@ -110,6 +110,16 @@ def warm(home, request, monkeypatch):
     return lasting
 
 
+@pytest.fixture
+def named(warm):
+    """The `warm` library, whose machines are removed afterwards."""
+    yield warm
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SMOLPACK_HOME", str(warm))
+        for each in smolpack.machines():
+            smolpack.Machine.get(each.name).delete(force=True)
+
+
 @pytest.fixture(scope="session")
 def registry(tmp_path_factory):
     """The host and port of a CNCF Distribution."""

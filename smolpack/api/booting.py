@@ -5,28 +5,48 @@ from typing import Unpack
 
 from smolpack.api.bundle import BundleLike
 from smolpack.api.machine import Machine
+from smolpack.api.machine_commands import Command
 from smolpack.api.preparing import BootOptions, prepare
 from smolpack.bundle.library import Library
+from smolpack.errors import UsageError
 from smolpack.machine.credentials import look_up
 from smolpack.machine.start import start_machine
+from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
 
 @translated_errors()
 def boot(
-    bundle: BundleLike | None = None, *, cold: bool = False, **options: Unpack[BootOptions]
+    bundle: BundleLike | None = None,
+    *,
+    name: str | None = None,
+    detach: bool = False,
+    command: Command | None = None,
+    cold: bool = False,
+    **options: Unpack[BootOptions],
 ) -> Machine:
     """Starts a machine, and runs nothing in it but its `init` and `on_start` steps.
 
-    With no bundle, builds `image` or the Smolfile first, if it has changed.
+    With no bundle, builds `image` or the Smolfile first, if it has changed. A machine with a `name`
+    lasts, and with `detach` its workload starts too. `command` replaces the bundle's cmd.
     """
-    library = Library()
+    if name is None and detach:
+        raise UsageError("a machine that runs in the background needs a name", "Add --name NAME.")
     with ExitStack() as on_failure:
-        with library.in_use():
-            chosen, admitted, setup = prepare(library, bundle, options)
-            running = start_machine(admitted, setup, look_up(setup.grants), cold=cold)
-            on_failure.enter_context(running)
-        running.run_init()
-        running.prepare_workload()
+        if name is not None:
+            machine = Machine.create(bundle, name=name, command=command, **options)
+            on_failure.callback(machine.delete, force=True)
+            machine.start(cold=cold, workload=detach)
+        else:
+            library = Library()
+            with library.in_use():
+                admitted, setup = prepare(library, bundle, command, options)
+                running = start_machine(admitted, setup, look_up(setup.grants), cold=cold)
+                on_failure.enter_context(running)
+            if options.get("idle_timeout"):
+                report.note("the idle timeout applies only to a machine with a name")
+            running.run_init()
+            running.prepare_workload()
+            machine = Machine(running)
         on_failure.pop_all()
-    return Machine(running, chosen)
+    return machine

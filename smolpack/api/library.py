@@ -1,6 +1,5 @@
 """Listing, checking and tidying the library."""
 
-import time
 from typing import Unpack
 
 import msgspec
@@ -14,6 +13,7 @@ from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.errors import DamagedError, NotFoundError, UsageError
 from smolpack.support.failures import translated_errors
+from smolpack.support.text import timestamp
 from smolpack_registry.reference import names_a_host, parse_reference
 
 
@@ -53,7 +53,7 @@ def bundles() -> list[Listing]:
                 )
             except DamagedError:
                 size = 0  # it must still be listed, so that it can be removed
-            added = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.added))
+            added = timestamp(record.added)
             listings.append(
                 Listing(
                     record.id,

@@ -1,121 +1,169 @@
-"""A running machine."""
+"""A machine: one with a name, which lasts, or one that is thrown away."""
 
-import io
 import os
-import time
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Self, Unpack, get_args
 
-import msgspec
-
-from smolpack.api.bundle import Bundle
-from smolpack.api.machine_files import FileTools
-from smolpack.launcher.protocol import Program
-from smolpack.limits import MAX_CAPTURED_OUTPUT
+from smolpack.api.machine_commands import Command, Commands
+from smolpack.bundle.library import Library
+from smolpack.errors import Error, LaunchError, UsageError
+from smolpack.machine.logs import Source, read_log
+from smolpack.machine.named import NamedMachine
 from smolpack.machine.process import Call, Process
-from smolpack.machine.running import SHELL, RunningMachine
-from smolpack.smolfile.settings import DEFAULT_STOP_TIMEOUT
-from smolpack.support.cancel import on_cancel
-from smolpack.support.tail import Tail
+from smolpack.machine.stored import find_machine
+from smolpack.smolfile.settings import Settings
+from smolpack.support.cancel import is_cancelled
+from smolpack.support.failures import translated_errors
 
-_SIGTERM = 15
-
-Command = Sequence[str] | str
-
-
-class Timing(msgspec.Struct, frozen=True):
-    queue_ms: float  # until the command had started
-    execute_ms: float
-
-
-class Result(msgspec.Struct, frozen=True):
-    exit_code: int
-    stdout: bytes
-    stderr: bytes
-    truncated: bool  # only the end of a long stream is kept
-    timed_out: bool
-    timing: Timing
+# The rest is imported late, so that a command in a running machine does not pay for it.
+if TYPE_CHECKING:
+    from smolpack.api.bundle import Bundle, BundleLike
+    from smolpack.api.machine_listing import MachineInfo
+    from smolpack.api.machine_updates import UpdateOptions
+    from smolpack.api.preparing import BootOptions
+    from smolpack.machine.running import RunningMachine
 
 
-class Machine(FileTools):
-    """`smolpack.boot` makes one. Closing it throws it away, with all that it wrote."""
+class Machine(Commands):
+    """`Machine.create`, `Machine.get` and `smolpack.boot` give one.
 
-    def __init__(self, running: RunningMachine, bundle: Bundle) -> None:
-        self.bundle = bundle
-        self._running = running
-        self._close = weakref.finalize(self, _close_in, os.getpid(), running)
+    A command or a file tool starts a named machine if it is stopped.
+    """
+
+    def __init__(self, backend: "NamedMachine | RunningMachine") -> None:
+        self._backend = backend
+        if not isinstance(backend, NamedMachine):
+            self._throw_away = weakref.finalize(self, _close_in, os.getpid(), backend)
+
+    @classmethod
+    @translated_errors()
+    def create(
+        cls,
+        bundle: "BundleLike | None" = None,
+        *,
+        name: str,
+        command: Command | None = None,
+        **options: "Unpack[BootOptions]",
+    ) -> Self:
+        """Makes a stopped machine. `command` replaces the bundle's cmd."""
+        from smolpack.api.preparing import create_machine
+
+        return cls(create_machine(bundle, name, command, options))
+
+    @classmethod
+    @translated_errors()
+    def get(cls, name: str) -> Self:
+        return cls(NamedMachine(find_machine(Library(), name)))
 
     @property
-    def accelerator(self) -> str:
-        """`kvm`, `hvf` or `whpx`; or `tcg`, which is emulation."""
-        return self._running.accelerator
+    def name(self) -> str | None:
+        return self._backend.stored.name if isinstance(self._backend, NamedMachine) else None
+
+    @property
+    def bundle(self) -> "Bundle":
+        from smolpack.api.bundle import Bundle
+
+        backend = self._backend
+        return Bundle(
+            backend.stored.bundle() if isinstance(backend, NamedMachine) else backend.bundle
+        )
+
+    @property
+    def running(self) -> bool:
+        return self._backend.is_running()
+
+    @property
+    def accelerator(self) -> str | None:
+        """Of its latest start: `kvm`, `hvf` or `whpx`; or `tcg`, which is emulation."""
+        backend = self._backend
+        return (
+            backend.stored.status() if isinstance(backend, NamedMachine) else backend
+        ).accelerator
 
     @property
     def warm(self) -> bool:
-        """Whether it was resumed from a saved guest."""
-        return self._running.resumed
+        """Whether its latest start resumed a saved guest."""
+        backend = self._backend
+        return (backend.stored.status() if isinstance(backend, NamedMachine) else backend).warm
 
     @property
     def stop_signal(self) -> int:
-        return self._running.settings.stop_signal or _SIGTERM
+        return self._settings().signal_to_stop
 
     @property
     def stop_timeout(self) -> int:
-        timeout = self._running.settings.stop_timeout
-        return DEFAULT_STOP_TIMEOUT if timeout is None else timeout
+        return self._settings().time_to_stop
 
     def workload(self, arguments: Sequence[str] = ()) -> list[str]:
-        """The bundle's entrypoint and cmd, which may be nothing. `arguments` replace the cmd."""
-        settings = self._running.settings
-        return [*(settings.entrypoint or ()), *(arguments or settings.cmd or ())]
+        """The entrypoint and cmd, which may be nothing. `arguments` replace the cmd."""
+        return list(self._settings().workload(arguments))
 
-    def exec(
-        self,
-        command: Command,
-        *,
-        stdin: bytes | None = None,
-        env: Mapping[str, str] | None = None,
-        workdir: str | None = None,
-        user: str | None = None,
-        timeout: float | None = None,
-    ) -> Result:
-        """Runs a command to its end. A string goes to `sh -c`. Any thread may call this."""
-        stdout, stderr = Tail(MAX_CAPTURED_OUTPUT), Tail(MAX_CAPTURED_OUTPUT)
-        called = time.monotonic()
-        process = self.spawn(command, env=env, workdir=workdir, user=user)
-        started = time.monotonic()
-        read = None if stdin is None else io.BytesIO(stdin).read
-        code = process.communicate(read, stdout.write, stderr.write, timeout)
-        timing = Timing((started - called) * 1000, (time.monotonic() - started) * 1000)
-        truncated = stdout.truncated or stderr.truncated
-        return Result(code, stdout.value(), stderr.value(), truncated, process.timed_out, timing)
+    @translated_errors()
+    def info(self) -> "MachineInfo":
+        from smolpack.api.machine_listing import describe
 
-    def spawn(
-        self,
-        command: Command,
-        *,
-        env: Mapping[str, str] | None = None,
-        workdir: str | None = None,
-        user: str | None = None,
-        terminal: tuple[int, int] | None = None,
-    ) -> Process:
-        """Starts a command, for streaming. `terminal` gives it one, of so many rows and columns."""
-        words = (
-            [SHELL, "-c", command] if isinstance(command, str) else list(map(os.fspath, command))
-        )
-        return self._spawn(Call(tuple(words), dict(env or {}), workdir, user, terminal))
+        return describe(self._named("be listed"))
 
-    def _file_server(self, user: str | None) -> Process:
-        return self._spawn(Call(user=user, program=Program.FILE_SERVER))
+    @translated_errors()
+    def start(self, *, cold: bool = False, workload: bool = True) -> None:
+        """Returns once it takes commands. It outlives this process."""
+        self._named("be started").start(cold=cold, workload=workload).close()
 
-    def _spawn(self, call: Call) -> Process:
-        process = self._running.spawn(call)
-        on_cancel(process.kill)
-        return process
+    def run(self, *, cold: bool = False) -> Iterator[bytes]:
+        """Starts it, and yields its output until it stops. It cannot outlive this process."""
+        machine = self._named("be started")
+        with translated_errors():
+            output = read_log(machine.stored.folder, "output", self._goes_on, earlier=False)
+            with machine.start(cold=cold, tethered=True):
+                yield from output
+        info = self.info()
+        if info.stop_reason in ("crashed", "failed"):
+            raise LaunchError(f"{info.name} has stopped: {info.error}")
+        if info.stop_reason == "exited" and info.exit_code:
+            raise Error(f"the command of {info.name} failed with exit code {info.exit_code}")
+
+    @translated_errors()
+    def stop(self, *, timeout: float | None = None) -> None:
+        """Returns once its writes are on disk. `timeout` replaces its `stop_timeout`."""
+        self._named("be stopped and kept").stop(timeout)
+
+    @translated_errors()
+    def wait(self, *, timeout: float | None = None) -> bool:
+        """Waits until it stops, and returns whether it has."""
+        return self._named("be waited for").wait(timeout)
+
+    @translated_errors()
+    def update(self, **options: "Unpack[UpdateOptions]") -> None:
+        """Network rules and the idle timeout apply at once. A note names what must wait."""
+        from smolpack.api.machine_updates import update_machine
+
+        update_machine(self._named("be updated"), options)
+
+    def logs(self, source: Source = "output") -> bytes:
+        """`output` is its steps' and its workload's; `network` has what was refused."""
+        return b"".join(self.stream_logs(source, follow=False))
+
+    def stream_logs(self, source: Source = "output", *, follow: bool = True) -> Iterator[bytes]:
+        """With `follow`, it goes on until the machine stops."""
+        if source not in get_args(Source):
+            raise UsageError(f"a log is output, console or network, not {source!r}")
+        stored = self._named("have logs").stored
+        with translated_errors():
+            stored.record()
+            yield from read_log(stored.folder, source, lambda: follow and self._goes_on())
+
+    @translated_errors()
+    def delete(self, *, force: bool = False) -> None:
+        """Removes it and its disks. A running one needs `force`."""
+        self._named("be removed").delete(force=force)
 
     def close(self) -> None:
-        self._close()
+        """Stops a named machine. Any other is thrown away, with all that it wrote."""
+        if isinstance(self._backend, NamedMachine):
+            self.stop()
+        else:
+            self._throw_away()
 
     def __enter__(self) -> Self:
         return self
@@ -123,8 +171,31 @@ class Machine(FileTools):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return f"<Machine {self.name or '(no name)'}>"
 
-def _close_in(owner: int, running: RunningMachine) -> None:
+    def _spawn(self, call: Call, *, stop_after: bool) -> Process:
+        if stop_after or isinstance(self._backend, NamedMachine):
+            return self._named("be stopped and kept").spawn(call, stop_after=stop_after)
+        return self._backend.spawn(call)
+
+    def _goes_on(self) -> bool:
+        return self.running and not is_cancelled()
+
+    def _named(self, what: str) -> NamedMachine:
+        if not isinstance(self._backend, NamedMachine):
+            raise UsageError(f"only a machine with a name can {what}", "Give `boot` a name.")
+        return self._backend
+
+    @translated_errors()
+    def _settings(self) -> Settings:
+        if not isinstance(self._backend, NamedMachine):
+            return self._backend.settings
+        stored = self._backend.stored
+        return stored.record().setup.over(stored.bundle().config.settings)
+
+
+def _close_in(owner: int, running: "RunningMachine") -> None:
     """A forked child that exits must leave its parent's machine alone."""
     if os.getpid() == owner:
         running.close()

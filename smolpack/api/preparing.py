@@ -1,20 +1,29 @@
 """Finds or builds the bundle of a new machine, and settles its setup."""
 
-from typing import NamedTuple, cast
+from pathlib import Path
+from typing import cast
+
+from msgspec.structs import replace
 
 from smolpack.api import bundle as bundles
 from smolpack.api.arguments import check_options, make_recipe, read_smolfile
 from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
 from smolpack.api.keys import StrPath
+from smolpack.api.machine_commands import Command, words_of
 from smolpack.api.machine_options import Choices, MachineOptions
 from smolpack.builder.reuse import build_if_changed
 from smolpack.bundle.admission import Admitted, admit
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
+from smolpack.machine.chains import new_chains
 from smolpack.machine.grants import note_withheld
+from smolpack.machine.host_paths import check_unmoved
+from smolpack.machine.named import NamedMachine
 from smolpack.machine.setup import Setup
+from smolpack.machine.stored import Record, add_machine, check_free
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.settings import Settings, overlay_settings
+from smolpack.support.text import timestamp
 
 
 class BootOptions(MachineOptions, OpenOptions, total=False):
@@ -22,13 +31,29 @@ class BootOptions(MachineOptions, OpenOptions, total=False):
     """In place of a bundle. It is built first, if it has changed."""
 
 
-class Prepared(NamedTuple):
-    bundle: Bundle
-    admitted: Admitted
-    setup: Setup
+def create_machine(
+    bundle: BundleLike | None, name: str, command: Command | None, options: BootOptions
+) -> NamedMachine:
+    library = Library()
+    check_free(library, name)
+    with library.in_use():
+        admitted, setup = prepare(library, bundle, command, options)
+        for volume in setup.grants.volumes:
+            check_unmoved(volume)
+        opened = admitted.bundle
+        opened.pull()  # it must be able to start when its origin has gone
+        settings = setup.over(opened.config.settings)
+
+        def fill(folder: Path) -> Record:
+            disks = new_chains(folder, opened, settings)
+            return Record(opened.id, timestamp(), setup, disks, initialised=not settings.init)
+
+        return NamedMachine(add_machine(library, name, fill))
 
 
-def prepare(library: Library, bundle: BundleLike | None, options: BootOptions) -> Prepared:
+def prepare(
+    library: Library, bundle: BundleLike | None, command: Command | None, options: BootOptions
+) -> tuple[Admitted, Setup]:
     """The caller holds `gc` off."""
     check_options(options, BootOptions)
     image = options.get("image")
@@ -55,4 +80,6 @@ def prepare(library: Library, bundle: BundleLike | None, options: BootOptions) -
     note_withheld(
         overlay_settings(config.settings, choices.local), setup.settings.network, setup.grants
     )
-    return Prepared(chosen, admitted, setup)
+    if command is not None:
+        setup = replace(setup, settings=replace(setup.settings, cmd=words_of(command)))
+    return admitted, setup

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from smolpack.bundle.config import decode_config
 from smolpack.bundle.kit import chunk_names, library_kits
-from smolpack.bundle.library import Library
+from smolpack.bundle.library import HELD, Library
 from smolpack.errors import DamagedError
 from smolpack.support import report
 from smolpack.support.files import disk_usage
@@ -33,11 +33,20 @@ def collect_garbage(library: Library) -> tuple[int, int]:
                 shutil.move(library.folder(cache), scratch)
         with library.database.transaction() as connection:
             removed = connection.execute(
-                "DELETE FROM bundles WHERE NOT pinned AND id NOT IN (SELECT id FROM names)"
+                f"DELETE FROM bundles WHERE NOT pinned AND id NOT IN ({HELD})"
             ).rowcount
+        _remove_unnamed_machines(library)
         _forget_absent(library)
         _keep_only(library, _needed_chunks(library))
         return removed, max(before - disk_usage(library.home), 0)
+
+
+def _remove_unnamed_machines(library: Library) -> None:
+    """A `create` or an `rm` that was killed leaves one."""
+    named = {folder for (folder,) in library.database.run("SELECT folder FROM machines")}
+    for folder in library.folder("machines").iterdir():
+        if folder.name not in named:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _forget_absent(library: Library) -> None:

@@ -16,6 +16,9 @@ from smolpack_registry import oci
 from smolpack_registry.durable import locked
 from smolpack_registry.reference import names_a_host
 
+# The bundles that something still refers to.
+HELD = "SELECT id FROM names UNION SELECT bundle FROM machines"
+
 _ID_PREFIX = r"(?:sha256:)?([0-9a-f]{6,64})"
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}(?::[A-Za-z0-9_][A-Za-z0-9_.-]{0,127})?"
 
@@ -149,13 +152,17 @@ class Library:
         return [bundle_id for (bundle_id,) in rows]
 
     def remove(self, text: str) -> None:
-        """Removes a name, and its bundles unless they have another. An id loses all its names."""
+        """Removes a name, and its bundles unless they are still held. An id loses all its names."""
         with self.database.transaction() as connection:
             ids = self.find(text)
             if not connection.execute("DELETE FROM names WHERE name = ?", (text,)).rowcount:
                 connection.executemany("DELETE FROM names WHERE id = ?", zip(ids))
             connection.executemany(
-                "DELETE FROM bundles WHERE id = ?1 AND id NOT IN (SELECT id FROM names)", zip(ids)
+                "UPDATE bundles SET pinned = 0 WHERE id = ? AND id NOT IN (SELECT id FROM names)",
+                zip(ids),
+            )
+            connection.executemany(
+                f"DELETE FROM bundles WHERE id = ? AND id NOT IN ({HELD})", zip(ids)
             )
             gone = [(each,) for each in ids if not self.has(each)]
             connection.executemany("DELETE FROM builds WHERE id = ?", gone)

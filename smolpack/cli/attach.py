@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from smolpack.api.machine_commands import Capture, Result
 from smolpack.machine.process import KILL, Process
 from smolpack.smolfile.syntax import parse_signal
 
@@ -25,8 +26,19 @@ Events = queue.SimpleQueue[signal.Signals | int | BaseException]
 
 
 def attach(
-    machine: "Machine", command: list[str], *, interactive: bool, tty: bool, timeout: float | None
-) -> int:
+    machine: "Machine",
+    command: list[str],
+    how: dict[str, Any],
+    *,
+    interactive: bool,
+    tty: bool,
+    capture: bool = False,
+) -> Result:
+    """`how` is for `spawn`. The result has the output only if it is to be captured."""
+    called = time.monotonic()
+    process = machine.spawn(command, terminal=_terminal_size() if tty else None, **how)
+    kept = Capture(process, called)
+    writers = (kept.stdout, kept.stderr) if capture else (partial(_write, 1), partial(_write, 2))
     # Handlers only queue their signal. Sending it from one could deadlock on the channel's lock.
     events: Events = queue.SimpleQueue()
     with ExitStack() as stack:
@@ -36,21 +48,19 @@ def attach(
                     number, lambda number, _: events.put(signal.Signals(number))
                 )
                 stack.callback(signal.signal, number, previous)
-        process = machine.spawn(command, terminal=_terminal_size() if tty else None)
+        stack.enter_context(process)
         if tty and interactive and os.isatty(0):
             stack.enter_context(_raw_terminal())
 
         def carry() -> None:
             try:
                 stdin = _read_input if interactive else None
-                events.put(
-                    process.communicate(stdin, partial(_write, 1), partial(_write, 2), timeout)
-                )
+                events.put(process.communicate(stdin, *writers))
             except BaseException as error:
                 events.put(error)
 
         threading.Thread(target=carry, daemon=True).start()
-        return _supervise(machine, process, events, tty)
+        return kept.result(_supervise(machine, process, events, tty))
 
 
 def _supervise(machine: "Machine", process: Process, events: Events, tty: bool) -> int:
@@ -61,7 +71,7 @@ def _supervise(machine: "Machine", process: Process, events: Events, tty: bool) 
                 timeout=None if deadline is None else max(deadline - time.monotonic(), 0)
             )
         except queue.Empty:
-            return 128 + KILL  # the machine is thrown away, and the command with it
+            return 128 + KILL
         if isinstance(event, BaseException):
             raise event
         if not isinstance(event, signal.Signals):

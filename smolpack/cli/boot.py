@@ -4,55 +4,85 @@ from typing import Any
 import click
 
 import smolpack
-from smolpack.cli import options
+from smolpack.cli import guest_command, options
 from smolpack.cli.attach import attach
 from smolpack.cli.machine_options import machine_options
-from smolpack.support.text import parse_duration
+from smolpack.cli.output import print_json, say
+
+_image_option = click.option("--image", metavar="SOURCE", help="Build this image, and use it.")
 
 
-class _WithGuestCommand(click.Command):
-    """click drops the `--`, and then could not tell a missing BUNDLE from a COMMAND."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        ctx.allow_extra_args = True
-        if extra := super().parse_args(ctx, args[:split]):
-            ctx.fail(f"Put -- before the guest's command: -- {' '.join(extra)}")
-        ctx.params["command"] = args[split + 1 :]
-        return []
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
-
-
-@click.command(cls=_WithGuestCommand)
+@click.command(cls=guest_command.WithGuestCommand)
 @click.argument("bundle", required=False)
-@click.option("--image", metavar="SOURCE", help="Build this image, and boot it.")
+@_image_option
+@click.option("--name", metavar="NAME", help="Keep the machine, under this name.")
+@click.option("-d", "--detach", is_flag=True, help="Leave the command running in the background.")
+@guest_command.interactive_option
+@guest_command.tty_option
+@guest_command.timeout_option
+@options.cold_option
 @machine_options
-@click.option("-i", "--interactive", is_flag=True, help="Pass standard input to the command.")
-@click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
-@click.option("--timeout", type=parse_duration, metavar="5m", help="Kill the command after this.")
-@click.option("--cold", is_flag=True, help="Boot the kernel afresh, with no saved RAM.")
 @options.bundle_options
 @options.debug_option
 def boot(
     command: list[str],
+    detach: bool,
     interactive: bool,
     tty: bool,
     timeout: float | None,
     **rest: Any,
 ) -> int:
-    """Boot a machine, run a command in it, and throw it away.
+    """Boot a machine and run a command in it.
 
-    With no BUNDLE, the Smolfile in this folder is built if it has changed. COMMAND replaces the
-    bundle's cmd. The exit code is the command's; 125 if smolpack failed, and 124 after a time-out.
+    Without --name the machine is then thrown away. With no BUNDLE, the Smolfile in this folder is
+    built if it has changed. COMMAND replaces the bundle's cmd. The exit code is the command's; 125
+    if smolpack failed, and 124 after a time-out.
 
     \b
     smolpack boot agent.smolmachine -- uname -a
     smolpack boot -it registry.example.com/team/agent:v1 -- bash
+    smolpack boot --name agent -d --idle-timeout 10m
     """
-    with smolpack.boot(**rest) as machine:
+    if detach:
+        if interactive or tty or timeout is not None:
+            raise click.UsageError("-d cannot go with -i, -t or --timeout.")
+        print(smolpack.boot(detach=True, command=command or None, **rest).name)
+        return 0
+    machine = smolpack.boot(**rest)
+    try:
         workload = machine.workload(command)
         if not workload:  # a shell is all that is left to run, and it is no use without input
             workload, interactive, tty = ["/bin/sh"], True, tty or (os.isatty(0) and os.isatty(1))
-        return attach(machine, workload, interactive=interactive, tty=tty, timeout=timeout)
+        stops = bool(machine.name and machine.info().settings.get("stop_on_exit"))
+        how = {"timeout": timeout, "stop_after": stops}
+        code = attach(machine, workload, how, interactive=interactive, tty=tty).exit_code
+    finally:
+        if machine.name is None:
+            machine.close()
+    if machine.name and not stops:
+        say(f"{machine.name} is still running; `smolpack stop {machine.name}` stops it")
+    return code
+
+
+@click.command(cls=guest_command.WithGuestCommand)
+@click.argument("bundle", required=False)
+@_image_option
+@click.option("--name", required=True, metavar="NAME", help="What to call it.")
+@machine_options
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def create(command: list[str], as_json: bool, **rest: Any) -> None:
+    """Make a machine whose disks last, and leave it stopped.
+
+    With no BUNDLE, the Smolfile in this folder is used. COMMAND replaces the bundle's cmd, which
+    runs in the background at each start.
+
+    \b
+    smolpack create agent.smolmachine --name agent --idle-timeout 10m
+    """
+    machine = smolpack.Machine.create(command=command or None, **rest)
+    if as_json:
+        print_json(machine.info())
+    else:
+        print(machine.name)

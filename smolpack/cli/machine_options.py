@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from typing import Any
 
 import click
 
@@ -24,7 +25,7 @@ def _variable(text: str) -> tuple[str, str]:
 repeatable = partial(click.option, multiple=True)
 _number = partial(click.option, type=int)
 
-COMMAND_FLAGS = [
+_COMMAND_FLAGS = [
     repeatable(
         "-e",
         "--env",
@@ -42,7 +43,7 @@ _MACHINE_FLAGS = [
     _number("--memory", metavar="MIB", help="Default: half of the host's, up to 8192."),
     _number("--storage", metavar="GIB", help="The size of /workspace. Default: 20."),
     _number("--overlay", metavar="GIB", help="Room for changes under /. Default: 10."),
-    *COMMAND_FLAGS,
+    *_COMMAND_FLAGS,
     repeatable("-v", "--volume", "volumes", metavar="HOST:GUEST[:ro]", help="Share a folder."),
     repeatable("-p", "--port", "ports", metavar="HOST:GUEST", help="Publish one on 127.0.0.1."),
     click.option("--net/--no-net", default=None, help="Give a network, or take it away."),
@@ -58,7 +59,15 @@ _MACHINE_FLAGS = [
 ]
 
 
-def machine_options(function: Function) -> Function:
-    for flag in reversed(_MACHINE_FLAGS):
+def _with_flags(flags: list[Any], function: Function) -> Function:
+    for flag in reversed(flags):
         function = flag(function)
     return function
+
+
+def command_options(function: Function) -> Function:
+    return _with_flags(_COMMAND_FLAGS, function)
+
+
+def machine_options(function: Function) -> Function:
+    return _with_flags(_MACHINE_FLAGS, function)

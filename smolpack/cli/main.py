@@ -31,12 +31,23 @@ _SECTIONS = {
         "logout": "login",
     },
     "Trust": {"keygen": "trust", "sign": "trust", "verify": "trust", "trust": "trust"},
-    "Machines": {"cp": "cp"},
+    "Machines": {
+        "create": "boot",
+        "start": "machines",
+        "stop": "machines",
+        "wait": "machines",
+        "exec": "exec",
+        "update": "machines",
+        "ps": "machines",
+        "logs": "machines",
+        "cp": "cp",
+        "rm": "machines",
+    },
     "Other tools": {"serve": "serve", "mcp": "mcp"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 # These exit with the guest command's own code, so a failure of ours needs one apart.
-_RUN_GUEST_COMMANDS = ("boot",)
+_RUN_GUEST_COMMANDS = ("boot", "exec")
 _OWN_FAILURE = 125
 
 

@@ -42,6 +42,7 @@ secret_option = click.option(
 grant_option = click.option(
     "--grant", is_flag=True, help="Grant what the Smolfile has come to ask for since its first use."
 )
+cold_option = click.option("--cold", is_flag=True, help="Boot afresh, with no saved RAM.")
 accel_option = click.option(
     "--accel",
     type=click.Choice(["auto", "hardware", "emulate"]),

@@ -3,7 +3,7 @@
 import codecs
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import msgspec
@@ -25,6 +25,20 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_log(blocks: Iterable[bytes]) -> None:
+    """Byte for byte, unless to a terminal, which a guest must not be able to command."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
+    for data in blocks:
+        sys.stdout.buffer.write(
+            _tamed(decoder.decode(data)).encode() if sys.stdout.isatty() else data
+        )
+        sys.stdout.buffer.flush()
+
+
+def _tamed(text: str) -> str:
+    return printable(re.sub(r"\r+\n?", "\n", re.sub(_COLOURS, "", text)))
 
 
 def say(message: str) -> None:
@@ -59,8 +73,8 @@ class TerminalReporter(Reporter):
         say(message)
 
     def output(self, data: bytes) -> None:
-        text = re.sub(r"\r+\n?", "\n", re.sub(_COLOURS, "", self._decoder.decode(data)))
-        print(printable(text), end="", file=sys.stderr, flush=True)
+        text = _tamed(self._decoder.decode(data))
+        print(text, end="", file=sys.stderr, flush=True)
         self._mid_line = not text.endswith("\n") if text else self._mid_line
 
     def end_line(self) -> None:

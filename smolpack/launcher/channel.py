@@ -18,6 +18,7 @@ from smolpack.launcher.protocol import (
     Told,
     encode_request,
 )
+from smolpack.support.sockets import NO_SIGNAL, hang_up
 
 _HEARTBEAT_ID = 1
 _BEATS = 4  # in each span of patience; more would cost an idle machine its idleness
@@ -93,6 +94,9 @@ class Channel:
                 buffer.clear()
         return stdout, stderr
 
+    def is_broken(self) -> bool:
+        return self._broken.is_set()
+
     def has_processes(self) -> bool:
         return bool(self._inboxes)
 
@@ -122,7 +126,7 @@ class Channel:
     def _send(self, message: bytes) -> None:
         # If the socket has broken, the listener notices, and whoever waits is told.
         with self._sending, suppress(OSError):
-            self._socket.sendall(message, getattr(socket, "MSG_NOSIGNAL", 0))
+            self._socket.sendall(message, NO_SIGNAL)
 
     def _break(self, reason: str | None) -> None:
         with self._changed:
@@ -131,8 +135,7 @@ class Channel:
                 self._broken.set()
                 self._rescheduled.set()
                 self._changed.notify_all()
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        hang_up(self._socket)
 
     def _ping(self) -> None:
         while True:

@@ -19,7 +19,6 @@ class GuestProcess(Process):
         self, channel: Channel, call: Call, account: Account, after: Callable[[], None]
     ) -> None:
         """`call` is complete. `after` may raise, if the host has failed the command unseen."""
-        super().__init__(call)
         self._channel, self._call, self._after = channel, call, after
         self._inbox = Inbox()
         self._has_complained = False
@@ -34,6 +33,7 @@ class GuestProcess(Process):
         if reply.status:
             raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
         self._id = reply.id
+        super().__init__(call)
 
     def send_signal(self, number: int) -> None:
         self._tell(Ask.SIGNAL, number)
@@ -45,7 +45,7 @@ class GuestProcess(Process):
         if self._channel.call([Request(Ask.INPUT, (self._id,), (), block)])[0].status:
             raise BrokenPipeError("the command takes no more input")
 
-    def _close(self, stream: int) -> None:
+    def close_stream(self, stream: int) -> None:
         self._tell(Ask.CLOSE_STREAM, stream)
 
     def _take(self) -> tuple[bytes, bytes] | int:

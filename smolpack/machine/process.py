@@ -1,6 +1,7 @@
 """One command in a machine, and its streams, wherever the machine's QEMU runs."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from msgspec import Struct
 from smolpack.errors import LaunchError
 from smolpack.launcher.protocol import MAX_BLOCK, Program
 
+SHELL = "/bin/sh"
 KILL = 9
 TIMED_OUT = 124
 STDIN, STDOUT, STDERR = range(3)
@@ -45,6 +47,8 @@ class Process(ABC):
 
     def __init__(self, call: Call) -> None:
         self.timed_out = False
+        self.started_at = time.monotonic()
+        self.ended_at: float | None = None
         self._has_terminal = call.terminal is not None
         self._line_is_open = False
         self._timer: threading.Timer | None = None
@@ -57,14 +61,15 @@ class Process(ABC):
     def resize(self, rows: int, columns: int) -> None: ...
 
     @abstractmethod
+    def close_stream(self, stream: int) -> None:
+        """Closes the far end of the command's descriptor 0, 1 or 2, at once."""
+
+    @abstractmethod
     def _give(self, block: bytes) -> None: ...
 
     @abstractmethod
     def _take(self) -> tuple[bytes, bytes] | int:
         """Some output, or once that is all taken, the exit code."""
-
-    @abstractmethod
-    def _close(self, stream: int) -> None: ...
 
     def write(self, data: bytes) -> None:
         """Waits for room. Raises BrokenPipeError if the command takes no more input."""
@@ -77,7 +82,7 @@ class Process(ABC):
             with suppress(LaunchError, OSError):
                 # The first of two only hands over an unfinished line.
                 self._give(_END_OF_INPUT * (1 + self._line_is_open))
-        self._close(STDIN)
+        self.close_stream(STDIN)
 
     def read(self) -> tuple[bytes, bytes]:
         """Waits for more of stdout or stderr. Both are empty once the command has ended."""
@@ -89,7 +94,7 @@ class Process(ABC):
                 raise
             if not isinstance(taken, int):
                 return taken
-            self._exit_code = taken
+            self._exit_code, self.ended_at = taken, self.ended_at or time.monotonic()
             self.timed_out &= taken == 128 + KILL  # else it ended before the kill arrived
             self._stop_timer()
         return b"", b""
@@ -123,7 +128,7 @@ class Process(ABC):
     ) -> int:
         """Carries the streams until the command ends, and returns its exit code."""
         if stdin is None:
-            self._close(STDIN)
+            self.close_stream(STDIN)
         else:
             # Never joined: it may be waiting on input that will not come.
             threading.Thread(target=self._feed, args=(stdin,), daemon=True).start()
@@ -165,6 +170,6 @@ class Process(ABC):
                 except BrokenPipeError:
                     # Nobody is reading. Let the command find that out as it would on the host.
                     del writers[stream]
-                    self._close(stream)
+                    self.close_stream(stream)
                     if self._has_terminal:
-                        self._close(STDIN)
+                        self.close_stream(STDIN)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import part_file
-from smolpack.errors import StepError, UsageError
+from smolpack.errors import StepError
 from smolpack.launcher import guest
 from smolpack.launcher.argv import Share
 from smolpack.launcher.facts import Facts
@@ -25,12 +25,13 @@ from smolpack.machine.accounts import Account, find_account
 from smolpack.machine.credentials import Credentials
 from smolpack.machine.guest_process import GuestProcess
 from smolpack.machine.host_paths import check_unmoved
-from smolpack.machine.process import Call, Process
+from smolpack.machine.process import SHELL, Call, Process
 from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
 from smolpack.machine.volumes import kept_folders, mount_volumes, on_own_disk
 from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
+from smolpack.support.cancel import on_cancel
 from smolpack.support.parallel import usable_cores
 from smolpack.support.redact import Redactor, redact
 from smolpack.support.tail import Tail
@@ -39,8 +40,6 @@ from smolpack.support.text import printable
 if TYPE_CHECKING:
     from smolpack.bundle.lazy import LazyBundle
     from smolpack.machine.link import Link
-
-SHELL = "/bin/sh"
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _AGENT_SOCKET = "/run/ssh-agent.sock"
@@ -92,7 +91,7 @@ class RunningMachine:
             folder = stack.enter_context(library.scratch())
             saved = SavedGuests(library.folder("warm"), library.folder("tmp"))
             plan = self._plan(disks, wiring, cold)
-            vm, self.resumed = launch(plan, folder, saved, Facts(library.folder("host")))
+            vm, self.warm = launch(plan, folder, saved, Facts(library.folder("host")))
             if lazy:
                 stack.callback(lazy.close)
             self.channel = stack.enter_context(vm).channel
@@ -111,6 +110,9 @@ class RunningMachine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def is_running(self) -> bool:
+        return not self.channel.is_broken()
+
     def reconfigure(self, setup: Setup) -> None:
         """Network rules apply at once, and settings to the commands that start afterwards."""
         self.settings = setup.over(self.bundle.config.settings)
@@ -118,8 +120,15 @@ class RunningMachine:
             self.link.update(self.settings.network, setup.grants.loopback_ports)
         self._make_workdir()
 
-    def run_init(self) -> None:
-        self._run_steps("init", self.settings.init)
+    def run_init(
+        self, done: Sequence[str] = (), on_done: Callable[[tuple[str, ...]], None] = lambda _: None
+    ) -> None:
+        """Goes on after the steps that are `done`, and tells `on_done` as that list grows."""
+        steps = self.settings.init
+        for count in range(1, len(steps) + 1):
+            if steps[:count] != tuple(done[:count]):
+                self._run_step("init", steps, count)
+                on_done(steps[:count])
 
     def prepare_workload(self) -> None:
         """Comes after `init`, which may have made the user."""
@@ -127,11 +136,10 @@ class RunningMachine:
             folders = map(on_own_disk, [guest.WORKSPACE, *self._kept_folders])
             steps = [guest.adopt(each, account.uid, account.gid) for each in folders]
             guest.perform(self.channel, steps)
-        self._run_steps("on_start", self.settings.on_start)
+        for number in range(1, len(self.settings.on_start) + 1):
+            self._run_step("on_start", self.settings.on_start, number)
 
     def spawn(self, call: Call) -> Process:
-        if not call.command and call.program == Program.COMMAND:
-            raise UsageError("the command is empty")
         self.mind_clock()
         account = self._account(call.user or self.settings.user or "0")
         environment = {
@@ -145,7 +153,9 @@ class RunningMachine:
         }
         folder = posixpath.join("/", self.settings.workdir or "", call.workdir or "")
         complete = replace(call, env=environment, workdir=folder)
-        return GuestProcess(self.channel, complete, account, self._explain_failures)
+        process = GuestProcess(self.channel, complete, account, self._explain_failures)
+        on_cancel(process.kill)
+        return process
 
     def mind_clock(self) -> None:
         """A guest's clock stands still while its host sleeps."""
@@ -200,20 +210,19 @@ class RunningMachine:
         steps = guest.make_folders(posixpath.join("/", self.settings.workdir or ""))
         guest.perform(self.channel, [step._replace(harmless=None) for step in steps])
 
-    def _run_steps(self, key: str, steps: Sequence[str]) -> None:
-        for number, step in enumerate(steps, start=1):
-            report.step(f"{key} {number}/{len(steps)}: {step}")
-            tail = Tail(CONSOLE_TAIL)
+    def _run_step(self, key: str, steps: Sequence[str], number: int) -> None:
+        step, tail = steps[number - 1], Tail(CONSOLE_TAIL)
+        report.step(f"{key} {number}/{len(steps)}: {step}")
 
-            def show(data: bytes, tail: Tail = tail) -> None:
-                tail.write(data)
-                report.current().output(data)
+        def show(data: bytes) -> None:
+            tail.write(data)
+            report.current().output(data)
 
-            if code := self.run_logged(self.spawn(Call((SHELL, "-c", step), user="0")), show):
-                raise StepError(
-                    f"{key} step {number} failed with exit code {code}: {printable(step)}",
-                    output=printable(tail.last_lines(40)),
-                )
+        if code := self.run_logged(self.spawn(Call((SHELL, "-c", step), user="0")), show):
+            raise StepError(
+                f"{key} step {number} failed with exit code {code}: {printable(step)}",
+                output=printable(tail.last_lines(40)),
+            )
 
     def run_logged(self, process: Process, write: Callable[[bytes], None]) -> int:
         """Passes on both of its streams, less the secrets, and returns its exit code."""

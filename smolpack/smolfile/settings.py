@@ -1,5 +1,6 @@
 """How a machine runs, once precedence is settled. A bundle's config holds one of these."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -8,7 +9,9 @@ from smolpack.limits import MAX_DISK_GIB
 
 DEFAULT_STORAGE_GIB = 20
 DEFAULT_OVERLAY_GIB = 10
-DEFAULT_STOP_TIMEOUT = 10
+
+_DEFAULT_STOP_TIMEOUT = 10
+_SIGTERM = 15
 
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]
 Texts = tuple[Text, ...]
@@ -36,6 +39,10 @@ class Network(Value, frozen=True):
     allow_udp: Texts = ()
     allow_private: Texts = ()
     block_private: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return (self.allow_hosts, self.allow_host_patterns, self.allow_cidrs) == (None, None, None)
 
 
 class Secret(Value, frozen=True):
@@ -94,6 +101,18 @@ class Settings(Value, frozen=True):
     health: Health | None = None
     restart: Restart | None = None
     requests: Requests = NO_REQUESTS
+
+    @property
+    def signal_to_stop(self) -> int:
+        return self.stop_signal or _SIGTERM
+
+    @property
+    def time_to_stop(self) -> int:
+        return _DEFAULT_STOP_TIMEOUT if self.stop_timeout is None else self.stop_timeout
+
+    def workload(self, arguments: Sequence[str] = ()) -> tuple[str, ...]:
+        """`arguments` replace the cmd."""
+        return (*(self.entrypoint or ()), *(arguments or self.cmd or ()))
 
 
 def overlay_settings(lower: Settings, upper: Settings) -> Settings:

@@ -21,6 +21,10 @@ class Cancellation:
         for undo in undoings:
             undo()
 
+    @property
+    def is_cancelled(self) -> bool:
+        return self._undoings is None
+
     def add(self, undo: Callable[[], object]) -> None:
         with self._lock:
             if self._undoings is not None:
@@ -34,6 +38,11 @@ class Cancellation:
 
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
+
+
+def is_cancelled() -> bool:
+    cancellation = _current.get()
+    return cancellation is not None and cancellation.is_cancelled
 
 
 def on_cancel(undo: Callable[[], object]) -> None:

@@ -1,6 +1,7 @@
 """Turning values into text for people, and back."""
 
 import re
+import time
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_TERM = r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h|d|$)"
@@ -22,6 +23,11 @@ def format_size(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:.1f} TB"
+
+
+def timestamp(seconds: float | None = None) -> str:
+    """In UTC. By default, of now."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def parse_duration(text: str) -> float:

@@ -12,7 +12,8 @@ import pytest
 
 import smolpack
 from downloads import FOREIGN
-from helpers import SMALL_MACHINE, SMOLPACK, cli, eventually, noise, part_bytes, run
+from helpers import SMALL_MACHINE, SMOLPACK, cli, eventually, noise, part_bytes
+from processes import children, process_table, qemu_of
 
 BOOT = ["boot", "busybox"]
 
@@ -50,24 +51,6 @@ def start():
     for process in processes:
         process.kill()
         process.wait()
-
-
-def process_table():
-    rows = (
-        line.split(None, 3) for line in run("ps", "-A", "-o", "pid=,ppid=,stat=,args=").splitlines()
-    )
-    return {int(row[0]): (int(row[1]), row[-1]) for row in rows if not row[2].startswith(b"Z")}
-
-
-def children(process):
-    return {
-        pid: command for pid, (parent, command) in process_table().items() if parent == process.pid
-    }
-
-
-def qemu_of(process):
-    (pid,) = (pid for pid, command in children(process).items() if b"qemu-system" in command)
-    return pid
 
 
 def test_streams_and_the_exit_code():
@@ -185,7 +168,7 @@ def test_a_panic_gives_the_console_and_125():
 def test_a_hang_gives_the_console_and_125(start, monkeypatch):
     monkeypatch.setenv("SMOLPACK_GUEST_TIMEOUT", "4s")
     process = start("echo last words > /dev/console; sleep 6; echo quiet is no hang; sleep 600")
-    qemu = qemu_of(process)
+    qemu = qemu_of(process.pid)
     os.kill(qemu, signal.SIGSTOP)
     assert process.wait() == 125
     assert b"last words\nerror: the guest has hung" in process.stderr.read()
@@ -200,15 +183,15 @@ def test_a_kernel_without_its_drivers_says_so():
 
 def test_a_killed_qemu_gives_125(start):
     process = start("echo; sleep 600")
-    os.kill(qemu_of(process), signal.SIGKILL)
+    os.kill(qemu_of(process.pid), signal.SIGKILL)
     assert process.wait() == 125
     assert b"killed by signal 9" in process.stderr.read()
 
 
 def test_no_qemu_outlives_its_owner_and_its_files_are_swept_up(start, warm):
     process = start("echo; sleep 600")
-    started = children(process)
-    assert qemu_of(process) in started
+    started = children(process.pid)
+    assert qemu_of(process.pid) in started
     process.kill()
     eventually(lambda: not started.keys() & process_table().keys())
     assert os.listdir(warm / "tmp")

@@ -1,0 +1,152 @@
+"""The commands that start, stop, change, list and remove named machines."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+import smolpack
+from smolpack.cli import options
+from smolpack.cli.machine_options import machine_options, repeatable
+from smolpack.cli.output import print_json, print_log, print_table, short_id
+from smolpack.support.text import parse_duration
+
+_names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
+
+
+def _all_of(names: Iterable[str]) -> "list[smolpack.Machine]":
+    """Nothing is done unless every one exists."""
+    return [smolpack.Machine.get(name) for name in dict.fromkeys(names)]
+
+
+@click.command()
+@_names
+@click.option("--foreground", is_flag=True, help="Show its output, and stop it when this ends.")
+@options.cold_option
+@options.debug_option
+def start(names: tuple[str, ...], foreground: bool, cold: bool) -> None:
+    """Start machines, and their own commands in the background."""
+    machines = _all_of(names)
+    if not foreground:
+        for machine in machines:
+            machine.start(cold=cold)
+        return
+    if len(machines) > 1:
+        raise click.UsageError("--foreground takes one machine.")
+    try:
+        print_log(machines[0].run(cold=cold))
+    except KeyboardInterrupt:  # or SIGTERM, which is how a service is meant to end
+        machines[0].stop()
+
+
+@click.command()
+@_names
+@click.option("--timeout", type=parse_duration, metavar="10s", help="In place of stop_timeout.")
+@options.debug_option
+def stop(names: tuple[str, ...], timeout: float | None) -> None:
+    """Stop machines. Their disks stay, and nothing else does."""
+    from smolpack.support.parallel import map_ordered
+
+    machines = _all_of(names)
+    list(map_ordered(lambda each: each.stop(timeout=timeout), machines, len(machines)))
+
+
+@click.command()
+@click.argument("name")
+@click.option("--timeout", type=parse_duration, metavar="5m", help="Fail after this.")
+@options.json_option
+@options.debug_option
+def wait(name: str, timeout: float | None, as_json: bool) -> None:
+    """Wait until a machine stops, and print its own command's exit code, if it had one."""
+    machine = smolpack.Machine.get(name)
+    if not machine.wait(timeout=timeout):
+        raise smolpack.Error(f"{name} is still running")
+    info = machine.info()
+    if as_json:
+        print_json(info)
+    elif info.exit_code is not None:
+        print(info.exit_code)
+
+
+@click.command()
+@_names
+@click.option("-f", "--force", is_flag=True, help="Remove them even if they are running.")
+@options.debug_option
+def rm(names: tuple[str, ...], force: bool) -> None:
+    """Remove machines, and all that is on their disks."""
+    for machine in _all_of(names):
+        machine.delete(force=force)
+
+
+@click.command()
+@click.argument("name")
+@machine_options
+@repeatable("--remove-allow-host", "remove_allow_hosts", metavar="NAME", help="Withdraw a rule.")
+@repeatable("--remove-allow-cidr", "remove_allow_cidrs", metavar="CIDR", help="Withdraw a rule.")
+@repeatable("--remove-allow-loopback", type=int, metavar="PORT", help="Withdraw a rule.")
+@repeatable("--remove-volume", "remove_volumes", metavar="GUEST", help="Withdraw a volume.")
+@repeatable("--remove-port", "remove_ports", metavar="HOST:GUEST", help="Withdraw a port.")
+@repeatable("--remove-secret", "remove_secrets", metavar="NAME", help="Withdraw a secret.")
+@options.debug_option
+def update(name: str, **changes: Any) -> None:
+    """Change a machine's settings, rules and grants.
+
+    In a running machine, network rules and the idle timeout change at once, and -e, -w and -u for
+    later commands. A note names what must wait for its next start.
+
+    \b
+    smolpack update agent --allow-host example.com
+    """
+    smolpack.Machine.get(name).update(**changes)
+
+
+@click.command()
+@options.json_option
+@options.debug_option
+def ps(as_json: bool) -> None:
+    """List the machines, running or stopped."""
+    machines = smolpack.machines()
+    if as_json:
+        print_json(machines)
+        return
+    rows = [
+        (
+            each.name,
+            each.state,
+            next(iter(each.bundle_names), short_id(each.bundle)),
+            each.stopped or each.started or each.created,
+            _detail(each),
+        )
+        for each in machines
+    ]
+    print_table([("NAME", "STATE", "BUNDLE", "SINCE", "DETAIL"), *rows])
+
+
+def _detail(info: "smolpack.MachineInfo") -> str:
+    details = [
+        info.health,
+        info.stop_reason if info.stop_reason != "stopped" else None,
+        info.error,
+        f"exit code {info.exit_code}" if info.exit_code is not None else None,
+        f"restarts: {info.restarts}" if info.restarts else None,
+        *(info.grants.get("ports", ()) if info.state == "running" else ()),
+    ]
+    return ", ".join(filter(None, details))
+
+
+@click.command()
+@click.argument("name")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the machine stops.")
+@click.option("--console", is_flag=True, help="Show the kernel's console.")
+@click.option("--network", is_flag=True, help="Show the traffic that was refused.")
+@options.debug_option
+def logs(name: str, follow: bool, console: bool, network: bool) -> None:
+    """Show what a machine's steps and its own command have written."""
+    if console and network:
+        raise click.UsageError("Give --console or --network, not both.")
+    machine = smolpack.Machine.get(name)
+    print_log(
+        machine.stream_logs(
+            "console" if console else "network" if network else "output", follow=follow
+        )
+    )

@@ -1,0 +1,78 @@
+"""A named machine's writable disks: a raw base, and qcow2 overlays that hold what has changed."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from smolpack.bundle.config import WRITABLE_DISKS
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.part_files import part_file
+from smolpack.launcher.qcow2 import create_overlay
+from smolpack.launcher.starter import Disk
+from smolpack.machine.disks import bundle_disks, wanted_size
+from smolpack.machine.stored import Chain, StoredMachine
+from smolpack.smolfile.settings import Settings
+from smolpack.support.files import copy_sparse
+from smolpack_registry.durable import random_name, sync_path
+
+
+def new_chains(folder: Path, bundle: OpenedBundle, settings: Settings) -> dict[str, Chain]:
+    disks = bundle_disks(bundle, settings)
+    chains = {}
+    for name in WRITABLE_DISKS:
+        disk, base = disks[name], f"{name}-{random_name()}.raw"
+        # The machine keeps its own link, since `gc` drops the cache.
+        share_file(disk.path, folder / base)
+        chains[name] = Chain(
+            (new_overlay(folder, name, disk.size),), base, disk.size, disk.stored_size
+        )
+    return chains
+
+
+def share_file(source: Path, destination: Path) -> None:
+    """For a file that is never written again."""
+    try:
+        os.link(source, destination)
+    except OSError:
+        copy_sparse(source, destination)
+        sync_path(destination)
+
+
+def new_overlay(folder: Path, disk: str, size: int) -> str:
+    path = folder / f"{disk}-{random_name()}.qcow2"
+    create_overlay(path, size)
+    sync_path(path)
+    sync_path(folder)
+    return path.name
+
+
+def open_disks(machine: StoredMachine, bundle: OpenedBundle, settings: Settings) -> dict[str, Disk]:
+    """The caller holds the disks' lock. One that is to grow gets a larger overlay."""
+    chains = machine.record().disks
+    grown = {
+        name: replace(
+            chain, overlays=(new_overlay(machine.folder, name, size), *chain.overlays), size=size
+        )
+        for name, chain in chains.items()
+        if (size := wanted_size(name, settings)) > chain.size
+    }
+    if grown:
+        chains = machine.change(lambda record: replace(record, disks=chains | grown)).disks
+    disks = {"rootfs": Disk(part_file(bundle, "rootfs"), bundle.config.parts["rootfs"].size)}
+    for name, chain in chains.items():
+        overlays = tuple(machine.folder / each for each in chain.overlays)
+        disks[name] = Disk(
+            machine.folder / chain.base,
+            chain.size,
+            overlays=overlays,
+            filesystem_size=chain.filesystem_size,
+        )
+    return disks
+
+
+def record_growth(machine: StoredMachine) -> None:
+    """Once the guest has grown its filesystems, and synced."""
+    chains = machine.record().disks
+    grown = {name: replace(chain, filesystem_size=chain.size) for name, chain in chains.items()}
+    machine.change(lambda record: replace(record, disks=grown))

@@ -1,0 +1,211 @@
+"""Reaches a named machine's supervisor, and starts one if there is none.
+
+Two locks keep a second QEMU off the disks. The supervisor and its QEMU hold `lock` for as long as
+either lives. Whoever means to take that holds the folder's lock first, so nobody waits behind a
+supervisor that has only just begun.
+"""
+
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from smolpack.errors import Error, LaunchError
+from smolpack.machine import messages
+from smolpack.machine.credentials import look_up
+from smolpack.machine.messages import Connection, Message
+from smolpack.machine.process import Call, Process
+from smolpack.machine.remote_process import RemoteProcess
+from smolpack.machine.setup import Grants
+from smolpack.machine.stored import StoredMachine
+from smolpack.support import report
+from smolpack.support.cancel import on_cancel
+from smolpack.support.sockets import connect_to, hang_up, listen_at
+from smolpack_registry.durable import locked
+
+_LOCK_WAIT = 30  # a killed supervisor's QEMU is gone in far less
+_LOCK_POLL = 0.005
+
+
+class NamedMachine:
+    def __init__(self, stored: StoredMachine) -> None:
+        self.stored = stored
+        self._socket = stored.folder / "socket"
+
+    def is_running(self) -> bool:
+        connection = self._connect()
+        if connection:
+            connection.close()
+        return connection is not None
+
+    def start(
+        self, *, cold: bool = False, workload: bool = True, tethered: bool = False
+    ) -> Connection:
+        """Returns once it is ready. If it is `tethered`, it stops when the connection closes."""
+        return self._wake(messages.Start(tethered), cold=cold, workload=workload)
+
+    def spawn(self, call: Call, *, stop_after: bool) -> Process:
+        with ExitStack() as handed_over, ExitStack() as on_failure:
+            pairs = [socket.socketpair() for _ in range(3)]
+            ours = [on_failure.enter_context(pair[0]) for pair in pairs]
+            theirs = [handed_over.enter_context(pair[1]) for pair in pairs]
+            connection = self._wake(messages.Run(call, stop_after), theirs)
+            process = RemoteProcess(call, on_failure.enter_context(connection), ours)
+            on_failure.pop_all()
+        on_cancel(process.kill)
+        return process
+
+    def stop(self, grace: float | None = None) -> None:
+        if self._until_stopped(messages.Stop(grace), None) and (
+            error := self.stored.status().error
+        ):
+            report.note(f"{self.stored.name} did not stop cleanly: {error}")
+
+    def wait(self, timeout: float | None) -> bool:
+        """Returns whether it has stopped."""
+        try:
+            self._until_stopped(messages.Wait(), timeout)
+        except (TimeoutError, BlockingIOError):
+            return False
+        return True
+
+    def reload(self) -> None:
+        """Has a running machine take up its record again."""
+        if connection := self._connect():
+            with connection:
+                connection.send(messages.Reload())
+                answer = connection.receive()
+            for note in answer.notes if isinstance(answer, messages.Done) else ():
+                report.note(note)
+
+    def delete(self, *, force: bool) -> None:
+        with self._turn():
+            if self.is_running():
+                if not force:
+                    name = self.stored.name
+                    raise Error(f"{name} is running", "Stop it first, or remove it with -f.")
+                self.stop(0)
+            with self._disks_locked():
+                self.stored.erase()
+
+    def _connect(self) -> Connection | None:
+        connection = connect_to(self._socket)
+        return Connection(connection) if connection else None
+
+    def _until_stopped(self, request: Message, timeout: float | None) -> bool:
+        """Returns whether it was running."""
+        if connection := self._connect():
+            with connection:
+                on_cancel(lambda: hang_up(connection.socket))
+                connection.send(request)
+                connection.socket.settimeout(timeout)
+                for _ in connection:  # until the supervisor has exited
+                    pass
+        return connection is not None
+
+    def _wake(
+        self,
+        request: Message,
+        attach: Sequence[socket.socket] = (),
+        *,
+        cold: bool = False,
+        workload: bool = True,
+    ) -> Connection:
+        while True:
+            with ExitStack() as on_failure:
+                connection, starting = self._connect(), None
+                if connection is None:
+                    with self._turn():
+                        if (connection := self._connect()) is None:
+                            connection, starting = self._start_supervisor(cold, workload)
+                on_failure.enter_context(connection)
+                connection.send(request, attach)
+                if starting:
+                    with starting:
+                        self._follow_start(starting)
+                if connection.receive():
+                    on_failure.pop_all()
+                    return connection
+            # It was stopping. Now that it has gone, another can start.
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        self.stored.record()  # for its error, if the machine has been removed
+        with locked(self.stored.folder):
+            self.stored.record()
+            yield
+
+    @contextmanager
+    def _disks_locked(self) -> Iterator[int]:
+        deadline = time.monotonic() + _LOCK_WAIT
+        with (self.stored.folder / "lock").open("ab") as file:
+            while True:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise LaunchError(
+                            f"a QEMU of an earlier start still has the disks of {self.stored.name}",
+                            f"End the process that has {file.name} open.",
+                        ) from None
+                    time.sleep(_LOCK_POLL)
+            yield file.fileno()
+
+    def _start_supervisor(self, cold: bool, workload: bool) -> tuple[Connection, Connection]:
+        """Gives a connection for a request, and one on which the start is reported."""
+        stored = self.stored
+        grants = stored.record().setup.grants
+        begin = messages.Begin(look_up(grants), cold, workload)
+        ours, theirs = socket.socketpair()
+        with (
+            theirs,
+            self._disks_locked() as lock,
+            listen_at(self._socket) as listener,
+            (stored.folder / "supervisor.log").open("wb") as log,
+        ):
+            connection = self._connect()
+            assert connection is not None
+            descriptors = (lock, listener.fileno())
+            # -P, since the working folder may be one that a guest writes.
+            program = [sys.executable, "-P", "-m", "smolpack.machine.supervise"]
+            supervisor = subprocess.Popen(
+                [*program, stored.name, stored.folder, *map(str, descriptors)],
+                stdin=theirs.fileno(),
+                stdout=log,
+                stderr=log,
+                pass_fds=descriptors,
+                cwd="/",
+                env=_without_secrets(grants),
+                start_new_session=True,
+            )
+        threading.Thread(target=supervisor.wait, daemon=True).start()  # so it leaves no zombie
+        starting = Connection(ours)
+        starting.send(begin)
+        return connection, starting
+
+    def _follow_start(self, starting: Connection) -> None:
+        reporter = report.current()
+        for message in starting:
+            match message:
+                case messages.Report("output", text):
+                    reporter.output(text.encode("latin-1"))
+                case messages.Report(kind, text):
+                    (reporter.note if kind == "note" else reporter.step)(text)
+                case messages.Done():
+                    return
+        raise LaunchError(
+            f"the supervisor of {self.stored.name} died",
+            f"{self.stored.folder / 'supervisor.log'} may say why.",
+        )
+
+
+def _without_secrets(grants: Grants) -> dict[str, str]:
+    """`ps` can show a process's environment."""
+    sources = {each.key for each in grants.secrets if each.source == "env"}
+    return {name: value for name, value in os.environ.items() if name not in sources}

@@ -1,0 +1,139 @@
+"""Answers a supervisor's clients, each on a thread of its own."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from smolpack.errors import Error
+from smolpack.launcher import guest
+from smolpack.machine import messages
+from smolpack.machine.messages import Connection
+from smolpack.machine.remote_process import relay
+from smolpack.machine.running import RunningMachine
+from smolpack.machine.setup import Setup
+from smolpack.machine.supervisor import Supervisor
+from smolpack.support.failures import translated_errors
+from smolpack.support.sockets import hang_up
+
+_LAST_WORDS = 2.0  # how long clients have, after a stop, to take their answers
+_ACCEPT_AGAIN = 0.1
+
+
+class Service:
+    def __init__(self, supervisor: Supervisor, listener: socket.socket) -> None:
+        self._stored, self._lifetime = supervisor.stored, supervisor.lifetime
+        self._answering: set[Connection] = set()
+        # Their clients wait for our exit, which closes them.
+        self._held: list[Connection] = []
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+
+    def finish(self) -> None:
+        self._lifetime.wait_for(lambda: not self._answering, _LAST_WORDS)
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection = Connection(listener.accept()[0])
+            except OSError:  # out of descriptors, for now
+                time.sleep(_ACCEPT_AGAIN)
+                continue
+            self._answering.add(connection)
+            threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
+
+    def _answer(self, connection: Connection) -> None:
+        is_finished = True
+        try:
+            with translated_errors():
+                is_finished = self._dispatch(connection)
+        except Error as error:
+            connection.send(messages.Failed.of(error))
+        finally:
+            if is_finished:
+                for each in (connection.socket, *connection.attached):
+                    hang_up(each)
+            else:
+                self._held.append(connection)
+            self._answering.discard(connection)
+            self._lifetime.poke()
+
+    def _dispatch(self, connection: Connection) -> bool:
+        """Returns False if the client is to wait for our exit."""
+        match connection.receive():
+            case messages.Run() as request:
+                return self._run(connection, request)
+            case messages.Start(tethered):
+                return self._start(connection, tethered)
+            case messages.Reload():
+                return self._reload(connection)
+            case messages.Stop(grace):
+                self._lifetime.end("stopped", grace)
+                return False
+            case messages.Wait():
+                return False
+        return True
+
+    def _start(self, connection: Connection, tethered: bool) -> bool:
+        if self._lifetime.enter() is None:
+            return False
+        self._lifetime.stay_up()
+        connection.send(messages.Done())
+        self._lifetime.leave()
+        if tethered:
+            self._answering.discard(connection)
+            connection.receive()
+            self._lifetime.end("stopped")
+        return True
+
+    def _run(self, connection: Connection, request: messages.Run) -> bool:
+        running = self._lifetime.enter(stop_after=request.stop_after)
+        if running is None:
+            return False
+        connection.send(messages.Accepted())
+        with self._leaving(running, commit=request.stop_after):
+            code = relay(running.spawn(request.call), connection)
+        connection.send(messages.Exited(code))
+        return True
+
+    @contextmanager
+    def _leaving(self, running: RunningMachine, *, commit: bool) -> Iterator[None]:
+        """With `commit`, what the call wrote is on disk afterwards, though others run on."""
+        try:
+            yield
+        finally:
+            if self._lifetime.leave():
+                self._lifetime.await_over()
+            elif commit:
+                try:
+                    guest.sync(running.channel)
+                except Error:
+                    self._lifetime.await_over()  # a clean stop has done it
+
+    def _reload(self, connection: Connection) -> bool:
+        running = self._lifetime.enter()
+        if running is None:
+            return False
+        try:
+            with self._stored.library.database.transaction():  # one at a time, and so in order
+                setup = self._stored.record().setup
+                running.reconfigure(setup)
+        finally:
+            self._lifetime.leave()
+        later = ", ".join(_fixed_until_restart(running, setup))
+        note = f"{self._stored.name} is running, so these change at its next start: {later}"
+        connection.send(messages.Done((note,) if later else ()))
+        return True
+
+
+def _fixed_until_restart(running: RunningMachine, new: Setup) -> Iterator[str]:
+    old = running.setup
+    before, after = (each.over(running.bundle.config.settings) for each in (old, new))
+    keys = ("cpus", "memory", "storage", "overlay", "entrypoint", "cmd", "health", "on_start")
+    yield from (key for key in keys if getattr(before, key) != getattr(after, key))
+    keys_granted = ("volumes", "ports", "secrets", "ssh_agent")
+    yield from (key for key in keys_granted if getattr(old.grants, key) != getattr(new.grants, key))
+    if old.accel != new.accel:
+        yield "accel"
+    if new.needs_nic and not old.needs_nic:
+        yield "the network, since it has no device for one"

@@ -1,0 +1,149 @@
+"""A named machine at rest: its row in the library, and its folder. spec/library.md has both."""
+
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import open_record
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.errors import DamagedError, Error, NotFoundError, UsageError
+from smolpack.machine.setup import Setup
+from smolpack.support import documents
+from smolpack_registry.durable import random_name, sync_path
+
+FOLDER = "machines"
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"  # it is a host name too
+
+
+class Chain(Struct, frozen=True):
+    """A writable disk, as files in the machine's folder. Only the first overlay is written."""
+
+    overlays: tuple[str, ...]
+    base: str
+    size: int
+    filesystem_size: int
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    bundle: str
+    created: str
+    setup: Setup
+    disks: dict[str, Chain]
+    init_ran: tuple[str, ...] = ()
+    initialised: bool = False
+
+
+class Status(Struct, omit_defaults=True):
+    """What the latest supervisor last said. It may have died since."""
+
+    pid: int | None = None
+    started: str | None = None
+    stopped: str | None = None
+    stop_reason: str | None = None
+    error: str | None = None
+    exit_code: int | None = None
+    health: str | None = None
+    restarts: int = 0
+    accelerator: str | None = None
+    warm: bool = False
+
+
+class StoredMachine:
+    """It goes by its folder, so it never comes to mean a later machine of the same name."""
+
+    def __init__(self, library: Library, name: str, folder: str) -> None:
+        self.library, self.name = library, name
+        self.folder = library.home / FOLDER / folder
+
+    def record(self) -> Record:
+        rows = self.library.database.run(
+            "SELECT record FROM machines WHERE folder = ?", self.folder.name
+        )
+        if not rows:
+            raise NotFoundError(f"the machine {self.name} has been removed")
+        try:
+            record: Record = documents.load(rows[0][0], Record)
+        except ValueError as error:
+            raise DamagedError(f"the record of {self.name} is damaged: {error}") from None
+        return record
+
+    def change(self, edit: Callable[[Record], Record]) -> Record:
+        with self.library.database.transaction() as connection:
+            record = edit(self.record())
+            connection.execute(
+                "UPDATE machines SET bundle = ?, record = ? WHERE folder = ?",
+                (record.bundle, documents.dump(record), self.folder.name),
+            )
+        return record
+
+    def bundle(self) -> OpenedBundle:
+        return open_record(self.library, self.record().bundle)
+
+    def status(self) -> Status:
+        try:
+            status: Status = documents.load((self.folder / "status.json").read_bytes(), Status)
+        except (FileNotFoundError, ValueError):
+            return Status()
+        return status
+
+    def write_status(self, status: Status) -> None:
+        """It is only a report, so it is not synced, and a full disk must not stop a machine."""
+        with suppress(OSError):
+            (self.folder / "status.new").write_bytes(documents.dump(status))
+            (self.folder / "status.new").replace(self.folder / "status.json")
+
+    def erase(self) -> None:
+        """The row goes first. `gc` removes a folder that has none."""
+        self.library.database.run("DELETE FROM machines WHERE folder = ?", self.folder.name)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def check_free(library: Library, name: str) -> None:
+    if not re.fullmatch(_NAME, name):
+        raise UsageError(
+            f"{name!r} cannot name a machine", "Use up to 63 letters, digits and - _ or ."
+        )
+    if library.database.run("SELECT 1 FROM machines WHERE name = ?", name):
+        raise Error(
+            f"there is already a machine called {name}",
+            f"Use it with `smolpack exec {name}`, or remove it with `smolpack rm {name}`.",
+        )
+
+
+def add_machine(library: Library, name: str, fill: Callable[[Path], Record]) -> StoredMachine:
+    """`fill` makes the disks in a folder, synced. The caller holds `gc` off."""
+    machine = StoredMachine(library, name, random_name())
+    library.folder(FOLDER)
+    machine.folder.mkdir(mode=0o700)
+    try:
+        record = fill(machine.folder)
+        for folder in (machine.folder, machine.folder.parent):
+            sync_path(folder)
+        with library.database.transaction() as connection:
+            check_free(library, name)
+            connection.execute(
+                "INSERT INTO machines VALUES (?, ?, ?, ?)",
+                (name, machine.folder.name, record.bundle, documents.dump(record)),
+            )
+    except BaseException:
+        machine.erase()
+        raise
+    return machine
+
+
+def all_machines(library: Library) -> list[StoredMachine]:
+    rows = library.database.run("SELECT name, folder FROM machines ORDER BY name")
+    return [StoredMachine(library, *row) for row in rows]
+
+
+def find_machine(library: Library, name: str) -> StoredMachine:
+    statement = "SELECT folder FROM machines WHERE name = ?"
+    if name.isascii() and (rows := library.database.run(statement, name)):
+        return StoredMachine(library, name, rows[0][0])
+    raise NotFoundError(f"there is no machine called {name!r}", "`smolpack ps` lists them.")

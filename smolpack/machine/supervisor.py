@@ -1,0 +1,176 @@
+"""Owns one named machine, from its start to its stop."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from smolpack.bundle.admission import admit
+from smolpack.bundle.locate import Located
+from smolpack.errors import Error, LaunchError
+from smolpack.launcher import guest
+from smolpack.machine import messages
+from smolpack.machine.activity import Activity
+from smolpack.machine.chains import open_disks, record_growth
+from smolpack.machine.lifetime import Lifetime
+from smolpack.machine.logs import Log
+from smolpack.machine.running import Owner, RunningMachine
+from smolpack.machine.stored import Status, StoredMachine
+from smolpack.machine.workload import Restarts, Workload
+from smolpack.support.failures import translated_errors
+from smolpack.support.text import timestamp
+
+_SAMPLES = 4  # in each idle timeout
+_SHORTEST_SAMPLE, _LONGEST_SAMPLE = 0.5, 30.0
+_LAST_WORDS = 2.0  # how long killed commands have to be reported
+
+
+class Supervisor:
+    def __init__(self, stored: StoredMachine, begin: messages.Begin, lock: int, pid: int) -> None:
+        self.stored, self._begin, self._lock = stored, begin, lock
+        self.lifetime = Lifetime()
+        secrets = begin.credentials.secrets.values()
+        self.output = Log(stored.folder, "output", secrets)
+        self._console = Log(stored.folder, "console", secrets)
+        self._refusals = Log(stored.folder, "network", secrets)
+        self._restarts = Restarts()
+        self._status = Status()
+        self._publishing = threading.Lock()
+        self._publish(pid=pid, started=timestamp())
+
+    def run(self, on_ready: Callable[[], None]) -> Error | None:
+        """Returns once it has stopped, with the failure that stopped it, if any."""
+        failure = None
+        try:
+            with translated_errors():
+                self._run_with_restarts(on_ready)
+        except Error as error:
+            failure = error
+        for log in (self.output, self._console, self._refusals):
+            log.close()
+        ending = self.lifetime.ending
+        reason = ending.reason if ending else "failed"
+        error_text = failure and failure.message
+        self._publish(
+            pid=None, health=None, stopped=timestamp(), stop_reason=reason, error=error_text
+        )
+        self.lifetime.finish(failure)
+        return failure
+
+    def _run_with_restarts(self, on_ready: Callable[[], None]) -> None:
+        lifetime = self.lifetime
+        while lifetime.ending is None:
+            started = time.monotonic()
+            with self._start() as running:
+                self._prepare(running)
+                self._serve(running, on_ready)
+                if not running.channel.is_broken():
+                    return
+                lifetime.offer(None)
+                crash = running.channel.await_end()
+            self.output.write(f"smolpack: {crash.message}\n".encode())
+            ran_for = time.monotonic() - started
+            delay = self._restarts.next_delay(
+                running.settings.restart, failed=True, ran_for=ran_for
+            )
+            if delay is None or lifetime.ending:
+                lifetime.end("crashed")
+                raise crash
+            self._publish(restarts=self._restarts.count)
+            lifetime.wait_for(lambda: lifetime.ending, delay)
+
+    def _start(self) -> RunningMachine:
+        stored = self.stored
+        with stored.library.in_use():
+            bundle = admit(stored.library, Located(stored.bundle())).bundle
+            setup = stored.record().setup
+            disks = open_disks(stored, bundle, setup.over(bundle.config.settings))
+            owner = Owner(stored.name, [self._lock], self._console.write, self._log_refusal)
+            credentials, cold = self._begin.credentials, self._begin.cold
+            running = RunningMachine(bundle, setup, credentials, disks, cold=cold, owner=owner)
+        self._publish(accelerator=running.accelerator, warm=running.warm)
+        return running
+
+    def _prepare(self, running: RunningMachine) -> None:
+        record = self.stored.record()
+        try:
+            if any(chain.filesystem_size < chain.size for chain in record.disks.values()):
+                guest.sync(running.channel)
+                record_growth(self.stored)
+            with self.lifetime.starting:
+                if not record.initialised:
+                    running.run_init(record.init_ran, partial(self._record_init, running))
+                    self.stored.change(lambda record: replace(record, initialised=True))
+                running.prepare_workload()
+        except Error:
+            with suppress(Error):
+                guest.settle_disks(running.channel)
+            if self.lifetime.ending:
+                raise LaunchError(f"{self.stored.name} was stopped while it started") from None
+            raise
+
+    def _record_init(self, running: RunningMachine, done: tuple[str, ...]) -> None:
+        guest.sync(running.channel)
+        self.stored.change(lambda record: replace(record, init_ran=done))
+
+    def _serve(self, running: RunningMachine, on_ready: Callable[[], None]) -> None:
+        """Returns once the disks are settled, or the VM has gone."""
+        lifetime, channel = self.lifetime, running.channel
+
+        def on_end() -> None:
+            if running.settings.stop_on_exit:
+                lifetime.end_when_unused("exited")
+
+        def watch_vm() -> None:
+            channel.await_end()
+            lifetime.poke()
+
+        threading.Thread(target=watch_vm, daemon=True).start()
+        activity = Activity(running)
+        workload = Workload(running, self.output, self._restarts, self._publish, on_end)
+        lifetime.offer(running)
+        if self._begin.workload:
+            workload.start()
+            workload.watch_health(activity)
+        on_ready()
+        try:
+            self._await_ending(running, activity)
+            grace = lifetime.ending.grace if lifetime.ending else 0
+            grace = running.settings.time_to_stop if grace is None else grace
+            deadline = time.monotonic() + grace
+            workload.stop(grace)
+            guest.ask_all_to_end(channel, deadline - time.monotonic())
+            guest.settle_disks(channel)
+        except LaunchError:
+            workload.stop(0)
+            if not channel.is_broken():
+                raise
+        workload.join(_LAST_WORDS)
+
+    def _await_ending(self, running: RunningMachine, activity: Activity) -> None:
+        lifetime = self.lifetime
+
+        def is_over() -> bool:
+            return lifetime.ending is not None or running.channel.is_broken()
+
+        while not is_over():
+            running.mind_clock()
+            timeout, span = running.settings.idle_timeout, _LONGEST_SAMPLE
+            if timeout:
+                span = min(max(timeout / _SAMPLES, _SHORTEST_SAMPLE), span)
+                if activity.quiet_for() >= timeout:
+                    lifetime.end_if_unused_for(timeout)
+            lifetime.wait_for(lambda: is_over() or running.settings.idle_timeout != timeout, span)  # noqa: B023
+
+    def _log_refusal(self, line: str) -> None:
+        self._refusals.write(f"{timestamp()} {line}\n".encode())
+
+    def _publish(self, **fields: object) -> None:
+        with self._publishing:
+            status = replace(self._status, **fields)
+            if status != self._status:
+                self._status = status
+                self.stored.write_status(status)

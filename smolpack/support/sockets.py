@@ -1,0 +1,51 @@
+"""Unix sockets, on Linux and macOS alike."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# The program that imports us may have let SIGPIPE kill it.
+NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
+
+_LONGEST_PATH = 100
+
+
+def listen_at(path: Path) -> socket.socket:
+    path.unlink(missing_ok=True)
+    with _short(path) as address:
+        return socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+
+
+def connect_to(path: Path) -> socket.socket | None:
+    """None if nothing listens there."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with _short(path) as address:
+            connection.connect(address)
+    except OSError as error:
+        connection.close()
+        if isinstance(error, FileNotFoundError | ConnectionError):
+            return None
+        raise
+    return connection
+
+
+def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
+    """Unlike closing it, this wakes the threads that wait on it."""
+    with suppress(OSError):
+        connection.shutdown(how)
+
+
+@contextmanager
+def _short(path: Path) -> Iterator[str]:
+    if len(os.fsencode(path)) <= _LONGEST_PATH:
+        yield str(path)
+        return
+    import tempfile
+
+    # Not $TMPDIR, which may itself be long.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.symlink(path.parent, f"{folder}/to")
+        yield f"{folder}/to/{path.name}"
