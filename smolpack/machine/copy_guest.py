@@ -43,7 +43,7 @@ class GuestPlace:
         )
         return (answer.content() for answer in self._client.ask_each(requests))
 
-    def is_folder(self, arriving: Entry) -> bool | None:
+    def is_folder(self) -> bool | None:
         answer = self._client.ask(Request(Do.STATUS, self.path, (True,)))
         status = b"".join(answer.blocks)
         if answer.outcome() == ENOENT:

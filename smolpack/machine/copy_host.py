@@ -42,7 +42,7 @@ class HostPlace:
             for item in files:
                 yield self._blocks(folders, item.names)
 
-    def is_folder(self, arriving: Entry) -> bool | None:
+    def is_folder(self) -> bool | None:
         with naming(self.path):
             try:
                 status = os.lstat(self.path)
@@ -51,14 +51,15 @@ class HostPlace:
         if not stat.S_ISLNK(status.st_mode):
             return stat.S_ISDIR(status.st_mode)
         # An earlier copy may have left this link, unless it is root's, as /tmp is on macOS.
-        if status.st_uid == 0 and os.geteuid() != 0:
-            return os.path.isdir(self.path)
-        if arriving.kind != "symlink" and os.path.isdir(self.path):
-            raise Error(
-                f"{shown(self.path)} is a symlink to {shown(os.readlink(self.path))}",
-                "To copy into that folder, end the destination with a slash.",
-            )
-        return False
+        is_folder = os.path.isdir(self.path)
+        if is_folder and status.st_uid == 0 and os.geteuid() != 0:
+            return True
+        raise Error(
+            f"{shown(self.path)} is a symlink to {shown(os.readlink(self.path))}",
+            "To copy into that folder, end the destination with a slash."
+            if is_folder
+            else "Remove it, or name the file itself.",
+        )
 
     def write(self, inside: Names | None, items: Sequence[Item], contents: Contents) -> None:
         start, first = self.path, inside

@@ -25,7 +25,7 @@ class Place(Protocol):
 
     def read(self, files: Sequence[Item]) -> Contents: ...
 
-    def is_folder(self, arriving: Entry) -> bool | None:
+    def is_folder(self) -> bool | None:
         """None if nothing is there."""
 
     def write(
@@ -48,7 +48,7 @@ def copy(source: Place, destination: Place) -> None:
 
 
 def _landing(source: str, top: Entry, destination: Place) -> tuple[str, ...] | None:
-    is_folder = destination.is_folder(top)
+    is_folder = destination.is_folder()
     if is_folder:
         # The name is the user's, never the guest's.
         name = posixpath.basename(source.rstrip("/"))

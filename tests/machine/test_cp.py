@@ -8,6 +8,7 @@ import pytest
 
 import smolpack
 from helpers import noise
+from smolpack.machine.copy_host import HostPlace
 
 
 @pytest.fixture
@@ -46,7 +47,6 @@ def test_a_tree_comes_back_as_it_went(machine, caplog):
     os.chmod("tree/1", 0o555)
     os.utime("tree/large", ns=(0, 1_234_567_890_123_456_789))
     before = describe("tree")
-    os.mkfifo("fifo")
 
     machine.copy_in("tree", "/tmp", user="1000:1001")
     assert machine.exec("stat -c %u:%g /tmp/tree /tmp/tree/absolute /tmp/tree/large").stdout == (
@@ -60,6 +60,7 @@ def test_a_tree_comes_back_as_it_went(machine, caplog):
     machine.copy_out("odd", ".")
     assert {path.name: path.stat().st_mode for path in Path("odd").iterdir()} == {"suid": 0o100755}
     assert "odd/fifo is left out" in caplog.text
+    os.mkfifo("fifo")
     with pytest.raises(smolpack.Error, match="FIFO"):
         machine.copy_in("fifo", ".")
     machine.copy_out("/proc/version", ".")
@@ -107,9 +108,18 @@ def test_where_a_copy_lands(machine):
             assert (top / "dir").stat().st_mode & 0o777 == 0o750
 
 
-def test_a_failed_copy_in_keeps_the_old_file(machine):
+def test_a_failed_copy_in_keeps_the_old_file(machine, monkeypatch):
     machine.exec("mkdir small; mount -t tmpfs -o size=256k none small; echo old > small/file")
     Path("file").write_bytes(noise(3_000_000))
     with pytest.raises(smolpack.Error, match=r"small/file in the machine: No space"):
+        machine.copy_in("file", "small")
+    assert machine.exec("ls -A small; cat small/file").stdout == b"file\nold\n"
+
+    def interrupted(*_):
+        yield from [noise(70_000)] * 3
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(HostPlace, "_blocks", interrupted)
+    with pytest.raises(KeyboardInterrupt):
         machine.copy_in("file", "small")
     assert machine.exec("ls -A small; cat small/file").stdout == b"file\nold\n"

@@ -127,9 +127,10 @@ def test_links_left_by_an_earlier_copy_are_not_followed(outside):
         with pytest.raises(smolpack.Error, match="symlink"):
             second.copy_out(source, destination)
     one_file = MockGuest(record(b"", FILE))
-    with pytest.raises(smolpack.Error, match="symlink"):
-        one_file.copy_out("/victim", "dest/d/x")
-    one_file.copy_out("/victim", "dest/d/y")
+    for destination in ("dest/d/x", "dest/d/y"):
+        with pytest.raises(smolpack.Error, match="symlink"):
+            one_file.copy_out("/victim", destination)
+    one_file.copy_out("/y", "dest/d")
     MockGuest(listings={"/d": [record(b"x", FILE)]}).copy_out("/d", "dest")
     assert [path.lstat().st_mode for path in Path("dest/d").iterdir()] == [FILE, FILE]
 

@@ -1,11 +1,13 @@
 """The file tools, against a real guest."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import smolpack
+from downloads import PROJECT
 from helpers import noise
 from smolpack.machine import file_operations
 
@@ -100,6 +102,12 @@ def test_listing_and_removing(machine):
     machine.remove("safe/file")
     machine.remove("safe")
     assert machine.glob("{top,door,safe}") == []
+
+
+def test_the_example_in_the_docs(warm):
+    (program,) = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/files.md").read_text(), re.S)
+    exec(program, {})
+    assert os.listdir("saved") == ["app.py"]
 
 
 def test_searching(machine):
