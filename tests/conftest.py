@@ -89,7 +89,8 @@ def kits(home, kit_template):
 
 
 @pytest.fixture(scope="session")
-def _lasting_home(tmp_path_factory, kit_template):
+def lasting_home(tmp_path_factory, kit_template):
+    need("qemu-system-x86_64", "qemu-system-aarch64")
     folder = tmp_path_factory.mktemp("lasting")
     shutil.copytree(kit_template, folder / "home")
     (folder / "Smolfile").write_text(SMALL_MACHINE)
@@ -102,12 +103,19 @@ def _lasting_home(tmp_path_factory, kit_template):
 
 
 @pytest.fixture
-def warm(home, request, monkeypatch):
+def warm(home, lasting_home, monkeypatch):
     """A library that lasts between tests, so that boots are warm. It has a bundle, `busybox`."""
-    need("qemu-system-x86_64", "qemu-system-aarch64")
-    lasting = request.getfixturevalue("_lasting_home")
-    monkeypatch.setenv("SMOLPACK_HOME", str(lasting))
-    return lasting
+    monkeypatch.setenv("SMOLPACK_HOME", str(lasting_home))
+    return lasting_home
+
+
+@pytest.fixture
+def debian(warm):
+    """The name of a bundle in that library, with apt, git, sudo and OpenSSH's client."""
+    if not any("debian" in each.names for each in smolpack.bundles()):
+        (warm / "Smolfile").write_text(SMALL_MACHINE)
+        smolpack.build(warm, image=need_file(downloads.DEBIAN_TOOLS), name="debian")
+    return "debian"
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ FOREIGN = next(each for each in ARCHITECTURES if each != NATIVE)
 
 DEBIAN = CACHE / f"debian-{NATIVE}.tar"
 DEBIAN_UPDATED = CACHE / f"debian-curl-jq-{NATIVE}.tar"
+DEBIAN_TOOLS = CACHE / f"debian-tools-{NATIVE}.tar"
 FOREIGN_DEBIAN = CACHE / f"python-{FOREIGN}.tar"
 
 _PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
@@ -75,6 +76,8 @@ def main():
     if shutil.which("mmdebstrap"):
         tools = "--include=python3,python3-pip,git,ca-certificates"
         _once(DEBIAN, lambda tar: _bootstrap(tar, "--variant=apt", tools))
+        everyday = "--include=git,sudo,openssh-client"
+        _once(DEBIAN_TOOLS, lambda tar: _bootstrap(tar, "--variant=apt", everyday))
         if "--bench" in sys.argv:
             _once(DEBIAN_UPDATED, lambda tar: _bootstrap(tar, "--variant=apt", f"{tools},curl,jq"))
         # Only unpacked, since configuring it would take an emulator.

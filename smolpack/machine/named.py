@@ -35,7 +35,6 @@ _LOCK_POLL = 0.005
 class NamedMachine:
     def __init__(self, stored: StoredMachine) -> None:
         self.stored = stored
-        self._socket = stored.folder / "socket"
 
     def is_running(self) -> bool:
         connection = self._connect()
@@ -94,7 +93,7 @@ class NamedMachine:
                 self.stored.erase()
 
     def _connect(self) -> Connection | None:
-        connection = connect_to(self._socket)
+        connection = connect_to(self.stored.socket)
         return Connection(connection) if connection else None
 
     def _until_stopped(self, request: Message, timeout: float | None) -> bool:
@@ -166,7 +165,7 @@ class NamedMachine:
         with (
             theirs,
             self._disks_locked() as lock,
-            listen_at(self._socket) as listener,
+            listen_at(stored.socket) as listener,
             (stored.folder / "supervisor.log").open("wb") as log,
         ):
             connection = self._connect()

@@ -60,6 +60,7 @@ class StoredMachine:
     def __init__(self, library: Library, name: str, folder: str) -> None:
         self.library, self.name = library, name
         self.folder = library.home / FOLDER / folder
+        self.socket = self.folder / "socket"
 
     def record(self) -> Record:
         rows = self.library.database.run(

@@ -57,6 +57,7 @@ class Supervisor:
         self._publish(
             pid=None, health=None, stopped=timestamp(), stop_reason=reason, error=error_text
         )
+        self.stored.socket.unlink(missing_ok=True)  # before anyone hears that it has stopped
         self.lifetime.finish(failure)
         return failure
 

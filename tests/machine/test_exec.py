@@ -1,5 +1,6 @@
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,20 @@ from smolpack.limits import MAX_CAPTURED_OUTPUT
 
 
 @pytest.fixture
-def machine(warm):
+def throwaway(warm):
     with smolpack.boot("busybox") as running:
         yield running
+
+
+@pytest.fixture(scope="module", params=[None, "smolpack"], ids=["thrown away", "named"])
+def machine(request, lasting_home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SMOLPACK_HOME", str(lasting_home))
+        running = smolpack.boot("busybox", name=request.param)
+    with running:
+        yield running
+    if running.name:
+        running.delete()
 
 
 def test_streams_are_apart_and_binary_safe(machine):
@@ -56,7 +68,9 @@ def test_a_time_out_kills_the_process_group(machine):
 
 def test_what_is_left_running_neither_holds_up_the_call_nor_dies(machine):
     assert (
-        machine.exec("(while :; do echo tick; echo >> /ticks; sleep 0.1; done) & exit 4").exit_code
+        machine.exec(
+            "(for n in $(seq 6); do echo tick; echo >> /ticks; usleep 100000; done) & exit 4"
+        ).exit_code
         == 4
     )
     eventually(lambda: len(machine.exec(["cat", "/ticks"]).stdout) > 5)
@@ -67,9 +81,12 @@ def test_unread_input_is_no_obstacle(machine):
 
 
 def test_captured_output_keeps_its_end(machine):
+    streamed = []
     result = machine.exec(
-        f"dd if=/dev/zero bs=1M count={(MAX_CAPTURED_OUTPUT >> 20) + 1}; echo end"
+        f"dd if=/dev/zero bs=1M count={(MAX_CAPTURED_OUTPUT >> 20) + 1}; echo end",
+        on_stdout=lambda data: streamed.append(len(data)),
     )
+    assert sum(streamed) == MAX_CAPTURED_OUTPUT + (1 << 20) + 4
     assert (result.truncated, len(result.stdout), result.stdout[-4:]) == (
         True,
         MAX_CAPTURED_OUTPUT,
@@ -78,8 +95,7 @@ def test_captured_output_keeps_its_end(machine):
 
 
 def test_calls_run_side_by_side_and_a_stalled_reader_stops_no_other(machine):
-    machine.spawn(["cat", "/dev/zero"])
-    with ThreadPoolExecutor(10) as pool:
+    with machine.spawn(["cat", "/dev/zero"]), ThreadPoolExecutor(10) as pool:
         outputs = pool.map(
             lambda n: machine.exec(["cat"], stdin=noise(100_000, n)).stdout, range(20)
         )
@@ -93,14 +109,39 @@ def test_it_is_an_ordinary_linux_with_no_network(machine):
     assert seen.stdout.split() == [b"lo", b"smolpack", b"tmpfs", b"tmpfs", b"tmpfs"]
 
 
-def test_a_closed_machine_says_so(machine):
-    machine.close()
+def test_output_streams_as_it_comes_and_a_command_can_be_talked_to(machine):
+    with machine.spawn("read line; echo $line; read line; echo $line >&2; exit 5") as process:
+        output = iter(process)
+        process.write(b"one\n")
+        assert next(output) == ("stdout", b"one\n")
+        process.write(b"two\n")
+        assert (list(output), process.wait()) == ([("stderr", b"two\n")], 5)
+        with pytest.raises(BrokenPipeError):
+            process.write(b"three\n")
+
+
+def test_more_calls_than_the_guest_has_room_for_wait_their_turn(machine):
+    def hold():
+        return machine._file_server(None)  # the cheapest process to start
+
+    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        held = [stack.enter_context(hold()) for _ in range(200)]
+        while not wait([late := pool.submit(hold)], timeout=3).not_done:
+            held.append(stack.enter_context(late.result()))
+        held[0].kill()
+        assert stack.enter_context(late.result()).started_at > held[-1].started_at
+
+
+def test_a_closed_machine_says_so(throwaway):
+    with pytest.raises(smolpack.UsageError, match="with a name"):
+        throwaway.exec(["true"], stop_after=True)
+    throwaway.close()
     with pytest.raises(smolpack.LaunchError, match="stopped"):
-        machine.exec(["true"])
+        throwaway.exec(["true"])
 
 
-def test_an_image_with_no_shell_no_passwd_and_no_tmp(machine):
-    busybox = machine.exec(["cat", "/bin/busybox"]).stdout
+def test_an_image_with_no_shell_no_passwd_and_no_tmp(throwaway):
+    busybox = throwaway.exec(["cat", "/bin/busybox"]).stdout
     process = {
         "Entrypoint": ["/busybox", "sh"],
         "Cmd": ["-c"],

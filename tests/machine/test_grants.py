@@ -1,0 +1,124 @@
+"""Which grants a machine is created with. None of these boots."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import smolpack
+from helpers import cli
+
+ASKS = """
+    volumes = ["data:/data", "/own"]
+    ports = ["8080:80"]
+    auth = { ssh_agent = true }
+    secrets = { TOKEN = { from_env = "HOST_TOKEN" } }
+    [network]
+    allow_cidrs = ["10.1.0.0/16"]
+    allow_private = ["192.168.7.0/24"]
+"""
+
+
+@pytest.fixture
+def create(tiny):
+    for folder in ("data", "other", "project"):
+        os.mkdir(folder)
+    tiny(name="plain")
+
+    def create_one(*arguments):
+        said = cli("create", *arguments, "--name", "a").stderr.decode()
+        (info,) = smolpack.machines()
+        smolpack.Machine.get("a").delete()
+        return info.grants, info.settings.get("network"), said
+
+    return create_one
+
+
+def test_a_bundle_only_asks_and_flags_grant(create, tiny):
+    Path("Asks").write_text(ASKS)
+    tiny(smolfile="Asks", name="asks")
+    for flags in ([], ["--grant"]):
+        grants, network, said = create("asks", *flags)
+        assert (grants, network) == ({}, {"allow_cidrs": []})
+        assert said.count("was not granted") == 6
+    flags = ["-v", "other:/data:ro", "-p", "9090:80", "--ssh-agent", "--secret", "TOKEN=file:t"]
+    grants, network, said = create("asks", *flags, "--allow-cidr", "10.1.0.0/16")
+    assert grants == {
+        "volumes": [{"host": os.path.realpath("other"), "guest": "/data", "read_only": True}],
+        "ports": ["9090:80"],
+        "secrets": [{"name": "TOKEN", "source": "file", "key": os.path.abspath("t")}],
+        "ssh_agent": True,
+    }
+    assert network == {"allow_cidrs": ["10.1.0.0/16"]}
+    assert said.count("was not granted") == 1
+    assert create("asks", "--no-net")[1] is None
+
+
+def test_a_local_smolfile_grants_and_a_later_addition_needs_the_flag(create):
+    def with_file(text, *flags):
+        Path("Smolfile").write_text(text)
+        return create("plain", "-s", ".", *flags)
+
+    first, network, said = with_file(ASKS)
+    assert (first.keys(), said) == ({"volumes", "ports", "secrets", "ssh_agent"}, "")
+    assert network == {"allow_cidrs": ["10.1.0.0/16"], "allow_private": ["192.168.7.0/24"]}
+
+    widened = ASKS.replace('"/own"', '"other:/other"').replace("10.1.0.0/16", "10.0.0.0/8")
+    widened = widened.replace("HOST_TOKEN", "ANOTHER").replace("8080:80", "22:80")
+    for _ in range(2):
+        grants, network, said = with_file(widened)
+        assert grants == {"volumes": first["volumes"], "ssh_agent": True}
+        assert network["allow_cidrs"] == []
+        assert said.count("--grant allows it") == 4
+    grants, network, said = with_file(widened, "--grant")
+    assert f"granted: the volume {os.path.realpath('other')}:/other:rw" in said
+    assert with_file(widened) == (grants, network, "")
+    # What was given up is not there for a guest to take back.
+    assert "ports" not in with_file(ASKS)[0]
+
+
+def test_a_smolfile_that_becomes_a_symlink_is_still_that_smolfile(create):
+    Path("project/Smolfile").write_text("")
+    create("plain", "-s", "project")
+    Path("project/another").write_text(ASKS)
+    os.unlink("project/Smolfile")
+    os.symlink("another", "project/Smolfile")
+    assert create("plain", "-s", "project")[0] == {}
+
+
+def test_a_smolfile_that_a_guest_could_write_cannot_come_to_copy_host_files_in(create, tiny):
+    Path("project/Smolfile").write_text("")
+    create("plain", "-s", "project")
+    Path("project/Smolfile").write_text('smolpack.copy = ["../data:/x"]')
+    tiny(smolfile="project")
+    create("plain", "-s", "project", "-v", "project:/workspace")
+    Path("project/Smolfile").write_text('smolpack.copy = ["../other:/x"]')
+    with pytest.raises(smolpack.UsageError, match=r"(?s)ask for the host's .*other.*--grant"):
+        tiny(smolfile="project")
+    tiny(smolfile="project", grant=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "network"),
+    [
+        ("", [], None),
+        ("", ["--net"], {}),
+        ("", ["--allow-loopback", "80"], None),
+        ("net = true", ["--allow-host", "example.com"], {"allow_hosts": ["example.com"]}),
+        ("", ["--allow-host", "*.example.com"], {"allow_host_patterns": ["*.example.com"]}),
+        ('network.allow_hosts = ["a.example"]', ["--net"], {"allow_hosts": ["a.example"]}),
+        (
+            'network.allow_hosts = ["a.example"]',
+            ["--allow-host", "b.example"],
+            {"allow_hosts": ["a.example", "b.example"]},
+        ),
+    ],
+)
+def test_flags_add_rules_and_never_drop_a_list(create, tiny, text, flags, network):
+    Path("File").write_text(text)
+    assert create(tiny(smolfile="File").id, *flags)[1] == network
+
+
+def test_a_misspelt_option_is_refused(create):
+    with pytest.raises(smolpack.UsageError, match="allow_host"):
+        smolpack.Machine.create("plain", name="a", net=True, allow_host=["example.com"])
