@@ -1,6 +1,39 @@
 import click
 
+import smolpack
+from smolpack.api.machine_files import copy_between
+from smolpack.cli import options
+
 
 @click.command()
-def cp() -> None:
-    raise NotImplementedError
+@click.argument("source", metavar="SRC")
+@click.argument("destination", metavar="DEST")
+@click.option("-u", "--user", metavar="USER", help="Who reads, or owns the copy, in the machine.")
+@options.debug_option
+def cp(source: str, destination: str, user: str | None) -> None:
+    """Copy files and folders into or out of a machine.
+
+    Write a machine's path as NAME:PATH, and a host path that has a colon as ./PATH. If DEST is a
+    folder, the copy goes inside it. End SRC with /. to copy only what a folder holds.
+
+    \b
+    smolpack cp project agent:/workspace
+    smolpack cp agent:/workspace/project/. results
+    """
+    (from_name, from_path), (to_name, to_path) = _split(source), _split(destination)
+    if from_name and to_name:
+        machines = smolpack.Machine.get(from_name), smolpack.Machine.get(to_name)
+        copy_between(machines[0], from_path, machines[1], to_path, user)
+    elif from_name:
+        smolpack.Machine.get(from_name).copy_out(from_path, to_path, user=user)
+    elif to_name:
+        smolpack.Machine.get(to_name).copy_in(from_path, to_path, user=user)
+    else:
+        raise smolpack.UsageError("neither SRC nor DEST is in a machine", "Write NAME:PATH.")
+
+
+def _split(argument: str) -> tuple[str | None, str]:
+    name, colon, path = argument.partition(":")
+    if colon and name and "/" not in name and not name.startswith("."):
+        return name, path or "."
+    return None, argument

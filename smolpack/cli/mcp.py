@@ -1,6 +1,16 @@
 import click
 
+from smolpack.api.mcp_server import serve_mcp
+from smolpack.cli import options
+
 
 @click.command()
-def mcp() -> None:
-    raise NotImplementedError
+@click.argument("name")
+@options.debug_option
+def mcp(name: str) -> None:
+    """Offer a machine to a coding agent, as MCP tools.
+
+    The agent starts this command, and talks to it on standard input and output. It can run
+    commands, and read, write, edit and search files, in that machine and nowhere else.
+    """
+    serve_mcp(name)

@@ -1,0 +1,130 @@
+"""`smolpack mcp`, driven by the SDK's own client."""
+
+import os
+import subprocess
+import sys
+
+import anyio
+import pytest
+from mcp import Client, StdioServerParameters
+
+import smolpack
+from helpers import SMOLPACK, cli, eventually
+from smolpack.api.mcp_actions import MAX_RESULT
+
+NAME = "mcp-test"
+
+
+@pytest.fixture
+def machine(warm):
+    yield smolpack.Machine.create("busybox", name=NAME, workdir="/workspace")
+    smolpack.Machine.get(NAME).delete(force=True)
+
+
+def converse(conversation):
+    async def main():
+        program, *arguments = *SMOLPACK, "mcp", NAME
+        server = StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
+        async with Client(server) as client:
+
+            async def call(tool, fails=False, **arguments):
+                result = await client.call_tool(tool, arguments)
+                (content,) = result.content
+                assert result.is_error == fails, content.text
+                assert len(content.text) < MAX_RESULT + 500
+                return content.text
+
+            await conversation(client, call)
+
+    anyio.run(main)
+
+
+async def until(condition):
+    await anyio.to_thread.run_sync(eventually, condition)
+
+
+def test_the_tools(machine):
+    async def conversation(client, call):
+        tools = (await client.list_tools()).tools
+        assert all(tool.description for tool in tools)
+        assert {tool.name: bool(tool.annotations.read_only_hint) for tool in tools} == {
+            **dict.fromkeys(["run_command", "write_file", "edit_file"], False),
+            **dict.fromkeys(["read_file", "list_dir", "glob", "grep"], True),
+        }
+
+        ran = await call("run_command", command="cat; pwd >&2; exit 3", stdin="é", workdir="/etc")
+        assert ran == "exit code: 3\nstdout:\né\nstderr:\n/etc"
+        assert "time-out" in await call("run_command", command="sleep 99", timeout=0.2)
+        long = await call("run_command", command="seq 30000 | tee long; touch $(printf 'z\\377')")
+        assert long.startswith("exit code: 0\nstdout:\n1\n")
+        assert long.endswith("\n30000")
+        assert "were cut" in long
+
+        await call("write_file", path="src/a.py", content="one\ntwo\ntwo\n")
+        edit = {"path": "src/a.py", "new_string": "2"}
+        assert "2 times" in await call("edit_file", True, **edit, old_string="two")
+        assert "not in" in await call("edit_file", True, **edit, old_string="three")
+        await call("edit_file", **edit, old_string="two", replace_all=True)
+        assert await call("read_file", path="src/a.py") == "1\tone\n2\t2\n3\t2"
+        assert await call("read_file", path="long", offset=7, limit=1) == (
+            "7\t7\n[There is more. Go on from offset 8.]"
+        )
+        assert "There is more" in await call("read_file", path="long", limit=30000)
+        assert "not text" in await call("read_file", True, path="/bin/sh")
+        assert "No such file" in await call("read_file", True, path=__file__)
+
+        await call("write_file", path="json", content='{"a": null}')
+        assert machine.read_file("json") == b'{"a": null}'
+        await call("edit_file", path="json", old_string="null", new_string="[1, 2]")
+        await call("run_command", command="cat >> json", stdin="null")
+        assert machine.read_file("json") == b'{"a": [1, 2]}null'
+
+        assert await call("list_dir", path="src") == "rw-r--r-- 8 a.py"
+        assert await call("glob", pattern="**/{*.py,z*}") == "src/a.py\nz\\xff"
+        assert await call("grep", pattern="ONE", ignore_case=True) == "src/a.py:1:one"
+        assert "cut after 200" in await call("grep", pattern="1", path="long")
+        assert "regular expression" in await call("grep", True, pattern="(")
+
+    converse(conversation)
+
+
+def test_calls_overlap_and_a_cancelled_one_is_killed(machine):
+    def sleeping():
+        return machine.exec(["pidof", "sleep"]).exit_code == 0
+
+    async def conversation(client, call):
+        await call("write_file", path="f", content="a b c d " + "x" * 99)
+        async with anyio.create_task_group() as stuck:
+            stuck.start_soon(lambda: call("run_command", command="sleep 999; :"))
+            stuck.start_soon(lambda: call("grep", pattern="(x+)+y", path="f"))
+            await until(sleeping)
+            async with anyio.create_task_group() as edits:
+                for old in "abcd":
+                    change = {"path": "f", "old_string": old, "new_string": old.upper()}
+                    edits.start_soon(lambda change=change: call("edit_file", **change))
+            stuck.cancel_scope.cancel()
+        await until(lambda: not sleeping())
+        assert (await call("read_file", path="f")).startswith("1\tA B C D x")
+
+    converse(conversation)
+
+
+def test_the_machine_idles_out_between_calls(warm):
+    async def conversation(client, call):
+        await call("write_file", path="/workspace/note", content="kept")
+        await until(lambda: not machine.running)
+        assert await call("grep", pattern="k", path="/workspace") == "/workspace/note:1:kept"
+
+    machine = smolpack.Machine.create("busybox", name=NAME, idle_timeout=1)
+    try:
+        converse(conversation)
+    finally:
+        machine.delete(force=True)
+
+
+def test_it_says_what_is_missing():
+    assert b"nobody" in cli("mcp", "nobody", code=4).stderr
+    program = "import sys; sys.modules['mcp'] = None; from smolpack.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, "mcp", "any"], capture_output=True)
+    assert done.returncode == 1
+    assert b"pip install '.[mcp]'" in done.stderr
