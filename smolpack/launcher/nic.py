@@ -76,11 +76,15 @@ def _cover_resolv_conf(channel: Channel) -> None:
     """With a mount, so that the disk keeps the image's file. A missing one is made, empty."""
     cover = Request(Ask.MOUNT, (_BIND,), (_OUR_RESOLV_CONF, _RESOLV_CONF, "", ""))
     create = Request(Ask.WRITE, (0o644,), (_RESOLV_CONF,))
+    remedies = (
+        [make_folder("/etc").request],
+        [make_folder(f"/run/{name}").request for name in _RESOLVER_FOLDERS],
+        [Request(Ask.REMOVE, (), (_RESOLV_CONF,))],  # a link that still leads nowhere
+    )
     status = channel.call([cover])[-1].status
-    for folders in (["/etc"], [f"/run/{name}" for name in _RESOLVER_FOLDERS]):
+    for remedy in remedies:
         if status == -ENOENT:
-            makes = [make_folder(folder).request for folder in folders]
-            status = channel.call([*makes, create, cover])[-1].status
+            status = channel.call([*remedy, create, cover])[-1].status
     if status:
         report.note(f"cannot replace {_RESOLV_CONF}; to look up names, use {_RESOLVER}")
 

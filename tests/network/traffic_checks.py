@@ -10,7 +10,7 @@ import pytest
 
 import smolpack
 from downloads import DEBIAN
-from helpers import SMALL_MACHINE, eventually, free_port, make_tar, run, tar_file, tar_symlink
+from helpers import SMALL_MACHINE, cli, eventually, free_port, make_tar, run, tar_file, tar_symlink
 from network import far_hosts
 
 HOST, NAMED, OTHER, DENIED = (f"192.0.2.{number}" for number in (1, 7, 8, 9))
@@ -202,14 +202,15 @@ def test_udp_from_debian():
 
 
 @pytest.mark.parametrize(
-    "member",
+    ("member", "is_kept"),
     [
-        tar_file("etc/resolv.conf", b"nameserver 192.0.2.53\n"),
-        tar_symlink("etc/resolv.conf", "../run/systemd/resolve/stub-resolv.conf"),
+        (tar_file("etc/resolv.conf", b"nameserver 192.0.2.53\n"), True),
+        (tar_symlink("etc/resolv.conf", "../run/systemd/resolve/stub-resolv.conf"), True),
+        (tar_symlink("etc/resolv.conf", "/no/such/file"), False),
     ],
-    ids=["stale", "dangling"],
+    ids=["stale", "a link into /run", "a link to nowhere"],
 )
-def test_the_images_resolv_conf_is_covered_and_not_changed(member):
+def test_the_images_resolv_conf_is_covered(member, is_kept):
     with smolpack.boot("busybox") as machine:
         busybox = machine.exec("cat /bin/busybox").stdout
     image = make_tar("image.tar", [member, tar_file("busybox", busybox, mode=0o755)])
@@ -218,7 +219,7 @@ def test_the_images_resolv_conf_is_covered_and_not_changed(member):
         # Init's folder is the one place from which the disks can be seen apart.
         delta = machine.exec(["/busybox", "find", "/proc/1/cwd/disks/delta/upper/"]).stdout
         assert b"etc/hosts" in delta
-        assert b"resolv.conf" not in delta
+        assert (b"resolv.conf" not in delta) == is_kept
 
 
 def test_init_has_the_smolfiles_network():
@@ -233,3 +234,30 @@ def test_a_download_is_traffic():
         link = machine._running.link
         machine.spawn(f"wget -qO /dev/null {NAMED}/drip")
         assert eventually(lambda: link.traffic > 10)
+
+
+def test_update_cuts_what_it_withdraws_and_the_log_says_so():
+    def shell(script, code=0):
+        return cli("exec", "box", "--", "sh", "-c", script, code=code).stdout
+
+    def downloads():
+        return shell("ps | grep -c '[w]get -qO'; true").strip()
+
+    cli("create", "busybox", "--name", "box", "--allow-host", "example.com")
+    try:
+        shell("wget -q example.org", code=1)
+        cli("update", "box", "--allow-cidr", OTHER)
+        shell(
+            f"for url in example.com/drip example.com/silence {OTHER}/drip; do "
+            "wget -qO /tmp/$((n += 1)) $url >/dev/null 2>&1 & done; "
+            "until [ -s /tmp/1 -a -s /tmp/2 -a -s /tmp/3 ]; do sleep 0.1; done"
+        )
+        cli("update", "box", "--remove-allow-host", "example.com")
+        eventually(lambda: downloads() == b"1")
+        shell(f"wget -q {NAMED}", code=1)
+        log = cli("logs", "box", "--network").stdout.decode()
+    finally:
+        cli("rm", "-f", "box")
+    assert "refused dns example.org: no rule allows it" in log
+    assert f"refused tcp {NAMED}:80: its rule was withdrawn" in log
+    assert f"refused tcp {NAMED}:80: no rule allows it" in log
