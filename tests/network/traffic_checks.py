@@ -238,7 +238,7 @@ def test_a_download_is_traffic():
 
 def test_update_cuts_what_it_withdraws_and_the_log_says_so():
     def shell(script, code=0):
-        return cli("exec", "box", "--", "sh", "-c", script, code=code).stdout
+        return cli("exec", "box", "--timeout", "1m", "--", "sh", "-c", script, code=code).stdout
 
     def downloads():
         return shell("ps | grep -c '[w]get -qO'; true").strip()
@@ -249,7 +249,7 @@ def test_update_cuts_what_it_withdraws_and_the_log_says_so():
         cli("update", "box", "--allow-cidr", OTHER)
         shell(
             f"for url in example.com/drip example.com/silence {OTHER}/drip; do "
-            "wget -qO /tmp/$((n += 1)) $url >/dev/null 2>&1 & done; "
+            "n=$((n + 1)); wget -qO /tmp/$n $url >/dev/null 2>&1 & done; "
             "until [ -s /tmp/1 -a -s /tmp/2 -a -s /tmp/3 ]; do sleep 0.1; done"
         )
         cli("update", "box", "--remove-allow-host", "example.com")
