@@ -12,6 +12,7 @@ import smolpack
 from downloads import DEBIAN
 from helpers import SMALL_MACHINE, cli, eventually, free_port, make_tar, run, tar_file, tar_symlink
 from network import far_hosts
+from smolpack.machine.link import Link
 
 HOST, NAMED, OTHER, DENIED = (f"192.0.2.{number}" for number in (1, 7, 8, 9))
 PRIVATE, UNLISTED, GATEWAY = "192.168.77.7", "192.168.77.8", "10.0.2.2"
@@ -69,6 +70,14 @@ def far_side(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def links(monkeypatch):
+    """Each link, as it is plugged in."""
+    seen, plug = [], Link.plug
+    monkeypatch.setattr(Link, "plug", lambda link: seen.append(link) or plug(link))
+    return seen
 
 
 def smolfile(text):
@@ -138,10 +147,10 @@ def test_root_in_the_guest_cannot_get_round_a_list(monkeypatch):
     assert set(asked) == {b"www.example.com", b"private.example.com"}
 
 
-def test_a_published_port_with_no_network_can_only_reply():
+def test_a_published_port_with_no_network_can_only_reply(links):
     port = free_port()
     with smolpack.boot("busybox", ports=[f"{port}:80"]) as machine:
-        link = machine._running.link
+        link = links[-1]
         machine.exec("httpd -h /etc")
         assert reached(machine, NAMED, "example.com", f"{GATEWAY}:{CLOSED}") == []
         assert link.traffic == 0
@@ -229,9 +238,9 @@ def test_init_has_the_smolfiles_network():
         assert machine.exec("cat /got").stdout == NAMED.encode()
 
 
-def test_a_download_is_traffic():
+def test_a_download_is_traffic(links):
     with smolpack.boot("busybox", net=True) as machine:
-        link = machine._running.link
+        link = links[-1]
         machine.spawn(f"wget -qO /dev/null {NAMED}/drip")
         assert eventually(lambda: link.traffic > 10)
 
