@@ -145,6 +145,8 @@ else:
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        if name == "aio":
+            return importlib.import_module(f"{__name__}.aio")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -19,14 +19,16 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def as_in_a_clone(warm, monkeypatch):
+def as_in_a_clone(named, monkeypatch):
     os.symlink(PROJECT / "examples", "examples")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
 
 
 def test_the_readmes_commands(as_in_a_clone):
-    (commands,) = (block for block in blocks("README.md", "sh") if block.startswith("smolpack"))
-    assert b"Hello from Linux" in run("sh", "-ec", commands)
+    commands = [block for block in blocks("README.md", "sh") if block.startswith("smolpack")]
+    shown = run("sh", "-ec", "".join(commands))
+    assert b"Hello from Linux" in shown
+    assert shown.endswith(b"kept\n")
 
 
 def test_the_readmes_smolfile():
@@ -35,9 +37,17 @@ def test_the_readmes_smolfile():
 
 
 def test_the_python_example(as_in_a_clone):
-    (program,) = blocks("docs/python.md", "python")
-    run(sys.executable, "-c", program)
+    blocking, awaited = blocks("docs/python.md", "python")
+    run(sys.executable, "-c", blocking)
     assert Path("hello.smolmachine").exists()
+    assert run(sys.executable, "-c", awaited) == b"stdout b'Buy milk\\n'\n"
+
+
+def test_the_agents_workspace_is_edited_idles_out_and_wakes_with_its_files(as_in_a_clone):
+    (commands,) = blocks("docs/machines.md", "sh")
+    shown = run("sh", "-ec", commands)
+    assert re.search(rb"agent +stopped .* idle\n", shown)
+    assert shown.endswith(b"- [ ] Say hello\n- [x] Said hello\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

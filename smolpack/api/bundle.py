@@ -56,8 +56,8 @@ class Transfer(msgspec.Struct, frozen=True):
     bytes_compacted: int = 0  # of those moved, how many only tidied what was there
 
 
-class Bundle:
-    """Opening one reads only its config. Its chunks are fetched when they are needed."""
+class BundleHandle:
+    """What `smolpack.Bundle` and `smolpack.aio.Bundle` share, so that either serves as both."""
 
     def __init__(self, opened: OpenedBundle, trail: Trail | None = None) -> None:
         self._opened = opened
@@ -74,6 +74,13 @@ class Bundle:
     @property
     def platform(self) -> str:
         return str(self._opened.config.platform)
+
+    def __repr__(self) -> str:
+        return f"<Bundle {self.id[:19]} {self.platform}>"
+
+
+class Bundle(BundleHandle):
+    """Opening one reads only its config. Its chunks are fetched when they are needed."""
 
     @translated_errors()
     def inspect(self) -> dict[str, Any]:
@@ -106,11 +113,8 @@ class Bundle:
     def save(self, path: StrPath, **options: Unpack[WriteOptions]) -> Transfer:
         return save([self], path, **options)
 
-    def __repr__(self) -> str:
-        return f"<Bundle {self.id[:19]} {self.platform}>"
 
-
-BundleLike = Bundle | StrPath
+BundleLike = BundleHandle | StrPath
 
 
 def open(bundle: BundleLike, **options: Unpack[OpenOptions]) -> Bundle:
@@ -231,7 +235,7 @@ def find(bundle: BundleLike, options: OpenOptions) -> Found:
 
 
 def _locate(bundle: BundleLike, options: OpenOptions) -> Found:
-    if isinstance(bundle, Bundle):
+    if isinstance(bundle, BundleHandle):
         opened = bundle._opened
         return Found([bundle._located], opened.tag.digest if opened.tag else None)
     platform, policy = options.get("platform"), options.get("pull")
@@ -251,7 +255,7 @@ def _prepare_write(
 ) -> tuple[list[OpenedBundle], "Attacher"]:
     from smolpack.bundle.signing import Attacher
 
-    several = [bundles] if isinstance(bundles, Bundle | str | os.PathLike) else bundles
+    several = [bundles] if isinstance(bundles, BundleHandle | str | os.PathLike) else bundles
     if not several:
         raise UsageError("no bundle was given")
     key = signing_key(options.get("sign_key"))

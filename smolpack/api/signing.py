@@ -4,7 +4,7 @@ from typing import Unpack
 
 import msgspec
 
-from smolpack.api.bundle import Bundle, BundleLike, OpenOptions, every_platform, find
+from smolpack.api.bundle import BundleHandle, BundleLike, OpenOptions, every_platform, find
 from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
 from smolpack.bundle.admission import require_signature
 from smolpack.bundle.library import Library
@@ -39,7 +39,7 @@ def sign(bundle: BundleLike, key: KeyLike, **options: Unpack[OpenOptions]) -> Si
     wanted = every_platform(options)
     found = find(bundle, wanted)
     # An index vouches for all that is under it, and a Bundle is only one platform.
-    whole = wanted["platform"] == ALL and not isinstance(bundle, Bundle)
+    whole = wanted["platform"] == ALL and not isinstance(bundle, BundleHandle)
     plain_http = options.get("plain_http", False)
     digests = sign_in_place(found.located, unlocked, indexes=whole, plain_http=plain_http)
     ids = {str(each.config.platform): each.id for each in found.bundles}

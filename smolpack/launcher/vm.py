@@ -25,6 +25,7 @@ Outcome = TypeVar("Outcome")
 _WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
 _CONSOLE_LINES = 40
 _PANIC = b"Kernel panic"
+_NOISE = b"hub 0 with no nics"  # QEMU always warns of how nic.py wires it
 _EXIT_WAIT = 5
 _NEEDED_VARIABLES = ("PATH", "HOME", "TMPDIR", "LD_", "DYLD_", "QEMU_")
 
@@ -139,7 +140,8 @@ class Vm:
                 status = self._process.wait(_EXIT_WAIT)
         self._end()
         if reason is None and status != 0:
-            complaint = printable(self._complaints.last_lines(3))
+            lines = self._complaints.value().splitlines()
+            complaint = printable(b"\n".join([each for each in lines if _NOISE not in each][-3:]))
             how = f"was killed by signal {-status}" if status and status < 0 else "failed"
             return LaunchError(
                 f"QEMU {how}: {complaint}".removesuffix(": "),

@@ -1,0 +1,42 @@
+"""`smolpack`, with `await`. Cancelling a call ends its processes in the guest.
+
+Errors and the classes of results are those of `smolpack` itself.
+"""
+
+import smolpack
+from smolpack.aio.handles import Bundle as Bundle
+from smolpack.aio.handles import Machine as Machine
+from smolpack.aio.handles import Process as Process
+from smolpack.aio.threads import awaited, awaited_as
+
+
+def _bundles(blocking: list[smolpack.Bundle]) -> list[Bundle]:
+    return list(map(Bundle, blocking))
+
+
+boot = awaited_as(smolpack.boot, Machine)
+build = awaited_as(smolpack.build, Bundle)
+build_all = awaited_as(smolpack.build_all, _bundles)
+open = awaited_as(smolpack.open, Bundle)
+open_all = awaited_as(smolpack.open_all, _bundles)
+
+bundles = awaited(smolpack.bundles)
+check = awaited(smolpack.check)
+doctor = awaited(smolpack.doctor)
+gc = awaited(smolpack.gc)
+keygen = awaited(smolpack.keygen)
+load_key = awaited(smolpack.load_key)
+login = awaited(smolpack.login)
+logout = awaited(smolpack.logout)
+machines = awaited(smolpack.machines)
+pull = awaited(smolpack.pull)
+push = awaited(smolpack.push)
+remove_bundles = awaited(smolpack.remove_bundles)
+save = awaited(smolpack.save)
+serve = awaited(smolpack.serve)
+sign = awaited(smolpack.sign)
+trust_add = awaited(smolpack.trust_add)
+trust_list = awaited(smolpack.trust_list)
+trust_remove = awaited(smolpack.trust_remove)
+trust_require = awaited(smolpack.trust_require)
+verify = awaited(smolpack.verify)

@@ -1,0 +1,145 @@
+"""Bundles, machines and processes whose methods are awaited."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Self, TypeVar
+
+import smolpack
+from smolpack.aio.threads import awaited_as, in_thread, iterate, method, method_as
+from smolpack.api.bundle import BundleHandle
+from smolpack.machine.logs import Source
+from smolpack.support.cancel import on_cancel
+
+Outcome = TypeVar("Outcome")
+
+
+class Bundle(BundleHandle):
+    def __init__(self, blocking: smolpack.Bundle) -> None:
+        super().__init__(*blocking._located)
+        self.blocking = blocking
+
+    inspect = method(smolpack.Bundle.inspect)
+    push = method(smolpack.Bundle.push)
+    save = method(smolpack.Bundle.save)
+
+
+class Process:
+    """Cancelling any call on it kills the command."""
+
+    def __init__(self, blocking: smolpack.Process) -> None:
+        self.blocking = blocking
+        self.send_signal, self.resize = blocking.send_signal, blocking.resize
+        self.kill, self.kill_after = blocking.kill, blocking.kill_after
+
+    @property
+    def timed_out(self) -> bool:
+        return self.blocking.timed_out
+
+    async def write(self, data: bytes) -> None:
+        await self._call(lambda: self.blocking.write(data))
+
+    async def close_stdin(self) -> None:
+        await self._call(self.blocking.close_stdin)
+
+    async def read(self) -> tuple[bytes, bytes]:
+        return await self._call(self.blocking.read)
+
+    async def wait(self) -> int:
+        return await self._call(self.blocking.wait)
+
+    async def __aiter__(self) -> AsyncIterator[smolpack.Output]:
+        outputs = iter(self.blocking)
+        while output := await self._call(lambda: next(outputs, None)):
+            yield output
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.kill()
+
+    async def _call(self, job: Callable[[], Outcome]) -> Outcome:
+        def killable() -> Outcome:
+            on_cancel(self.kill)
+            return job()
+
+        return await in_thread(killable)
+
+
+def _machine(blocking: smolpack.Machine) -> "Machine":
+    return Machine(blocking)
+
+
+class Machine:
+    """`blocking` is the same machine, for code that cannot await."""
+
+    def __init__(self, blocking: smolpack.Machine) -> None:
+        self.blocking = blocking
+
+    create = staticmethod(awaited_as(smolpack.Machine.create, _machine))
+    get = staticmethod(awaited_as(smolpack.Machine.get, _machine))
+
+    exec = method(smolpack.Machine.exec)
+    spawn = method_as(smolpack.Machine.spawn, Process)
+
+    start = method(smolpack.Machine.start)
+    stop = method(smolpack.Machine.stop)
+    wait = method(smolpack.Machine.wait)
+    update = method(smolpack.Machine.update)
+    info = method(smolpack.Machine.info)
+    logs = method(smolpack.Machine.logs)
+    delete = method(smolpack.Machine.delete)
+    close = method(smolpack.Machine.close)
+
+    read_file = method(smolpack.Machine.read_file)
+    write_file = method(smolpack.Machine.write_file)
+    list_dir = method(smolpack.Machine.list_dir)
+    remove = method(smolpack.Machine.remove)
+    glob = method(smolpack.Machine.glob)
+    grep = method(smolpack.Machine.grep)
+    copy_in = method(smolpack.Machine.copy_in)
+    copy_out = method(smolpack.Machine.copy_out)
+
+    def stream_logs(
+        self, source: Source = "output", *, follow: bool = True
+    ) -> AsyncIterator[bytes]:
+        return iterate(self.blocking.stream_logs(source, follow=follow))
+
+    def run(self, *, cold: bool = False) -> AsyncIterator[bytes]:
+        return iterate(self.blocking.run(cold=cold))
+
+    def workload(self, arguments: Sequence[str] = ()) -> list[str]:
+        return self.blocking.workload(arguments)
+
+    @property
+    def name(self) -> str | None:
+        return self.blocking.name
+
+    @property
+    def bundle(self) -> Bundle:
+        return Bundle(self.blocking.bundle)
+
+    @property
+    def running(self) -> bool:
+        return self.blocking.running
+
+    @property
+    def warm(self) -> bool:
+        return self.blocking.warm
+
+    @property
+    def accelerator(self) -> str | None:
+        return self.blocking.accelerator
+
+    @property
+    def stop_signal(self) -> int:
+        return self.blocking.stop_signal
+
+    @property
+    def stop_timeout(self) -> int:
+        return self.blocking.stop_timeout
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
