@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 import smolpack
 from smolpack.aio.threads import awaited_as, in_thread, iterate, method, method_as
 from smolpack.api.bundle import BundleHandle
-from smolpack.machine.logs import Source
+from smolpack.machine.named.logs import Source
 from smolpack.support.cancel import on_cancel
 
 Outcome = TypeVar("Outcome")

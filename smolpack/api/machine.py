@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Self, Unpack, get_args
 from smolpack.api.machine_commands import Command, Commands
 from smolpack.bundle.library import Library
 from smolpack.errors import Error, LaunchError, UsageError
-from smolpack.machine.logs import Source, read_log
-from smolpack.machine.named import NamedMachine
+from smolpack.machine.named.client import NamedMachine
+from smolpack.machine.named.logs import Source, read_log
+from smolpack.machine.named.stored import find_machine
 from smolpack.machine.process import Call, Process
-from smolpack.machine.stored import find_machine
 from smolpack.smolfile.settings import Settings
 from smolpack.support.cancel import is_cancelled
 from smolpack.support.failures import translated_errors

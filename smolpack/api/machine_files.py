@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from smolpack.errors import UsageError
-from smolpack.machine.file_entry import Entry as Entry
-from smolpack.machine.file_entry import Match as Match
-from smolpack.machine.file_entry import to_text
+from smolpack.machine.files.entry import Entry as Entry
+from smolpack.machine.files.entry import Match as Match
+from smolpack.machine.files.entry import to_text
 from smolpack.machine.process import Process
 
 if TYPE_CHECKING:
-    from smolpack.machine.file_client import FileClient
+    from smolpack.machine.files.client import FileClient
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -32,7 +32,7 @@ class FileTools(ABC):
         self, path: AnyPath, offset: int = 0, size: int | None = None, *, user: str | None = None
     ) -> bytes:
         """Gives `size` bytes from `offset`, or fewer at the end of the file."""
-        from smolpack.machine.file_operations import read_file
+        from smolpack.machine.files.operations import read_file
 
         with self._files(user) as client:
             return read_file(client, _text(path), offset, size)
@@ -41,28 +41,28 @@ class FileTools(ABC):
         self, path: AnyPath, data: bytes | str, mode: int | None = None, *, user: str | None = None
     ) -> None:
         """Writes in place, as `open` would, and makes missing folders. Text becomes UTF-8."""
-        from smolpack.machine.file_operations import write_file
+        from smolpack.machine.files.operations import write_file
 
         with self._files(user) as client:
             write_file(client, _text(path), data.encode() if isinstance(data, str) else data, mode)
 
     def list_dir(self, path: AnyPath = ".", *, user: str | None = None) -> list[Entry]:
         """In order of name."""
-        from smolpack.machine.file_operations import list_folder
+        from smolpack.machine.files.operations import list_folder
 
         with self._files(user) as client:
             return list_folder(client, _text(path))
 
     def remove(self, path: AnyPath, recursive: bool = False, *, user: str | None = None) -> None:
         """Removes a file, a symlink or an empty folder; with `recursive`, any folder."""
-        from smolpack.machine.file_operations import remove
+        from smolpack.machine.files.operations import remove
 
         with self._files(user) as client:
             remove(client, _text(path), recursive)
 
     def glob(self, pattern: str, *, user: str | None = None) -> list[str]:
         """The paths that match, in order. It knows `*`, `?`, `[a-z]`, `{a,b}` and `**`."""
-        from smolpack.machine.file_search import glob
+        from smolpack.machine.files.search import glob
 
         with self._files(user) as client:
             return glob(client, pattern)
@@ -81,7 +81,7 @@ class FileTools(ABC):
 
         `include` is a glob: for a file's name, or if it has a slash, for its path below `path`.
         """
-        from smolpack.machine.file_search import grep
+        from smolpack.machine.files.search import grep
 
         if max_matches < 0:
             raise UsageError("max_matches cannot be negative")
@@ -91,7 +91,7 @@ class FileTools(ABC):
 
     def copy_in(self, host_path: AnyPath, guest_path: AnyPath, *, user: str | None = None) -> None:
         """Copies a file or a folder, as `smolpack cp` does. The copy belongs to the user."""
-        from smolpack.machine import copy_guest, copy_host, copy_rules
+        from smolpack.machine.files import copy_guest, copy_host, copy_rules
 
         source = copy_host.HostPlace(_text(host_path))
         with self._files(user) as client:
@@ -99,7 +99,7 @@ class FileTools(ABC):
 
     def copy_out(self, guest_path: AnyPath, host_path: AnyPath, *, user: str | None = None) -> None:
         """Copies a file or a folder, as `smolpack cp` does, and alters nothing outside it."""
-        from smolpack.machine import copy_guest, copy_host, copy_rules
+        from smolpack.machine.files import copy_guest, copy_host, copy_rules
 
         destination = copy_host.HostPlace(_text(host_path))
         with self._files(user) as client:
@@ -107,7 +107,7 @@ class FileTools(ABC):
 
     @contextmanager
     def _files(self, user: str | None) -> Iterator["FileClient"]:
-        from smolpack.machine.file_client import FileClient
+        from smolpack.machine.files.client import FileClient
 
         with self._file_server(user) as process:
             yield FileClient(process)
@@ -117,8 +117,8 @@ def copy_between(
     source: FileTools, source_path: str, target: FileTools, target_path: str, user: str | None
 ) -> None:
     """From one machine to another, or within one. Nothing touches the host's disk."""
-    from smolpack.machine.copy_guest import GuestPlace
-    from smolpack.machine.copy_rules import copy
+    from smolpack.machine.files.copy_guest import GuestPlace
+    from smolpack.machine.files.copy_rules import copy
 
     with source._files(user) as reader, target._files(user) as writer:
         copy(GuestPlace(reader, _text(source_path)), GuestPlace(writer, _text(target_path)))

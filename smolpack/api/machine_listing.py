@@ -7,8 +7,8 @@ import msgspec
 
 from smolpack.bundle.library import Library
 from smolpack.errors import NotFoundError
-from smolpack.machine.named import NamedMachine
-from smolpack.machine.stored import all_machines
+from smolpack.machine.named.client import NamedMachine
+from smolpack.machine.named.stored import all_machines
 from smolpack.support import documents
 from smolpack.support.failures import translated_errors
 

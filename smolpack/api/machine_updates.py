@@ -11,9 +11,9 @@ from smolpack.errors import NotFoundError, UsageError
 from smolpack.limits import GIB
 from smolpack.machine.disks import wanted_size
 from smolpack.machine.host_paths import check_unmoved
-from smolpack.machine.named import NamedMachine
+from smolpack.machine.named.client import NamedMachine
+from smolpack.machine.named.stored import Record
 from smolpack.machine.setup import Grants, Setup
-from smolpack.machine.stored import Record
 from smolpack.smolfile.settings import Network
 from smolpack.smolfile.syntax import check_cidr, parse_ports
 from smolpack.support import report

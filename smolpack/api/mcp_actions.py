@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from smolpack.api.machine import Machine
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.limits import MIB
-from smolpack.machine.file_entry import Entry
-from smolpack.machine.file_protocol import shown
+from smolpack.machine.files.entry import Entry
+from smolpack.machine.files.protocol import shown
 from smolpack.support.text import format_size, printable
 
 MAX_RESULT = 40_000  # characters; clients refuse or cut a result of some 25,000 tokens

@@ -15,12 +15,12 @@ from smolpack.builder.reuse import build_if_changed
 from smolpack.bundle.admission import Admitted, admit
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
-from smolpack.machine.chains import new_chains
 from smolpack.machine.grants import note_withheld
 from smolpack.machine.host_paths import check_unmoved
-from smolpack.machine.named import NamedMachine
+from smolpack.machine.named.chains import new_chains
+from smolpack.machine.named.client import NamedMachine
+from smolpack.machine.named.stored import Record, add_machine, check_free
 from smolpack.machine.setup import Setup
-from smolpack.machine.stored import Record, add_machine, check_free
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.settings import Settings, overlay_settings
 from smolpack.support.text import timestamp

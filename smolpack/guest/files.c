@@ -1,6 +1,6 @@
 /*
  * Serves files on standard input and output, in a child of init that has become the wanted user.
- * machine/file_protocol.py is the other half, and describes each message.
+ * machine/files/protocol.py is the other half, and describes each message.
  */
 #include "init.h"
 

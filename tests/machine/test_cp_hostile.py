@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 import smolpack
 from smolpack.api.machine_files import FileTools
-from smolpack.machine import file_client
-from smolpack.machine import file_protocol as protocol
-from smolpack.machine.copy_host import HostPlace
-from smolpack.machine.copy_writer import TreeWriter
-from smolpack.machine.file_protocol import Do
+from smolpack.machine.files import client as file_client
+from smolpack.machine.files import protocol
+from smolpack.machine.files.copy_host import HostPlace
+from smolpack.machine.files.copy_writer import TreeWriter
+from smolpack.machine.files.protocol import Do
 
 FOLDER, FILE, LINK = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o644, stat.S_IFLNK | 0o777
 

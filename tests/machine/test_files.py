@@ -9,7 +9,7 @@ import pytest
 import smolpack
 from downloads import PROJECT
 from helpers import noise
-from smolpack.machine import file_operations
+from smolpack.machine.files import operations as file_operations
 
 
 @pytest.fixture

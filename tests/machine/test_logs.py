@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smolpack.machine import logs
+from smolpack.machine.named import logs
 from smolpack.support.redact import Redactor, redact
 
 

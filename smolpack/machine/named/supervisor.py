@@ -12,14 +12,14 @@ from smolpack.bundle.admission import admit
 from smolpack.bundle.locate import Located
 from smolpack.errors import Error, LaunchError
 from smolpack.launcher import guest
-from smolpack.machine import messages
-from smolpack.machine.activity import Activity
-from smolpack.machine.chains import open_disks, record_growth
-from smolpack.machine.lifetime import Lifetime
-from smolpack.machine.logs import Log
+from smolpack.machine.named import messages
+from smolpack.machine.named.activity import Activity
+from smolpack.machine.named.chains import open_disks, record_growth
+from smolpack.machine.named.lifetime import Lifetime
+from smolpack.machine.named.logs import Log
+from smolpack.machine.named.stored import Status, StoredMachine
+from smolpack.machine.named.workload import Restarts, Workload
 from smolpack.machine.running import Owner, RunningMachine
-from smolpack.machine.stored import Status, StoredMachine
-from smolpack.machine.workload import Restarts, Workload
 from smolpack.support.failures import translated_errors
 from smolpack.support.text import timestamp
 

@@ -8,11 +8,11 @@ from contextlib import closing
 
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.launcher.protocol import MAX_BLOCK
-from smolpack.machine.copy_rules import Contents, own_path
-from smolpack.machine.copy_writer import Folders, Names, TreeWriter, naming
-from smolpack.machine.file_entry import Entry, Item, kind_of, to_bytes, to_text
-from smolpack.machine.file_operations import MAX_DEPTH
-from smolpack.machine.file_protocol import shown
+from smolpack.machine.files.copy_rules import Contents, own_path
+from smolpack.machine.files.copy_writer import Folders, Names, TreeWriter, naming
+from smolpack.machine.files.entry import Entry, Item, kind_of, to_bytes, to_text
+from smolpack.machine.files.operations import MAX_DEPTH
+from smolpack.machine.files.protocol import shown
 
 
 class HostPlace:

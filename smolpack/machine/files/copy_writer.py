@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 
 from smolpack.errors import DamagedError, Error, NotFoundError
 from smolpack.limits import KIB, MIB
-from smolpack.machine.file_entry import Entry, is_plain_name, to_bytes
-from smolpack.machine.file_protocol import shown
+from smolpack.machine.files.entry import Entry, is_plain_name, to_bytes
+from smolpack.machine.files.protocol import shown
 from smolpack.support.files import is_zero, write_at
 
 KEPT_MODE = 0o1777  # setuid and setgid would give the new owner's rights away

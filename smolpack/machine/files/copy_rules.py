@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from smolpack.errors import Error, NotFoundError
-from smolpack.machine.file_entry import Entry, Item
-from smolpack.machine.file_protocol import shown
+from smolpack.machine.files.entry import Entry, Item
+from smolpack.machine.files.protocol import shown
 from smolpack.support import report
 
 _MAX_NOTES = 10  # of files that were left out

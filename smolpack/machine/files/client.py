@@ -6,9 +6,9 @@ from contextlib import suppress
 from smolpack.errors import Error, GuestError, UnsupportedError
 from smolpack.launcher.protocol import MAX_BLOCK
 from smolpack.limits import KIB, MIB
-from smolpack.machine import file_protocol as protocol
-from smolpack.machine.file_entry import Entry, to_text
-from smolpack.machine.file_protocol import Do, Reply, Request, failure, malformed, shown
+from smolpack.machine.files import protocol
+from smolpack.machine.files.entry import Entry, to_text
+from smolpack.machine.files.protocol import Do, Reply, Request, failure, malformed, shown
 from smolpack.machine.process import Process
 
 MAX_LISTED = 512 * MIB  # of memory for all the entries that one call lists: about a million

@@ -11,7 +11,7 @@ from smolpack.bundle.part_files import part_file
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.starter import Disk
 from smolpack.machine.disks import bundle_disks, wanted_size
-from smolpack.machine.stored import Chain, StoredMachine
+from smolpack.machine.named.stored import Chain, StoredMachine
 from smolpack.smolfile.settings import Settings
 from smolpack.support.files import copy_sparse
 from smolpack_registry.durable import random_name, sync_path

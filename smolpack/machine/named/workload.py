@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from smolpack.errors import Error
-from smolpack.machine.activity import Activity
-from smolpack.machine.logs import Log
+from smolpack.machine.named.activity import Activity
+from smolpack.machine.named.logs import Log
 from smolpack.machine.process import Call, Process
 from smolpack.machine.running import RunningMachine
 from smolpack.smolfile.settings import Health, Restart

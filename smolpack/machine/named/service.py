@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 from smolpack.errors import Error
 from smolpack.launcher import guest
-from smolpack.machine import messages
-from smolpack.machine.messages import Connection
-from smolpack.machine.remote_process import relay
+from smolpack.machine.named import messages
+from smolpack.machine.named.messages import Connection
+from smolpack.machine.named.remote_process import relay
+from smolpack.machine.named.supervisor import Supervisor
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import Setup
-from smolpack.machine.supervisor import Supervisor
 from smolpack.support.failures import translated_errors
 from smolpack.support.sockets import hang_up
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from smolpack.launcher.protocol import EEXIST, ENOENT
 from smolpack.limits import MIB
-from smolpack.machine.copy_rules import Contents, own_path
-from smolpack.machine.copy_writer import KEPT_MODE, draft_name
-from smolpack.machine.file_client import FileClient
-from smolpack.machine.file_entry import Entry, Item, to_bytes
-from smolpack.machine.file_operations import below, walk
-from smolpack.machine.file_protocol import (
+from smolpack.machine.files.client import FileClient
+from smolpack.machine.files.copy_rules import Contents, own_path
+from smolpack.machine.files.copy_writer import KEPT_MODE, draft_name
+from smolpack.machine.files.entry import Entry, Item, to_bytes
+from smolpack.machine.files.operations import below, walk
+from smolpack.machine.files.protocol import (
     ENOTDIR,
     KEEP_MODE,
     Do,

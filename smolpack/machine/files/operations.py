@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from smolpack.errors import UnsupportedError, UsageError
 from smolpack.launcher.protocol import EEXIST, MAX_BLOCK
 from smolpack.limits import MIB
-from smolpack.machine.file_client import FileClient
-from smolpack.machine.file_entry import Entry, Item
-from smolpack.machine.file_protocol import (
+from smolpack.machine.files.client import FileClient
+from smolpack.machine.files.entry import Entry, Item
+from smolpack.machine.files.protocol import (
     KEEP_MODE,
     KEEP_TIME,
     Do,

@@ -16,13 +16,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from smolpack.errors import Error, LaunchError
-from smolpack.machine import messages
 from smolpack.machine.credentials import look_up
-from smolpack.machine.messages import Connection, Message
+from smolpack.machine.named import messages
+from smolpack.machine.named.messages import Connection, Message
+from smolpack.machine.named.remote_process import RemoteProcess
+from smolpack.machine.named.stored import StoredMachine
 from smolpack.machine.process import Call, Process
-from smolpack.machine.remote_process import RemoteProcess
 from smolpack.machine.setup import Grants
-from smolpack.machine.stored import StoredMachine
 from smolpack.support import report
 from smolpack.support.cancel import on_cancel
 from smolpack.support.sockets import connect_to, hang_up, listen_at
@@ -172,7 +172,7 @@ class NamedMachine:
             assert connection is not None
             descriptors = (lock, listener.fileno())
             # -P, since the working folder may be one that a guest writes.
-            program = [sys.executable, "-P", "-m", "smolpack.machine.supervise"]
+            program = [sys.executable, "-P", "-m", "smolpack.machine.named.supervise"]
             supervisor = subprocess.Popen(
                 [*program, stored.name, stored.folder, *map(str, descriptors)],
                 stdin=theirs.fileno(),

@@ -10,8 +10,8 @@ from contextlib import suppress
 from smolpack.errors import Error, LaunchError
 from smolpack.launcher.channel import wait_readable
 from smolpack.launcher.protocol import MAX_BLOCK
-from smolpack.machine import messages
-from smolpack.machine.messages import Connection
+from smolpack.machine.named import messages
+from smolpack.machine.named.messages import Connection
 from smolpack.machine.process import STDERR, STDIN, STDOUT, Call, Process
 from smolpack.support.sockets import NO_SIGNAL, hang_up
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from smolpack.errors import UsageError
 from smolpack.launcher.protocol import MAX_BLOCK
 from smolpack.limits import GIB, MIB
-from smolpack.machine.file_client import FileClient
-from smolpack.machine.file_entry import Entry, Item, Match
-from smolpack.machine.file_operations import below, walk
-from smolpack.machine.file_protocol import Do, Request, parse_status
+from smolpack.machine.files.client import FileClient
+from smolpack.machine.files.entry import Entry, Item, Match
+from smolpack.machine.files.operations import below, walk
+from smolpack.machine.files.protocol import Do, Request, parse_status
 from smolpack.support.globs import ANY_DEPTH, Glob, expand_braces, has_wildcard
 
 MAX_SEARCHED_FILE = 1 * GIB  # the guest decides how long a file is

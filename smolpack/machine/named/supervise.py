@@ -1,4 +1,4 @@
-"""The supervisor's process. named.py starts it, with its lock and its socket already made."""
+"""The supervisor's process. client.py starts it, with its lock and its socket already made."""
 
 import os
 import resource
@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from smolpack.bundle.library import Library
-from smolpack.machine import messages
-from smolpack.machine.logs import Log
-from smolpack.machine.messages import Connection
-from smolpack.machine.service import Service
-from smolpack.machine.stored import StoredMachine
-from smolpack.machine.supervisor import Supervisor
+from smolpack.machine.named import messages
+from smolpack.machine.named.logs import Log
+from smolpack.machine.named.messages import Connection
+from smolpack.machine.named.service import Service
+from smolpack.machine.named.stored import StoredMachine
+from smolpack.machine.named.supervisor import Supervisor
 from smolpack.support.report import Reporter, reporting
 
 _OPEN_FILES = 10240  # four for each command; macOS allows no more

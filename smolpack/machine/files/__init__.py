@@ -1,0 +1,1 @@
+"""Reading, writing and copying a running machine's files."""
