@@ -28,7 +28,7 @@ class Process:
     def __init__(self, blocking: smolpack.Process) -> None:
         self.blocking = blocking
         self.send_signal, self.resize = blocking.send_signal, blocking.resize
-        self.kill, self.kill_after = blocking.kill, blocking.kill_after
+        self.kill = blocking.kill
 
     @property
     def timed_out(self) -> bool:
@@ -104,8 +104,8 @@ class Machine:
     ) -> AsyncIterator[bytes]:
         return iterate(self.blocking.stream_logs(source, follow=follow))
 
-    def run(self, *, cold: bool = False) -> AsyncIterator[bytes]:
-        return iterate(self.blocking.run(cold=cold))
+    def start_attached(self, *, cold: bool = False) -> AsyncIterator[bytes]:
+        return iterate(self.blocking.start_attached(cold=cold))
 
     def workload(self, arguments: Sequence[str] = ()) -> list[str]:
         return self.blocking.workload(arguments)

@@ -41,7 +41,7 @@ def boot(
             library = Library()
             with library.in_use():
                 admitted, setup = prepare(library, bundle, command, options)
-                running = start_machine(admitted, setup, look_up(setup.grants), cold=cold)
+                running = start_machine(admitted, setup, look_up(library, setup.grants), cold=cold)
                 on_failure.enter_context(running)
             if options.get("idle_timeout"):
                 report.note("the idle timeout applies only to a machine with a name")

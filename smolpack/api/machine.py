@@ -110,9 +110,11 @@ class Machine(Commands):
         """Returns once it takes commands. It outlives this process."""
         self._named("be started").start(cold=cold, workload=workload).close()
 
-    def run(self, *, cold: bool = False) -> Iterator[bytes]:
+    def start_attached(self, *, cold: bool = False) -> Iterator[bytes]:
         """Starts it, and yields its output until it stops. It cannot outlive this process."""
         machine = self._named("be started")
+        if self.running:
+            raise Error(f"{self.name} is already running", "`smolpack logs -f` shows its output.")
         with translated_errors():
             output = read_log(machine.stored.folder, "output", self._goes_on, earlier=False)
             with machine.start(cold=cold, tethered=True):
@@ -124,9 +126,9 @@ class Machine(Commands):
             raise Error(f"the command of {info.name} failed with exit code {info.exit_code}")
 
     @translated_errors()
-    def stop(self, *, timeout: float | None = None) -> None:
-        """Returns once its writes are on disk. `timeout` replaces its `stop_timeout`."""
-        self._named("be stopped and kept").stop(timeout)
+    def stop(self, *, grace: float | None = None) -> None:
+        """Returns once its writes are on disk. `grace` replaces its `stop_timeout`."""
+        self._named("be stopped and kept").stop(grace)
 
     @translated_errors()
     def wait(self, *, timeout: float | None = None) -> bool:

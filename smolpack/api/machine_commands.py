@@ -5,6 +5,7 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,12 +16,16 @@ from smolpack.errors import UsageError
 from smolpack.launcher.protocol import Program
 from smolpack.limits import MAX_CAPTURED_OUTPUT
 from smolpack.machine.process import SHELL, Call, Process
+from smolpack.smolfile.settings import Seconds
 from smolpack.smolfile.syntax import check_user
 from smolpack.support.failures import translated_errors
 from smolpack.support.tail import Tail
 
 Command = Sequence[str] | str
 OnOutput = Callable[[bytes], object]
+
+_Cells = Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)]
+_TerminalSize = tuple[_Cells, _Cells]
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -42,6 +47,13 @@ def words_of(command: Command) -> tuple[str, ...]:
     if any("\0" in word for word in words):
         raise UsageError("a command cannot hold a NUL character")
     return words
+
+
+def _checked(value: object, kind: Any, rule: str) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise UsageError(f"{rule}, not {value!r}") from None
 
 
 class Commands(FileTools):
@@ -93,9 +105,10 @@ class Commands(FileTools):
         parsed(check_user, user)
         variables = dict(each.split("=", 1) for each in checked_env(env))
         folder = workdir and os.fspath(workdir)
-        process = self._spawn(Call(words, variables, folder, user, terminal), stop_after=stop_after)
-        process.kill_after(timeout)
-        return process
+        size = _checked(terminal, _TerminalSize | None, "a terminal's size is rows and columns")
+        seconds = _checked(timeout, Seconds | None, "a time-out is a number of seconds")
+        call = Call(words, variables, folder, user, size, seconds)
+        return self._spawn(call, stop_after=stop_after)
 
     @translated_errors()
     def _file_server(self, user: str | None) -> Process:

@@ -12,7 +12,7 @@ from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel
 from smolpack.machine.grants import grant, without_private
-from smolpack.machine.host_paths import guest_can_write
+from smolpack.machine.host_paths import is_within, record_exposure
 from smolpack.machine.setup import Setup
 from smolpack.smolfile import syntax
 from smolpack.smolfile.settings import Network, Requests, Settings, overlay_settings
@@ -85,41 +85,45 @@ class Choices:
 
     def for_new(self, settings: Settings, init_ran: Sequence[str] = ()) -> Setup:
         """`settings` are the bundle's."""
-        setup = self.apply(Setup(Settings(network=without_private(settings.network))))
+        setup = self.apply(Setup(Settings(network=without_private(settings.network))), settings)
         if setup.settings.init == tuple(init_ran):
             return replace(setup, settings=replace(setup.settings, init=()))
         return setup
 
-    def apply(self, setup: Setup) -> Setup:
+    def apply(self, setup: Setup, lower: Settings) -> Setup:
+        """`lower` is the bundle's."""
         options, grants, network = self._options, setup.grants, setup.settings.network
         if self._file and self._remembered:
-            grants = grant(grants, self._remembered.requests(self.local.requests))
+            grants = grant(self._library, grants, self._remembered.requests(self.local.requests))
             if self.local.network or self._file.refuses_network:
                 private = self._remembered.private_ranges(self.local)
                 network = without_private(self.local.network, private)
-        grants = grant(grants, self.flags.requests)
+        grants = grant(self._library, grants, self.flags.requests)
         loopback = tuple(dict.fromkeys(grants.loopback_ports + self._loopback))
         grants = replace(grants, loopback_ports=() if options.get("net") is False else loopback)
         if options.get("ssh_agent") is False:
             grants = replace(grants, ssh_agent=False)
-        if self._remembered:
-            self._remembered.mind_exposure(grants.volumes)
-        if guest_can_write(str(self._library.home.resolve()), grants.volumes):
+        record_exposure(self._library, grants.volumes)
+        home = str(self._library.home.resolve())
+        if any(is_within(home, each.host) and not each.read_only for each in grants.volumes):
             report.note("a writable volume holds SMOLPACK_HOME, so the guest can change its grants")
         settings = overlay_settings(overlay_settings(setup.settings, self.local), self.flags)
-        settings = replace(settings, network=self._with_rules(network))
+        asked = self.local.network or lower.network or Network()
+        settings = replace(settings, network=self._with_rules(network, asked.allow_private))
         return Setup(settings, grants, self._accel or setup.accel)
 
-    def _with_rules(self, network: Network | None) -> Network | None:
+    def _with_rules(self, network: Network | None, private: Sequence[str]) -> Network | None:
+        """A range that was asked for as `private` is granted as that, and closes nothing else."""
         wanted = self._options.get("net")
         if wanted is False or not (wanted or network or self._hosts or self._cidrs):
             return None
-        network = network or Network()
+        network, private = (network, private) if network else (Network(), ())
         patterns = tuple(each for each in self._hosts if each.startswith("*"))
         added: dict[str, Any] = {
             "allow_hosts": tuple(each for each in self._hosts if each not in patterns),
             "allow_host_patterns": patterns,
-            "allow_cidrs": self._cidrs,
+            "allow_cidrs": tuple(each for each in self._cidrs if each not in private),
+            "allow_private": tuple(each for each in self._cidrs if each in private),
         }
         lists = {
             key: tuple(dict.fromkeys((getattr(network, key) or ()) + rules))

@@ -1,7 +1,8 @@
 """Changing a named machine's setup."""
 
+import ipaddress
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from smolpack.machine.host_paths import check_unmoved
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.stored import Record
 from smolpack.machine.setup import Grants, Setup
+from smolpack.network.policy import Policy
 from smolpack.smolfile.settings import Network
 from smolpack.smolfile.syntax import check_cidr, parse_ports
 from smolpack.support import report
@@ -39,20 +41,40 @@ def update_machine(machine: NamedMachine, options: UpdateOptions) -> None:
 
     def edit(record: Record) -> Record:
         old = record.setup
-        setup = choices.apply(_withdraw(old, options))
+        setup = choices.apply(_withdraw(old, options), stored.bundle().config.settings)
         for volume in set(setup.grants.volumes).difference(old.grants.volumes):
             check_unmoved(volume)
         asked = {"workspace": options.get("storage"), "delta": options.get("overlay")}
         for name, chain in record.disks.items():
             if asked[name] and wanted_size(name, setup.settings) < chain.size:
                 raise UsageError(f"the {name} is {chain.size // GIB} GiB, and a disk cannot shrink")
-        before, after = old.settings.network, setup.settings.network
-        if before and after and before.is_open and not after.is_open:
-            report.note(f"{stored.name} could reach any public address, and now only those listed")
+        _note_surprises(old.settings.network, setup.settings.network, options)
         return replace(record, setup=setup)
 
     stored.change(edit)
     machine.reload()
+
+
+def _note_surprises(before: Network | None, after: Network | None, options: UpdateOptions) -> None:
+    if options.get("smolfile"):
+        report.note("-s withdraws nothing that the file has ceased to ask for; flags do that")
+    if after is None:
+        return
+    was_open = before is not None and before.is_open
+    if after.is_open != was_open:
+        reach = "any public address" if after.is_open else "only the addresses that are listed"
+        report.note(f"the machine may now reach {reach}")
+    for name in parsed(str, options.get("remove_allow_hosts")):
+        if Policy(after).name_refusal(name.rstrip(".")) is None:
+            report.note(f"another rule still allows {name}")
+    for cidr in map(_range, parsed(str, options.get("remove_allow_cidrs"))):
+        others = (*(after.allow_cidrs or ()), *after.allow_private)
+        if any(cidr.overlaps(_range(each)) for each in others):
+            report.note(f"another rule still allows some of {cidr}")
+
+
+def _range(cidr: str) -> Any:
+    return ipaddress.ip_network(cidr, strict=False)
 
 
 def _withdraw(setup: Setup, options: UpdateOptions) -> Setup:
@@ -70,8 +92,6 @@ def _withdraw_rules(network: Network | None, options: UpdateOptions) -> Network 
     cidrs = parsed(check_cidr, options.get("remove_allow_cidrs"))
     if not hosts and not cidrs:
         return network
-    from ipaddress import ip_network  # slow to import
-
     old = network or Network()
     names, patterns = _remove(
         "allowed host",
@@ -83,7 +103,7 @@ def _withdraw_rules(network: Network | None, options: UpdateOptions) -> Network 
         "allowed range",
         cidrs,
         [old.allow_cidrs, old.allow_private],
-        lambda cidr: ip_network(cidr, strict=False),
+        _range,
     )
     return replace(
         old,

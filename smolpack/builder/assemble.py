@@ -57,7 +57,7 @@ def _build_one(library: Library, recipe: Recipe, image: Image, wanted: str | Non
     architecture = settle_architecture(image.root, image.architecture or wanted, str(recipe.image))
     settings = overlay_settings(image.settings, recipe.settings)
     runs_init = recipe.run_init and bool(settings.init)
-    credentials = look_up(recipe.setup.grants) if runs_init else Credentials()
+    credentials = look_up(library, recipe.setup.grants) if runs_init else Credentials()
     check_mount_points(image.root)
     for copy in recipe.copies:
         apply_copy(image.root, copy, settings.user)

@@ -34,8 +34,8 @@ _MIGRATIONS = (
         """CREATE TABLE trusted_keys (
             fingerprint TEXT PRIMARY KEY, name TEXT NOT NULL, key BLOB NOT NULL)""",
         "CREATE TABLE policy (rule TEXT PRIMARY KEY)",
-        """CREATE TABLE grants (
-            file BLOB PRIMARY KEY, granted TEXT NOT NULL, exposed INTEGER NOT NULL)""",
+        "CREATE TABLE grants (file BLOB PRIMARY KEY, granted TEXT NOT NULL)",
+        "CREATE TABLE exposed (folder BLOB PRIMARY KEY, since REAL NOT NULL)",
         """CREATE TABLE machines (
             name TEXT PRIMARY KEY, folder TEXT NOT NULL UNIQUE, bundle TEXT NOT NULL,
             record BLOB NOT NULL)""",

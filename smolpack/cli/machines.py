@@ -34,7 +34,7 @@ def start(names: tuple[str, ...], foreground: bool, cold: bool) -> None:
     if len(machines) > 1:
         raise click.UsageError("--foreground takes one machine.")
     try:
-        print_log(machines[0].run(cold=cold))
+        print_log(machines[0].start_attached(cold=cold))
     except KeyboardInterrupt:  # or SIGTERM, which is how a service is meant to end
         machines[0].stop()
 
@@ -48,7 +48,7 @@ def stop(names: tuple[str, ...], timeout: float | None) -> None:
     from smolpack.support.parallel import map_ordered
 
     machines = _all_of(names)
-    list(map_ordered(lambda each: each.stop(timeout=timeout), machines, len(machines)))
+    list(map_ordered(lambda each: each.stop(grace=timeout), machines, len(machines)))
 
 
 @click.command()

@@ -113,11 +113,24 @@ static _Noreturn void become(struct request *request, const int ends[3], int fai
     fail_start(failure, STEP_EXEC, error);
 }
 
+/* Failing an empty one, that of a command which has ended, and whose leftovers hold its pipes. */
+static struct process *free_slot(void) {
+    struct process *process = find_process(0);
+    for (int slot = 0; !process && slot < MAX_PROCESSES; slot++)
+        if (!processes[slot].pid) {
+            process = &processes[slot];
+            close_fd(&process->streams[OUT]);
+            close_fd(&process->streams[ERR]);
+            process->id = 0;
+        }
+    return process;
+}
+
 static long spawn(struct request *request) {
     const i64 *numbers = request->numbers;
     if (numbers[PATH_COUNT] + numbers[ARG_COUNT] + numbers[ENV_COUNT] + 3 > MAX_STRINGS)
         return -E2BIG;
-    struct process *process = find_process(0);
+    struct process *process = free_slot();
     if (!process) return -EAGAIN;
     *process = (struct process){.streams = {-1, -1, -1}, .terminal = numbers[TERMINAL]};
 

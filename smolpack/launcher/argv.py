@@ -130,8 +130,10 @@ def qemu_arguments(
     if row is None:
         system, host, guest, accelerator = target
         raise LaunchError(f"{accelerator} cannot run an {guest} guest on {system}/{host}")
+    # The kernel needs the PIT only to measure its clock. Left on, it wakes an idle QEMU for ever.
+    machine = row.machine + (",pit=off" if hardware.tsc_khz else "")
     options = [
-        ("-machine", row.machine + (",memory-backend=ram" if ram else "")),
+        ("-machine", machine + (",memory-backend=ram" if ram else "")),
         ("-accel", target.accelerator + _ACCELERATOR_OPTIONS.get(target.accelerator, "")),
         ("-cpu", row.cpu),
         ("-smp", str(hardware.cpus)),
@@ -199,7 +201,7 @@ def _share_options(tag: str, share: Share) -> list[tuple[str, str]]:
 
 def _kernel_command_line(row: Row, hardware: Hardware) -> str:
     # A panic reboots at once, and a reboot ends QEMU.
-    line = f"{row.kernel_options} quiet panic=-1 oops=panic rdinit=/init"
+    line = f"{row.kernel_options} quiet nowatchdog panic=-1 oops=panic rdinit=/init"
     # On a busy host, an emulated kernel can hang while it measures its clock.
     return f"{line} tsc_early_khz={hardware.tsc_khz} tsc=reliable" if hardware.tsc_khz else line
 

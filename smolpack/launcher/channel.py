@@ -97,9 +97,6 @@ class Channel:
     def is_broken(self) -> bool:
         return self._broken.is_set()
 
-    def has_processes(self) -> bool:
-        return bool(self._inboxes)
-
     def await_an_exit(self, timeout: float) -> None:
         with self._changed:
             count = len(self._inboxes)

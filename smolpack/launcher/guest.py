@@ -4,7 +4,7 @@ import itertools
 import os
 import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from smolpack.errors import GuestError
@@ -49,6 +49,8 @@ _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost\n"
 _OUR_LINE = b"\t# this machine\n"
 _GRACE_POLL = 0.02
 _HANG_UP, _TERMINATE = 1, 15
+# By default these wake an idle guest three times a second.
+_CALM = (("compaction_proactiveness", b"0"), ("stat_interval", b"30"))
 _GROWTH_STAGE = 32 << 30
 
 
@@ -133,6 +135,7 @@ def mount_machine(channel: Channel, growth: Mapping[str, tuple[int, int]]) -> No
             )
             for name, fd in _DEVICE_LINKS.items()
         ),
+        *(write(f"/proc/sys/vm/{key}", value)._replace(harmless=None) for key, value in _CALM),
         ioctl(
             "bring up loopback",
             "",
@@ -155,12 +158,11 @@ def name_host(channel: Channel, name: str) -> None:
         perform(channel, [step._replace(harmless=None) for step in wishes])
 
 
-def ask_all_to_end(channel: Channel, grace: float) -> None:
+def ask_all_to_end(channel: Channel, is_late: Callable[[], bool]) -> None:
     """Waits until they have, or the time is up. An interactive shell heeds only the hang-up."""
-    deadline = time.monotonic() + grace
     signals = [_TERMINATE, _HANG_UP]
     while not channel.call([Request(Ask.SIGNAL_ALL, (each,)) for each in signals])[-1].status:
-        if time.monotonic() >= deadline:
+        if is_late():
             return
         time.sleep(_GRACE_POLL)
         signals = [0]

@@ -15,6 +15,7 @@ from smolpack.launcher.channel import Channel, wait_readable
 from smolpack.launcher.host import Qemu
 from smolpack.launcher.qmp import Monitor
 from smolpack.limits import CONSOLE_TAIL
+from smolpack.support.environment import bare_environment
 from smolpack.support.tail import Tail
 from smolpack.support.text import printable
 
@@ -27,7 +28,6 @@ _CONSOLE_LINES = 40
 _PANIC = b"Kernel panic"
 _NOISE = b"hub 0 with no nics"  # QEMU always warns of how nic.py wires it
 _EXIT_WAIT = 5
-_NEEDED_VARIABLES = ("PATH", "HOME", "TMPDIR", "LD_", "DYLD_", "QEMU_")
 
 _watchdogs: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
@@ -88,7 +88,7 @@ class Vm:
                     stdout=stderr,
                     stderr=stderr,
                     pass_fds=[*wires, *nbd_sockets, *nic_sockets, *locks],
-                    env=_environment(),
+                    env=bare_environment(),
                     process_group=watchdog.pid,
                 )
             writers = {
@@ -159,15 +159,6 @@ def console_ending(console: bytes) -> bytes:
     lines = console.splitlines()
     panic = next((at for at, line in enumerate(lines) if _PANIC in line), len(lines))
     return b"\n".join(lines[min(panic, max(len(lines) - _CONSOLE_LINES, 0)) :])
-
-
-def _environment() -> dict[str, str]:
-    """The rest of ours may hold secrets, which `ps` can show."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name in _NEEDED_VARIABLES or f"{name.partition('_')[0]}_" in _NEEDED_VARIABLES
-    }
 
 
 def _record(writers: dict[int, list[Callable[[bytes], None]]]) -> None:

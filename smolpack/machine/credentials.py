@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from smolpack.bundle.library import Library
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.limits import MAX_SECRET
 from smolpack.machine.host_paths import check_unplanted
@@ -18,8 +19,11 @@ class Credentials(Struct, frozen=True):
     ssh_agent: str | None = None  # the path of its socket
 
 
-def look_up(grants: Grants) -> Credentials:
-    secrets = {each.name: _read_secret(each, grants) for each in grants.secrets}
+def look_up(library: Library, grants: Grants) -> Credentials:
+    for each in grants.secrets:
+        if each.source == "file":
+            check_unplanted(library, each.key, grants.volumes)
+    secrets = {each.name: _read_secret(each) for each in grants.secrets}
     return Credentials(secrets, _find_agent() if grants.ssh_agent else None)
 
 
@@ -34,12 +38,11 @@ def _find_agent() -> str:
     )
 
 
-def _read_secret(secret: Secret, grants: Grants) -> str:
+def _read_secret(secret: Secret) -> str:
     if secret.source == "env":
         if secret.key not in os.environ:
             raise NotFoundError(f"the secret {secret.name} needs ${secret.key}, which is not set")
         return os.environ[secret.key]
-    check_unplanted(secret.key, grants.volumes)
     try:
         with open(secret.key, "rb") as file:
             data = file.read(MAX_SECRET + 1)

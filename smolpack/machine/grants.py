@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
+from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.limits import MAX_PORTS, MAX_VOLUMES
 from smolpack.machine.host_paths import check_unplanted
@@ -32,12 +33,12 @@ def as_mount(text: str) -> Mount | None:
     return Mount(os.path.realpath(host_path(volume.host)), guest_path(volume), volume.mode != "rw")
 
 
-def grant(grants: Grants, requests: Requests) -> Grants:
+def grant(library: Library, grants: Grants, requests: Requests) -> Grants:
     """A later grant replaces one of the same guest path, host port or name."""
     added = filter(None, map(as_mount, requests.volumes))
     volumes = tuple({each.guest: each for each in (*grants.volumes, *added)}.values())
     for volume in map(parse_volume, requests.volumes):
-        _check_volume(volume, volumes)
+        _check_volume(library, volume, volumes)
     ports = grants.ports
     for text in requests.ports:
         ports = (*(each for each in ports if not _share_a_host_port(each, text)), text)
@@ -105,7 +106,7 @@ def valid_volumes(texts: Iterable[str]) -> Iterator[Volume]:
             continue
 
 
-def _check_volume(volume: Volume, mounts: tuple[Mount, ...]) -> None:
+def _check_volume(library: Library, volume: Volume, mounts: tuple[Mount, ...]) -> None:
     if guest_path(volume) == "/":
         raise UsageError("a volume cannot be the guest's /")
     if volume.host is None:
@@ -113,7 +114,7 @@ def _check_volume(volume: Volume, mounts: tuple[Mount, ...]) -> None:
     if volume.host.startswith("s3://"):
         report.note(f"smolpack cannot mount {volume.host}")
         return
-    check_unplanted(host_path(volume.host), mounts)
+    check_unplanted(library, host_path(volume.host), mounts)
     if volume.mode == "staged":
         report.note(f"smolpack does not stage volumes, so {volume.guest} is read-only")
     if volume.uid is not None:

@@ -1,13 +1,14 @@
 """A command in a guest whose channel this process holds."""
 
 import struct
+import threading
 from collections.abc import Callable
 
 from smolpack.errors import GuestError, LaunchError
 from smolpack.launcher.channel import Channel, Inbox
 from smolpack.launcher.protocol import EAGAIN, ENOENT, Ask, Event, Request, describe_errno
 from smolpack.machine.accounts import Account
-from smolpack.machine.process import Call, Process
+from smolpack.machine.process import KILL, TIMED_OUT, Call, Process
 from smolpack.support.text import printable
 
 _STEP_USER, _STEP_WORKDIR = 1, 2
@@ -23,17 +24,17 @@ class GuestProcess(Process):
         self._inbox = Inbox()
         self._has_complained = False
         request = _spawn_request(call, account)
-        # The guest runs only so many at once. The rest wait their turn, if a turn is to come.
-        while True:
-            turn_will_come = channel.has_processes()
-            (reply,) = channel.call([request], self._inbox)
-            if reply.status != -EAGAIN or not turn_will_come:
-                break
+        # The guest runs only so many at once. The rest wait their turn.
+        while (reply := channel.call([request], self._inbox)[0]).status == -EAGAIN:
             channel.await_an_exit(_QUEUE_POLL)
         if reply.status:
             raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
         self._id = reply.id
         super().__init__(call)
+        self._timer = threading.Timer(min(call.timeout or 0, threading.TIMEOUT_MAX), self._time_out)
+        self._timer.daemon = True
+        if call.timeout is not None:
+            self._timer.start()
 
     def send_signal(self, number: int) -> None:
         self._tell(Ask.SIGNAL, number)
@@ -52,11 +53,17 @@ class GuestProcess(Process):
         output = self._channel.take_output(self._inbox)
         if not any(output):
             assert self._inbox.exit is not None
+            self._timer.cancel()
             self._after()
             return self._ending(self._inbox.exit)
         if self._inbox.exit is None:
             self._tell(Ask.CONSUMED, sum(map(len, output)))
         return output
+
+    def _time_out(self) -> None:
+        if self._inbox.exit is None:
+            self.timed_out = True
+            self.send_signal(KILL)
 
     def _tell(self, kind: Ask, *numbers: int) -> None:
         self._channel.tell(Request(kind, (self._id, *numbers)))
@@ -64,6 +71,9 @@ class GuestProcess(Process):
     def _ending(self, ended: Event) -> tuple[bytes, bytes] | int:
         if len(ended.data) != 8:
             signal = ended.status & 0x7F
+            self.timed_out &= signal == KILL  # else it ended before the kill arrived
+            if self.timed_out:
+                return TIMED_OUT
             return 128 + signal if signal else ended.status >> 8 & 0xFF
         step, errno = struct.unpack("<ii", ended.data)
         if step == _STEP_USER:

@@ -1,12 +1,15 @@
 """Guards against symlinks that a guest has left in a volume, to lead us to other host paths."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 
+from smolpack.bundle.library import Library
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.limits import MAX_SYMLINK_HOPS
 from smolpack.machine.setup import Mount
 
+_CLOCK_TICK = 0.01  # a file's times are that coarse
 _NAME_IT = "If you mean the place that it leads to, name that."
 
 
@@ -14,19 +17,41 @@ def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def guest_can_write(path: str, volumes: Iterable[Mount]) -> bool:
-    return any(is_within(path, each.host) for each in volumes if not each.read_only)
+def record_exposure(library: Library, volumes: Iterable[Mount]) -> None:
+    """What a guest leaves in a folder outlasts its machine, so the folder is remembered."""
+    for folder in _writable(volumes).difference(_exposed(library)):
+        library.database.run(
+            "INSERT OR IGNORE INTO exposed VALUES (?, ?)", os.fsencode(folder), time.time()
+        )
 
 
-def check_unplanted(path: str, volumes: Iterable[Mount]) -> None:
-    """Refuses a path that leaves the writable volumes by a symlink inside one of them."""
-    volumes = list(volumes)
+def guest_may_have_written(library: Library, path: str) -> bool:
+    """`path` goes through no symlink, though it may be one. A guest cannot turn back a ctime."""
+    changed = max(os.lstat(path).st_ctime, os.stat(path).st_ctime)
+    return any(
+        is_within(place, folder) and since < changed + _CLOCK_TICK
+        for folder, since in _exposed(library).items()
+        for place in (path, os.path.realpath(path))
+    )
+
+
+def check_unplanted(library: Library, path: str, volumes: Iterable[Mount]) -> None:
+    """Refuses a path that leaves, by a symlink, a folder that some guest has been able to write."""
     for link in _symlinks_on(path):
-        holders = [each for each in volumes if guest_can_write(link, [each])]
-        if holders and not guest_can_write(os.path.realpath(path), holders):
-            raise UsageError(
-                f"{path} leads through {link}, a symlink that the guest can change", _NAME_IT
-            )
+        for folder in _writable(volumes).union(_exposed(library)):
+            if is_within(link, folder) and not is_within(os.path.realpath(path), folder):
+                raise UsageError(
+                    f"{path} leads through {link}, a symlink that a guest could have made", _NAME_IT
+                )
+
+
+def _writable(volumes: Iterable[Mount]) -> set[str]:
+    return {each.host for each in volumes if not each.read_only}
+
+
+def _exposed(library: Library) -> dict[str, float]:
+    rows = library.database.run("SELECT folder, since FROM exposed")
+    return {os.fsdecode(folder): since for folder, since in rows}
 
 
 def check_unmoved(volume: Mount) -> None:

@@ -31,6 +31,7 @@ class Call(Struct, frozen=True):
     workdir: str | None = None
     user: str | None = None
     terminal: tuple[int, int] | None = None  # rows and columns
+    timeout: float | None = None
     program: Program = Program.COMMAND
 
 
@@ -51,7 +52,6 @@ class Process(ABC):
         self.ended_at: float | None = None
         self._has_terminal = call.terminal is not None
         self._line_is_open = False
-        self._timer: threading.Timer | None = None
         self._exit_code: int | None = None
 
     @abstractmethod
@@ -95,8 +95,6 @@ class Process(ABC):
             if not isinstance(taken, int):
                 return taken
             self._exit_code, self.ended_at = taken, self.ended_at or time.monotonic()
-            self.timed_out &= taken == 128 + KILL  # else it ended before the kill arrived
-            self._stop_timer()
         return b"", b""
 
     def __iter__(self) -> Iterator[Output]:
@@ -108,32 +106,19 @@ class Process(ABC):
         """Drops what output is unread, and returns the exit code, as a shell would give it."""
         while self._exit_code is None:
             self.read()
-        return TIMED_OUT if self.timed_out else self._exit_code
+        return self._exit_code
 
     def kill(self) -> None:
-        self._stop_timer()
         if self._exit_code is None:
             self.send_signal(KILL)
 
-    def kill_after(self, seconds: float | None) -> None:
-        """Sets the time-out, in place of any earlier one."""
-        self._stop_timer()
-        if seconds is not None:
-            self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._time_out)
-            self._timer.daemon = True
-            self._timer.start()
-
-    def communicate(
-        self, stdin: Read | None, stdout: Write, stderr: Write, timeout: float | None = None
-    ) -> int:
+    def communicate(self, stdin: Read | None, stdout: Write, stderr: Write) -> int:
         """Carries the streams until the command ends, and returns its exit code."""
         if stdin is None:
             self.close_stream(STDIN)
         else:
             # Never joined: it may be waiting on input that will not come.
             threading.Thread(target=self._feed, args=(stdin,), daemon=True).start()
-        if timeout is not None:
-            self.kill_after(timeout)
         with self:
             self._drain({STDOUT: stdout, STDERR: stderr})
             return self.wait()
@@ -143,15 +128,6 @@ class Process(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.kill()
-
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def _time_out(self) -> None:
-        if self._exit_code is None:
-            self.timed_out = True
-            self.send_signal(KILL)
 
     def _feed(self, read: Read) -> None:
         try:

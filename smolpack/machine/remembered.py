@@ -2,15 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.machine.grants import as_mount, private_ranges
-from smolpack.machine.host_paths import guest_can_write, is_within
-from smolpack.machine.setup import Mount
-from smolpack.smolfile.settings import Requests, Secret, Settings
+from smolpack.machine.host_paths import guest_may_have_written, is_within
+from smolpack.smolfile.settings import Network, Requests, Secret, Settings
 from smolpack.support import report
 
 if TYPE_CHECKING:
@@ -21,28 +20,31 @@ class Remembered:
     """The first use of a file grants all that it asks for. What it stops asking for is dropped."""
 
     def __init__(self, library: Library, file: "Smolfile", *, grant: bool) -> None:
-        self._library = library
         # Not the file's own real path, which a guest could change by making it a symlink.
-        self._folder = os.path.realpath(file.folder)
-        self._key = os.fsencode(os.path.join(self._folder, file.path.name))
-        inputs = set(_inputs(file, self._folder))
-        asked = {line for dev in (False, True) for line in _lines(file.settings(dev=dev))} | inputs
-        rows = library.database.run("SELECT granted, exposed FROM grants WHERE file = ?", self._key)
-        known, is_exposed = (set(json.loads(rows[0][0])), rows[0][1]) if rows else (asked, False)
-        # Until a guest has been able to write the file, what a build reads is the user's doing.
-        added = sorted(asked - known - (set() if is_exposed else inputs))
-        for line in added:
-            if grant:
-                report.note(f"granted: {line}")
-            elif line in inputs:
-                raise UsageError(f"{file.path} has come to ask for {line}", "--grant allows it.")
-            else:
-                report.note(f"{file.path} has come to ask for {line}; --grant allows it")
+        folder = os.path.realpath(file.folder)
+        path = os.path.join(folder, file.path.name)
+        requests = {line for dev in (False, True) for line in _lines(file.settings(dev=dev))}
+        others = {*_inputs(file, folder), *_network_lines(file.settings(dev=False).network)}
+        asked = requests | others
+        rows = library.database.run("SELECT granted FROM grants WHERE file = ?", os.fsencode(path))
+        is_suspect = guest_may_have_written(library, path)
+        known = set(json.loads(rows[0][0])) if rows else set() if is_suspect else asked
+        added = sorted(requests - known)
+        # These are no requests, so they are guarded only where a guest may have been at work.
+        widened = _widenings(known, others) if is_suspect else []
+        if widened and not grant:
+            raise UsageError(
+                f"{file.path}, which a guest could have edited, now asks for {', '.join(widened)}",
+                "--grant allows it.",
+            )
+        for line in (*added, *widened):
+            refusal = f"{file.path} has come to ask for {line}; --grant allows it"
+            report.note(f"granted: {line}" if grant else refusal)
         self._granted = asked if grant else asked.difference(added)
         if self._granted != known or not rows:
             library.database.run(
-                "INSERT INTO grants VALUES (?1, ?2, 0) ON CONFLICT DO UPDATE SET granted = ?2",
-                *(self._key, json.dumps(sorted(self._granted))),
+                "INSERT OR REPLACE INTO grants VALUES (?, ?)",
+                *(os.fsencode(path), json.dumps(sorted(self._granted))),
             )
 
     def requests(self, asked: Requests) -> Requests:
@@ -57,12 +59,6 @@ class Remembered:
     def private_ranges(self, settings: Settings) -> list[str]:
         return [each for each in private_ranges(settings.network) if self._allows(_range(each))]
 
-    def mind_exposure(self, volumes: Iterable[Mount]) -> None:
-        if guest_can_write(self._folder, volumes):
-            self._library.database.run(
-                "UPDATE grants SET exposed = 1 WHERE file = ? AND NOT exposed", self._key
-            )
-
     def _allows(self, line: str | None) -> bool:
         return line is None or line in self._granted
 
@@ -70,6 +66,7 @@ class Remembered:
 # These lines are stored, so their wording must not change.
 
 _AGENT = "the SSH agent"
+_OPEN, _ALLOW, _DENY = "any public address", "traffic to ", "a ban on "
 
 
 def _volume(text: str) -> str | None:
@@ -99,6 +96,29 @@ def _lines(settings: Settings) -> Iterator[str]:
     yield from map(_range, private_ranges(settings.network))
     if requests.ssh_agent:
         yield _AGENT
+
+
+def _network_lines(network: Network | None) -> Iterator[str]:
+    if network is None:
+        return
+    if network.is_open:
+        yield _OPEN
+    public = set(network.allow_cidrs or ()).difference(private_ranges(network))
+    for rule in (*(network.allow_hosts or ()), *public):
+        yield _ALLOW + rule
+    yield from (f"{_ALLOW}{rule} by pattern" for rule in network.allow_host_patterns or ())
+    yield from (f"{_ALLOW}{rule} by UDP" for rule in network.allow_udp)
+    yield from (_DENY + rule for rule in network.deny_cidrs)
+    if network.block_private:
+        yield f"{_DENY}private addresses"
+
+
+def _widenings(known: set[str], asked: set[str]) -> list[str]:
+    harmless = (_DENY, _ALLOW) if _OPEN in known else _DENY
+    added = [line for line in asked - known if not line.startswith(harmless)]
+    has_network = any(line.startswith((_OPEN, _ALLOW)) for line in asked)
+    lifted = [line for line in known - asked if line.startswith(_DENY) and has_network]
+    return sorted(added + [f"an end to {line}" for line in lifted])
 
 
 def _inputs(file: "Smolfile", folder: str) -> Iterator[str]:

@@ -27,7 +27,7 @@ from smolpack.machine.guest_process import GuestProcess
 from smolpack.machine.host_paths import check_unmoved
 from smolpack.machine.process import SHELL, Call, Process
 from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
-from smolpack.machine.volumes import kept_folders, mount_volumes, on_own_disk
+from smolpack.machine.volumes import kept_folders, mount_volumes, note_unwritable, on_own_disk
 from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
@@ -77,6 +77,9 @@ class RunningMachine:
         self._explain_failures = lazy.raise_failure if lazy else lambda: None
         self.bundle, self.setup, self._credentials = bundle, setup, credentials
         self.settings = setup.over(bundle.config.settings)
+        self._made_workdir: str | None = None
+        self._grants = setup.grants  # as they now stand
+        self._agent_relay: Process | None = None
         library, volumes = bundle.library, setup.grants.volumes
         for volume in volumes:
             check_unmoved(volume)
@@ -116,9 +119,12 @@ class RunningMachine:
     def reconfigure(self, setup: Setup) -> None:
         """Network rules apply at once, and settings to the commands that start afterwards."""
         self.settings = setup.over(self.bundle.config.settings)
+        self._grants = setup.grants
         if self.link:
             self.link.update(self.settings.network, setup.grants.loopback_ports)
-        self._make_workdir()
+        if self._agent_relay and not setup.grants.ssh_agent:
+            self._agent_relay.kill()
+            self._agent_relay = None
 
     def run_init(
         self, done: Sequence[str] = (), on_done: Callable[[tuple[str, ...]], None] = lambda _: None
@@ -136,19 +142,22 @@ class RunningMachine:
             folders = map(on_own_disk, [guest.WORKSPACE, *self._kept_folders])
             steps = [guest.adopt(each, account.uid, account.gid) for each in folders]
             guest.perform(self.channel, steps)
+            note_unwritable(self.setup.grants.volumes, account)
         for number in range(1, len(self.settings.on_start) + 1):
             self._run_step("on_start", self.settings.on_start, number)
 
     def spawn(self, call: Call) -> Process:
         self.mind_clock()
+        self._make_workdir()
         account = self._account(call.user or self.settings.user or "0")
+        granted = {each.name for each in self._grants.secrets}
         environment = {
             "PATH": _DEFAULT_PATH,
             "HOME": account.home,
             **({"TERM": "xterm"} if call.terminal else {}),
             **dict(each.split("=", 1) for each in self.settings.env),
-            **({"SSH_AUTH_SOCK": _AGENT_SOCKET} if self._credentials.ssh_agent else {}),
-            **self._credentials.secrets,
+            **({"SSH_AUTH_SOCK": _AGENT_SOCKET} if self._agent_relay else {}),
+            **{name: value for name, value in self._credentials.secrets.items() if name in granted},
             **call.env,
         }
         folder = posixpath.join("/", self.settings.workdir or "", call.workdir or "")
@@ -193,12 +202,12 @@ class RunningMachine:
         if self.link:
             configure_guest(self.channel)
         mount_volumes(self.channel, self.setup.grants.volumes, self._kept_folders)
-        self._make_workdir()
-        if self._credentials.ssh_agent:
+        if self._credentials.ssh_agent and self._grants.ssh_agent:
             from smolpack.machine.ssh_agent import forward_agent
 
             call = Call((_AGENT_SOCKET,), workdir="/", user="0", program=Program.AGENT_RELAY)
-            forward_agent(self.spawn(call), self._credentials.ssh_agent)
+            self._agent_relay = self.spawn(call)
+            forward_agent(self._agent_relay, self._credentials.ssh_agent)
 
     def _account(self, user: str) -> Account:
         files = guest.read_files(self.channel, ["/etc/passwd", "/etc/group"], MAX_ACCOUNT_FILE)
@@ -207,8 +216,10 @@ class RunningMachine:
 
     def _make_workdir(self) -> None:
         """As Docker does. If it cannot be made, each command that needs it says so."""
-        steps = guest.make_folders(posixpath.join("/", self.settings.workdir or ""))
-        guest.perform(self.channel, [step._replace(harmless=None) for step in steps])
+        if (workdir := self.settings.workdir) and workdir != self._made_workdir:
+            steps = guest.make_folders(posixpath.join("/", workdir))
+            guest.perform(self.channel, [step._replace(harmless=None) for step in steps])
+            self._made_workdir = workdir
 
     def _run_step(self, key: str, steps: Sequence[str], number: int) -> None:
         step, tail = steps[number - 1], Tail(CONSOLE_TAIL)

@@ -1,5 +1,7 @@
 """What a user has chosen for a machine, over what its bundle says."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from smolpack.launcher.launch import Accel
@@ -32,6 +34,21 @@ class Setup(Value, frozen=True):
 
     def over(self, lower: Settings) -> Settings:
         return replace(overlay_settings(lower, self.settings), network=self.settings.network)
+
+    def fixed_changes(self, new: "Setup", lower: Settings) -> Iterator[str]:
+        """What differs in `new`, and cannot change in a machine that was started with this."""
+        before, after = self.over(lower), new.over(lower)
+        keys = ("cpus", "memory", "storage", "overlay", "entrypoint", "cmd", "health", "on_start")
+        yield from (key for key in keys if getattr(before, key) != getattr(after, key))
+        for key in ("volumes", "ports", "secrets"):
+            if getattr(self.grants, key) != getattr(new.grants, key):
+                yield key
+        if new.grants.ssh_agent > self.grants.ssh_agent:
+            yield "the SSH agent"
+        if self.accel != new.accel:
+            yield "accel"
+        if new.needs_nic > self.needs_nic:
+            yield "the network, since it has no device for one"
 
     @property
     def needs_nic(self) -> bool:

@@ -1,13 +1,16 @@
 """Mounts volumes in the guest."""
 
+import os
 from collections.abc import Iterable, Sequence
 
 from smolpack.launcher import guest
 from smolpack.launcher.argv import share_tag
 from smolpack.launcher.channel import Channel
+from smolpack.machine.accounts import Account
 from smolpack.machine.grants import guest_path, valid_volumes
 from smolpack.machine.host_paths import is_within
 from smolpack.machine.setup import Mount
+from smolpack.support import report
 
 # Nothing is cached but mapped files, so each side sees the other's changes at once.
 _OPTIONS = "trans=virtio,version=9p2000.L,msize=512000,cache=mmap"
@@ -39,3 +42,15 @@ def mount_volumes(channel: Channel, mounts: Sequence[Mount], kept: Sequence[str]
         channel,
         [step for path in sorted(steps) for step in guest.make_folders(path) + steps[path]],
     )
+
+
+def note_unwritable(mounts: Iterable[Mount], account: Account) -> None:
+    """The guest sees the host's owners, and applies its own rules to them."""
+    for mount in mounts:
+        folder = os.stat(mount.host)
+        for_others = folder.st_mode & (0o020 if folder.st_gid in account.groups else 0o002)
+        if not (mount.read_only or for_others or folder.st_uid == account.uid):
+            report.note(
+                f"{mount.guest} belongs to uid {folder.st_uid}, so the machine's user "
+                f"({account.uid}) cannot write it; -u {folder.st_uid} can"
+            )

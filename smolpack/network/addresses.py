@@ -50,5 +50,6 @@ NEVER_REACHABLE = {
     "it is in the machine's own subnet": parse_ranges([SUBNET]),
     "it leads to the host's loopback": parse_ranges(["0.0.0.0/8", "127.0.0.0/8"]),
     "it is link-local": parse_ranges(["169.254.0.0/16"]),
+    "it is a cloud's own service": parse_ranges(["168.63.129.16/32", "192.0.0.0/24"]),
     "it is multicast, broadcast or reserved": parse_ranges(["224.0.0.0/4", "240.0.0.0/4"]),
 }

@@ -45,6 +45,8 @@ def test_a_secret_reaches_commands_and_no_file_log_or_process_list(named, monkey
     monkeypatch.setenv("HOST_TOKEN", "rotated")
     monkeypatch.chdir("/")
     assert machine.exec("echo $A $B").stdout.decode() == f"rotated {second}\n"
+    machine.update(remove_secrets=["B"])
+    assert machine.exec("echo $A $B").stdout == b"rotated\n"
 
 
 @pytest.fixture

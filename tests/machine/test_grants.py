@@ -86,16 +86,54 @@ def test_a_smolfile_that_becomes_a_symlink_is_still_that_smolfile(create):
     assert create("plain", "-s", "project")[0] == {}
 
 
-def test_a_smolfile_that_a_guest_could_write_cannot_come_to_copy_host_files_in(create, tiny):
-    Path("project/Smolfile").write_text("")
-    create("plain", "-s", "project")
-    Path("project/Smolfile").write_text('smolpack.copy = ["../data:/x"]')
-    tiny(smolfile="project")
-    create("plain", "-s", "project", "-v", "project:/workspace")
-    Path("project/Smolfile").write_text('smolpack.copy = ["../other:/x"]')
-    with pytest.raises(smolpack.UsageError, match=r"(?s)ask for the host's .*other.*--grant"):
-        tiny(smolfile="project")
-    tiny(smolfile="project", grant=True)
+@pytest.mark.parametrize(
+    ("edited", "words"),
+    [
+        ('smolpack.copy = ["../other:/x"]', "the host's .*other"),
+        ("net = true", "any public address"),
+        ('network.allow_hosts = ["a.example", "b.example"]', "traffic to b.example"),
+        ('network.allow_hosts = ["a.example"]', "an end to a ban on 192.0.2.0/24"),
+    ],
+)
+def test_a_smolfile_that_a_guest_could_have_edited_cannot_reach_further(
+    create, tiny, edited, words
+):
+    file = Path("project/Smolfile")
+    for text in (
+        "",
+        edited,
+        'network = { allow_hosts = ["a.example"], deny_cidrs = ["192.0.2.0/24"] }',
+    ):
+        file.write_text(text)
+        tiny(smolfile=file)
+    create("plain", "-v", "project:/workspace")
+    tiny(smolfile=file)
+    file.write_text(edited)
+    with pytest.raises(smolpack.UsageError, match=f"(?s){words}.*--grant"):
+        tiny(smolfile=file)
+    tiny(smolfile=file, grant=True)
+    tiny(smolfile=file)
+
+
+def test_a_smolfile_that_a_guest_could_have_made_grants_nothing_unasked(create):
+    create("plain", "-v", "project:/workspace")
+    Path("project/Smolfile").write_text(ASKS)
+    assert create("plain", "-s", "project")[0] == {}
+
+
+def test_a_private_range_is_granted_without_closing_the_rest(create, tiny):
+    Path("File").write_text('network.allow_private = ["10.5.0.0/16"]')
+    granted = create(tiny(smolfile="File").id, "--allow-cidr", "10.5.0.0/16")[1]
+    assert granted == {"allow_private": ["10.5.0.0/16"]}
+
+
+def test_update_says_when_it_opens_more_or_closes_less_than_it_seems_to(create, caplog):
+    machine = smolpack.Machine.create("plain", name="a", allow_hosts=["a.example", "b.a.example"])
+    machine.update(remove_allow_hosts=["b.a.example"])
+    assert "still allows b.a.example" in caplog.text
+    Path("Smolfile").write_text("net = true")
+    machine.update(smolfile=".")
+    assert "may now reach any public address" in caplog.text
 
 
 @pytest.mark.parametrize(

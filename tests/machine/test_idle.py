@@ -32,7 +32,8 @@ def test_an_idle_machine_leaves_no_process_and_the_next_command_wakes_it(named):
     ids=["a quiet command", "busy in the background"],
 )
 def test_a_busy_machine_is_not_stopped(named, work):
-    machine = smolpack.Machine.create("busybox", name="a", idle_timeout=1.5)
+    Path("Smolfile").write_text('health = { exec = ["sleep", "9"], interval = "0.2s" }')
+    machine = smolpack.Machine.create("busybox", name="a", smolfile=".", idle_timeout=1.5)
     assert machine.exec(work).exit_code == 0
     assert machine.wait(timeout=60)
     assert machine.exec(["ls", "/finished"]).exit_code == 0

@@ -155,6 +155,21 @@ def test_exec_as_json_with_its_flags_and_codes(machine):
     assert b"no user 'ghost'" in cli("exec", "agent", "-u", "ghost", "--", "id", code=125).stderr
 
 
+def test_a_time_out_needs_no_client_and_leftovers_take_no_room(machine):
+    command = [*SMOLPACK, "exec", "agent", "--timeout", "2s", "--", "sh", "-c", "echo; sleep 600"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
+        client.stdout.readline()
+        client.send_signal(signal.SIGSTOP)
+        try:
+            eventually(lambda: machine.exec("ps | grep -c '[s]leep'").stdout == b"0\n")
+        finally:
+            client.send_signal(signal.SIGCONT)
+    assert client.returncode == 124
+    with pytest.raises(smolpack.UsageError, match="seconds"):
+        machine.exec("true", timeout="5m")
+    assert {machine.exec("read x < /dev/ptmx &").exit_code for _ in range(260)} == {0}
+
+
 def test_a_command_ends_with_its_client(machine):
     command = [*SMOLPACK, "exec", "agent", "--", "sh", "-c", "echo; sleep 600 & sleep 600"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as client:

@@ -64,9 +64,9 @@ def test_a_symlink_that_a_guest_left_leads_to_no_other_host_folder():
     machine.exec("mv /p/inner /p/old; ln -s ../private /p/inner", stop_after=True)
     with pytest.raises(smolpack.UsageError, match="has become a symlink"):
         machine.start()
-    with pytest.raises(smolpack.UsageError, match="symlink that the guest can change"):
+    with pytest.raises(smolpack.UsageError, match="a guest could have made"):
         smolpack.boot("busybox", volumes=volumes)
-    with pytest.raises(smolpack.UsageError, match="symlink that the guest can change"):
-        smolpack.boot("busybox", volumes=volumes[:1], secrets=["S=file:project,x=y/inner/file"])
+    with pytest.raises(smolpack.UsageError, match="a guest could have made"):
+        smolpack.boot("busybox", secrets=["S=file:project,x=y/inner/file"])
     machine.update(remove_volumes=["/inner"])
     assert machine.exec("cat /p/file").exit_code == 0

@@ -41,11 +41,25 @@ def test_the_workload_is_logged_and_stopped_by_its_signal_and_others_by_term():
 
 
 def test_a_workload_that_will_not_stop_is_killed():
-    machine = create("stop_timeout = 1", "trap '' TERM HUP; echo up; exec sleep 600")
+    machine = create(
+        "stop_timeout = 300", "trap 'echo no' TERM; echo up; while :; do sleep 1; done"
+    )
     machine.start()
     eventually(machine.logs)
-    machine.stop()
+    with subprocess.Popen([*SMOLPACK, "stop", "agent"]):
+        eventually(lambda: b"no" in machine.logs())
+        machine.stop(grace=0.5)
     assert machine.info().exit_code == 137
+
+
+def test_a_hung_machine_can_be_removed(monkeypatch):
+    monkeypatch.setenv("SMOLPACK_GUEST_TIMEOUT", "1h")
+    machine = create("")
+    machine.start()
+    os.kill(qemu_of(machine.info().pid), signal.SIGSTOP)
+    machine.update(workdir="/elsewhere")
+    machine.delete(force=True)
+    assert smolpack.machines() == []
 
 
 def test_it_is_restarted_until_it_succeeds_and_then_the_machine_stops():
@@ -111,6 +125,7 @@ def test_init_goes_on_from_the_step_that_failed_and_can_be_interrupted():
     assert machine.info().stop_reason == "failed"
     with subprocess.Popen([*SMOLPACK, "start", "agent"], stderr=subprocess.PIPE) as starter:
         eventually(lambda: b"try 2" in machine.logs())
+        machine.update(env={"A": "b"})  # it does not wait for the start
         machine.stop()
         assert b"stopped while it started" in starter.stderr.read()
     assert machine.exec(["cat", "/log"], stop_after=True).stdout == b"first\n"

@@ -16,6 +16,7 @@ _SECTOR = 512
 # Each is an allowance for any span, for a clock tick or a journal's last commit, and a rate.
 _IDLE_CPU = 0.02, 0.01  # seconds
 _IDLE_DISK = 64 * KIB, 8 * KIB
+_LONGEST_EXCUSE = 0.5  # seconds of CPU for one health check; a slow check may hide real work
 
 
 class Counters(NamedTuple):
@@ -41,7 +42,7 @@ class Activity:
         self._running = running
         self._lock = threading.Lock()
         self._last: Counters | None = None
-        self._is_excusing = False
+        self._excuse = 0.0
         self._used = Counters(0, 0)
         self._since = time.monotonic()
         self._quiet_since: float | None = None
@@ -50,8 +51,7 @@ class Activity:
     def quiet_for(self) -> float:
         """Seconds, as far as calls of this have seen. Any traffic counts, however slow."""
         with self._lock:
-            if not self._is_excusing:
-                self._tally()
+            self._tally()
             link, now = self._running.link, time.monotonic()
             traffic = link.traffic if link else 0
             busy = traffic != self._traffic or is_busy(self._used, now - self._since)
@@ -65,19 +65,22 @@ class Activity:
         """For our own health checks, which must not keep a machine awake."""
         with self._lock:
             self._tally()
-            self._is_excusing = True
+            self._excuse = _LONGEST_EXCUSE
         try:
             yield
         finally:
             with self._lock:
-                self._is_excusing = False
-                self._last = self._read()
+                self._tally()
+                self._excuse = 0
 
     def _tally(self) -> None:
         now = self._read()
         before, self._last = self._last or now, now
+        cpu_seconds = max(now.cpu_seconds - before.cpu_seconds, 0)
+        excused = min(cpu_seconds, self._excuse)
+        self._excuse -= excused
         self._used = Counters(
-            self._used.cpu_seconds + now.cpu_seconds - before.cpu_seconds,
+            self._used.cpu_seconds + cpu_seconds - excused,
             self._used.disk_bytes + now.disk_bytes - before.disk_bytes,
         )
 

@@ -6,14 +6,13 @@ supervisor that has only just begun.
 """
 
 import fcntl
-import os
 import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from smolpack.errors import Error, LaunchError
 from smolpack.machine.credentials import look_up
@@ -22,14 +21,18 @@ from smolpack.machine.named.messages import Connection, Message
 from smolpack.machine.named.remote_process import RemoteProcess
 from smolpack.machine.named.stored import StoredMachine
 from smolpack.machine.process import Call, Process
-from smolpack.machine.setup import Grants
 from smolpack.support import report
 from smolpack.support.cancel import on_cancel
+from smolpack.support.environment import bare_environment
 from smolpack.support.sockets import connect_to, hang_up, listen_at
 from smolpack_registry.durable import locked
 
 _LOCK_WAIT = 30  # a killed supervisor's QEMU is gone in far less
 _LOCK_POLL = 0.005
+
+
+class _RunningError(Error):
+    pass
 
 
 class NamedMachine:
@@ -88,7 +91,7 @@ class NamedMachine:
                 if not force:
                     name = self.stored.name
                     raise Error(f"{name} is running", "Stop it first, or remove it with -f.")
-                self.stop(0)
+                self._until_stopped(messages.Stop(0, discard=True), None)
             with self._disks_locked():
                 self.stored.erase()
 
@@ -119,9 +122,10 @@ class NamedMachine:
             with ExitStack() as on_failure:
                 connection, starting = self._connect(), None
                 if connection is None:
-                    with self._turn():
-                        if (connection := self._connect()) is None:
-                            connection, starting = self._start_supervisor(cold, workload)
+                    with self._turn(), suppress(_RunningError):
+                        connection, starting = self._start_supervisor(cold, workload)
+                if connection is None:
+                    continue
                 on_failure.enter_context(connection)
                 connection.send(request, attach)
                 if starting:
@@ -148,6 +152,8 @@ class NamedMachine:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 except BlockingIOError:
+                    if self.is_running():
+                        raise _RunningError(f"{self.stored.name} is running") from None
                     if time.monotonic() > deadline:
                         raise LaunchError(
                             f"a QEMU of an earlier start still has the disks of {self.stored.name}",
@@ -159,15 +165,15 @@ class NamedMachine:
     def _start_supervisor(self, cold: bool, workload: bool) -> tuple[Connection, Connection]:
         """Gives a connection for a request, and one on which the start is reported."""
         stored = self.stored
-        grants = stored.record().setup.grants
-        begin = messages.Begin(look_up(grants), cold, workload)
-        ours, theirs = socket.socketpair()
-        with (
-            theirs,
-            self._disks_locked() as lock,
-            listen_at(stored.socket) as listener,
-            (stored.folder / "supervisor.log").open("wb") as log,
-        ):
+        begin = messages.Begin(
+            look_up(stored.library, stored.record().setup.grants), cold, workload
+        )
+        with ExitStack() as handed_over:
+            lock = handed_over.enter_context(self._disks_locked())
+            listener = handed_over.enter_context(listen_at(stored.socket))
+            log = handed_over.enter_context((stored.folder / "supervisor.log").open("wb"))
+            ours, theirs = socket.socketpair()
+            handed_over.enter_context(theirs)
             connection = self._connect()
             assert connection is not None
             descriptors = (lock, listener.fileno())
@@ -180,7 +186,7 @@ class NamedMachine:
                 stderr=log,
                 pass_fds=descriptors,
                 cwd="/",
-                env=_without_secrets(grants),
+                env=bare_environment("PYTHON", "SMOLPACK_GUEST_", "LANG", "LC_"),
                 start_new_session=True,
             )
         threading.Thread(target=supervisor.wait, daemon=True).start()  # so it leaves no zombie
@@ -202,9 +208,3 @@ class NamedMachine:
             f"the supervisor of {self.stored.name} died",
             f"{self.stored.folder / 'supervisor.log'} may say why.",
         )
-
-
-def _without_secrets(grants: Grants) -> dict[str, str]:
-    """`ps` can show a process's environment."""
-    sources = {each.key for each in grants.secrets if each.source == "env"}
-    return {name: value for name, value in os.environ.items() if name not in sources}

@@ -3,21 +3,17 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from smolpack.errors import Error
 from smolpack.machine.running import RunningMachine
 from smolpack.support.cancel import Cancellation
 
 
-class Ending(NamedTuple):
-    reason: str
-    grace: float | None = None
-
-
 class Lifetime:
     def __init__(self) -> None:
-        self.ending: Ending | None = None
+        self.ending: str | None = None  # the reason
+        self.grace: float | None = None
+        self.has_been_up = False
         self.starting = Cancellation()
         self.last_used = time.monotonic()
         self._changed = threading.Condition()
@@ -31,6 +27,7 @@ class Lifetime:
         """None holds new calls back, while the machine restarts."""
         with self._changed:
             self._running, self.last_used = running, time.monotonic()
+            self.has_been_up = True
             self._changed.notify_all()
 
     def enter(self, *, stop_after: bool = False) -> RunningMachine | None:
@@ -44,6 +41,9 @@ class Lifetime:
                 if self.ending is None:
                     return self._running
                 self._calls -= 1
+                self._changed.wait_for(lambda: self.has_been_up or self._is_over)
+                if not self.has_been_up:
+                    self.await_over()  # to share in the failure of the start, and not repeat it
             return None
 
     def leave(self) -> bool:
@@ -71,7 +71,9 @@ class Lifetime:
 
     def end(self, reason: str, grace: float | None = None) -> None:
         with self._changed:
-            self.ending = self.ending or Ending(reason, grace)
+            self.ending = self.ending or reason
+            if grace is not None:  # a later stop can hurry an earlier one
+                self.grace = grace if self.grace is None else min(grace, self.grace)
             self._changed.notify_all()
             is_starting = self._running is None
         if is_starting:

@@ -44,6 +44,7 @@ class Start(Message, frozen=True):
 
 class Stop(Message, frozen=True):
     grace: float | None = None
+    discard: bool = False  # the disks are to be deleted, so need no care
 
 
 class Wait(Message, frozen=True):
@@ -90,6 +91,7 @@ class Done(Message, frozen=True):
 
 class Exited(Message, frozen=True):
     code: int
+    timed_out: bool = False
 
 
 class Failed(Message, frozen=True):

@@ -70,6 +70,7 @@ class RemoteProcess(Process):
         _unfinished.discard(self)
         ending = self._answer()
         assert isinstance(ending, messages.Exited)
+        self.timed_out = ending.timed_out
         return ending.code
 
     def _answer(self) -> messages.Message:
@@ -78,8 +79,8 @@ class RemoteProcess(Process):
         raise LaunchError("the machine stopped before the command had ended")
 
 
-def relay(process: Process, connection: Connection) -> int:
-    """Serves a RemoteProcess until the command ends, and returns its exit code."""
+def relay(process: Process, connection: Connection) -> messages.Exited:
+    """Serves a RemoteProcess until the command ends."""
     stdin, stdout, stderr = connection.attached
 
     def feed() -> None:
@@ -107,7 +108,7 @@ def relay(process: Process, connection: Connection) -> int:
         for stream, data in process:
             with suppress(OSError):  # the client has gone, and `obey` is killing the command
                 (stdout if stream == "stdout" else stderr).sendall(data)
-        return process.wait()
+        return messages.Exited(process.wait(), process.timed_out)
     finally:
         for each in connection.attached:
             hang_up(each)

@@ -13,7 +13,6 @@ from smolpack.machine.named.messages import Connection
 from smolpack.machine.named.remote_process import relay
 from smolpack.machine.named.supervisor import Supervisor
 from smolpack.machine.running import RunningMachine
-from smolpack.machine.setup import Setup
 from smolpack.support.failures import translated_errors
 from smolpack.support.sockets import hang_up
 
@@ -23,7 +22,7 @@ _ACCEPT_AGAIN = 0.1
 
 class Service:
     def __init__(self, supervisor: Supervisor, listener: socket.socket) -> None:
-        self._stored, self._lifetime = supervisor.stored, supervisor.lifetime
+        self._supervisor, self._lifetime = supervisor, supervisor.lifetime
         self._answering: set[Connection] = set()
         # Their clients wait for our exit, which closes them.
         self._held: list[Connection] = []
@@ -66,9 +65,11 @@ class Service:
             case messages.Start(tethered):
                 return self._start(connection, tethered)
             case messages.Reload():
-                return self._reload(connection)
-            case messages.Stop(grace):
+                connection.send(self._reload())
+            case messages.Stop(grace, discard):
                 self._lifetime.end("stopped", grace)
+                if discard:
+                    self._supervisor.pull_the_plug()
                 return False
             case messages.Wait():
                 return False
@@ -92,8 +93,8 @@ class Service:
             return False
         connection.send(messages.Accepted())
         with self._leaving(running, commit=request.stop_after):
-            code = relay(running.spawn(request.call), connection)
-        connection.send(messages.Exited(code))
+            exited = relay(running.spawn(request.call), connection)
+        connection.send(exited)
         return True
 
     @contextmanager
@@ -110,30 +111,7 @@ class Service:
                 except Error:
                     self._lifetime.await_over()  # a clean stop has done it
 
-    def _reload(self, connection: Connection) -> bool:
-        running = self._lifetime.enter()
-        if running is None:
-            return False
-        try:
-            with self._stored.library.database.transaction():  # one at a time, and so in order
-                setup = self._stored.record().setup
-                running.reconfigure(setup)
-        finally:
-            self._lifetime.leave()
-        later = ", ".join(_fixed_until_restart(running, setup))
-        note = f"{self._stored.name} is running, so these change at its next start: {later}"
-        connection.send(messages.Done((note,) if later else ()))
-        return True
-
-
-def _fixed_until_restart(running: RunningMachine, new: Setup) -> Iterator[str]:
-    old = running.setup
-    before, after = (each.over(running.bundle.config.settings) for each in (old, new))
-    keys = ("cpus", "memory", "storage", "overlay", "entrypoint", "cmd", "health", "on_start")
-    yield from (key for key in keys if getattr(before, key) != getattr(after, key))
-    keys_granted = ("volumes", "ports", "secrets", "ssh_agent")
-    yield from (key for key in keys_granted if getattr(old.grants, key) != getattr(new.grants, key))
-    if old.accel != new.accel:
-        yield "accel"
-    if new.needs_nic and not old.needs_nic:
-        yield "the network, since it has no device for one"
+    def _reload(self) -> messages.Done:
+        later = ", ".join(self._supervisor.reload())
+        note = f"{self._supervisor.stored.name} is running, so these change at its next start"
+        return messages.Done((f"{note}: {later}",) if later else ())

@@ -37,6 +37,8 @@ class Supervisor:
         self._console = Log(stored.folder, "console", secrets)
         self._refusals = Log(stored.folder, "network", secrets)
         self._restarts = Restarts()
+        self._current: RunningMachine | None = None  # even while its steps run
+        self._reloading = threading.Lock()
         self._status = Status()
         self._publishing = threading.Lock()
         self._publish(pid=pid, started=timestamp())
@@ -51,15 +53,30 @@ class Supervisor:
             failure = error
         for log in (self.output, self._console, self._refusals):
             log.close()
-        ending = self.lifetime.ending
-        reason = ending.reason if ending else "failed"
-        error_text = failure and failure.message
+        reason = self.lifetime.ending or "failed"
+        was_interrupted = self.lifetime.ending and not self.lifetime.has_been_up
+        error_text = failure.message if failure and not was_interrupted else None
         self._publish(
             pid=None, health=None, stopped=timestamp(), stop_reason=reason, error=error_text
         )
         self.stored.socket.unlink(missing_ok=True)  # before anyone hears that it has stopped
         self.lifetime.finish(failure)
         return failure
+
+    def reload(self) -> list[str]:
+        """Takes up the record again, and returns what cannot change until the next start."""
+        with self._reloading:
+            if self._current is None:
+                return []
+            setup = self.stored.record().setup
+            self._current.reconfigure(setup)
+            return list(
+                self._current.setup.fixed_changes(setup, self._current.bundle.config.settings)
+            )
+
+    def pull_the_plug(self) -> None:
+        if self._current:
+            self._current.channel.close()
 
     def _run_with_restarts(self, on_ready: Callable[[], None]) -> None:
         lifetime = self.lifetime
@@ -98,6 +115,8 @@ class Supervisor:
     def _prepare(self, running: RunningMachine) -> None:
         record = self.stored.record()
         try:
+            self._current = running
+            self.reload()  # for an update that came during the boot
             if any(chain.filesystem_size < chain.size for chain in record.disks.values()):
                 guest.sync(running.channel)
                 record_growth(self.stored)
@@ -139,14 +158,17 @@ class Supervisor:
         on_ready()
         try:
             self._await_ending(running, activity)
-            grace = lifetime.ending.grace if lifetime.ending else 0
-            grace = running.settings.time_to_stop if grace is None else grace
-            deadline = time.monotonic() + grace
-            workload.stop(grace)
-            guest.ask_all_to_end(channel, deadline - time.monotonic())
+            began = time.monotonic()
+
+            def is_late() -> bool:
+                grace = running.settings.time_to_stop if lifetime.grace is None else lifetime.grace
+                return channel.is_broken() or time.monotonic() - began >= grace
+
+            workload.stop(is_late)
+            guest.ask_all_to_end(channel, is_late)
             guest.settle_disks(channel)
         except LaunchError:
-            workload.stop(0)
+            workload.stop(lambda: True)
             if not channel.is_broken():
                 raise
         workload.join(_LAST_WORDS)

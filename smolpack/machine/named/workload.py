@@ -71,21 +71,20 @@ class Workload:
             self._publish(health="starting")
             threading.Thread(target=self._watch, args=(health, activity), daemon=True).start()
 
-    def stop(self, grace: float) -> None:
+    def stop(self, is_late: Callable[[], bool]) -> None:
         self._stopping.set()
-        self._end_process(self._running.settings.signal_to_stop, grace)
+        self._end_process(self._running.settings.signal_to_stop, is_late)
 
     def join(self, timeout: float) -> None:
         if self._runner:
             self._runner.join(timeout)
 
-    def _end_process(self, signal: int, grace: float) -> None:
+    def _end_process(self, signal: int, is_late: Callable[[], bool]) -> None:
         with self._lock:
             if process := self._process:
                 process.send_signal(signal)
-        deadline = time.monotonic() + grace
         while process and self._process is process:
-            if time.monotonic() >= deadline:
+            if is_late():
                 process.kill()
                 return
             time.sleep(0.01)
@@ -142,8 +141,8 @@ class Workload:
 
     def _check(self, health: Health) -> bool:
         try:
-            process = self._running.spawn(Call(health.exec))
-            return process.communicate(None, len, len, health.timeout or _DEFAULT_TIMEOUT) == 0
+            call = Call(health.exec, timeout=health.timeout or _DEFAULT_TIMEOUT)
+            return self._running.spawn(call).communicate(None, len, len) == 0
         except Error:
             if self._running.channel.is_broken():
                 raise
@@ -154,4 +153,5 @@ class Workload:
         settings = self._running.settings
         if self._restarts.would_restart(settings.restart, failed=True):
             self._is_unhealthy = True
-            self._end_process(settings.signal_to_stop, settings.time_to_stop)
+            deadline = time.monotonic() + settings.time_to_stop
+            self._end_process(settings.signal_to_stop, lambda: time.monotonic() >= deadline)

@@ -1,0 +1,11 @@
+"""What our long-lived children inherit."""
+
+import os
+
+_ALWAYS = ("PATH=", "HOME=", "TMPDIR=", "LD_", "DYLD_", "QEMU_")
+
+
+def bare_environment(*prefixes: str) -> dict[str, str]:
+    """The rest of ours may hold secrets, which `ps` can show."""
+    wanted = (*_ALWAYS, *prefixes)
+    return {name: value for name, value in os.environ.items() if f"{name}=".startswith(wanted)}
