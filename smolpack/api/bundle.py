@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, get_args
 
 import msgspec
 
+from smolpack.api.bundle_files import BundleFiles
 from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
 from smolpack.bundle import stores
 from smolpack.bundle.admission import require_signature
@@ -79,7 +80,7 @@ class BundleHandle:
         return f"<Bundle {self.id[:19]} {self.platform}>"
 
 
-class Bundle(BundleHandle):
+class Bundle(BundleHandle, BundleFiles):
     """Opening one reads only its config. Its chunks are fetched when they are needed."""
 
     @translated_errors()

@@ -50,6 +50,10 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
     created: str
     parent: oci.Digest | None = None
     message: str | None = None
+    machine: str | None = None
+    # What a host must match to resume the saved RAM, if there is any.
+    memory: dict[str, str] | None = None
+    confidential: bool = False  # its RAM has held secrets, so it leaves a library only encrypted
 
 
 class Config(Struct, frozen=True, omit_defaults=True):

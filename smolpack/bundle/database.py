@@ -38,7 +38,8 @@ _MIGRATIONS = (
         "CREATE TABLE exposed (folder BLOB PRIMARY KEY, since REAL NOT NULL)",
         """CREATE TABLE machines (
             name TEXT PRIMARY KEY, folder TEXT NOT NULL UNIQUE, bundle TEXT NOT NULL,
-            record BLOB NOT NULL)""",
+            head TEXT, record BLOB NOT NULL)""",
+        "CREATE TABLE history (machine TEXT NOT NULL, id TEXT NOT NULL, UNIQUE (machine, id))",
     ),
 )
 

@@ -17,7 +17,8 @@ from smolpack_registry.durable import locked
 from smolpack_registry.reference import names_a_host
 
 # The bundles that something still refers to.
-HELD = "SELECT id FROM names UNION SELECT bundle FROM machines"
+HELD = """SELECT id FROM names UNION SELECT id FROM history UNION SELECT bundle FROM machines
+UNION SELECT head FROM machines WHERE head IS NOT NULL"""
 
 _ID_PREFIX = r"(?:sha256:)?([0-9a-f]{6,64})"
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}(?::[A-Za-z0-9_][A-Za-z0-9_.-]{0,127})?"
@@ -157,6 +158,7 @@ class Library:
             ids = self.find(text)
             if not connection.execute("DELETE FROM names WHERE name = ?", (text,)).rowcount:
                 connection.executemany("DELETE FROM names WHERE id = ?", zip(ids))
+                connection.executemany("DELETE FROM history WHERE id = ?", zip(ids))
             connection.executemany(
                 "UPDATE bundles SET pinned = 0 WHERE id = ? AND id NOT IN (SELECT id FROM names)",
                 zip(ids),

@@ -43,6 +43,18 @@ _SECTIONS = {
         "cp": "cp",
         "rm": "machines",
     },
+    "State": {
+        "checkpoint": "state",
+        "fork": "state",
+        "rollback": "state",
+        "handoff": "handoff",
+        "history": "archive",
+        "prune": "archive",
+        "files": "browse",
+        "cat": "browse",
+        "extract": "browse",
+        "diff": "browse",
+    },
     "Other tools": {"serve": "serve", "mcp": "mcp"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}

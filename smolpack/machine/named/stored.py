@@ -30,6 +30,12 @@ class Chain(Struct, frozen=True):
     filesystem_size: int
 
 
+class HandOff(Struct, frozen=True):
+    to: str
+    checkpoint: str
+    at: str
+
+
 class Record(Struct, frozen=True, omit_defaults=True):
     bundle: str
     created: str
@@ -37,6 +43,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     disks: dict[str, Chain]
     init_ran: tuple[str, ...] = ()
     initialised: bool = False
+    head: str | None = None  # the checkpoint that it was last saved as, or the bundle it came from
+    handed_off: HandOff | None = None
 
 
 class Status(Struct, omit_defaults=True):
@@ -78,8 +86,8 @@ class StoredMachine:
         with self.library.database.transaction() as connection:
             record = edit(self.record())
             connection.execute(
-                "UPDATE machines SET bundle = ?, record = ? WHERE folder = ?",
-                (record.bundle, documents.dump(record), self.folder.name),
+                "UPDATE machines SET bundle = ?, head = ?, record = ? WHERE folder = ?",
+                (record.bundle, record.head, documents.dump(record), self.folder.name),
             )
         return record
 
@@ -129,8 +137,8 @@ def add_machine(library: Library, name: str, fill: Callable[[Path], Record]) -> 
         with library.database.transaction() as connection:
             check_free(library, name)
             connection.execute(
-                "INSERT INTO machines VALUES (?, ?, ?, ?)",
-                (name, machine.folder.name, record.bundle, documents.dump(record)),
+                "INSERT INTO machines VALUES (?, ?, ?, ?, ?)",
+                (name, machine.folder.name, record.bundle, record.head, documents.dump(record)),
             )
     except BaseException:
         machine.erase()
