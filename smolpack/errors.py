@@ -37,6 +37,12 @@ class UntrustedError(Error):
     exit_code = 3
 
 
+class IdentityError(Error):
+    """A bundle is encrypted, and no identity that opens it was given."""
+
+    exit_code = 3
+
+
 class NotFoundError(Error):
     """A bundle, image, file or platform is not there."""
 

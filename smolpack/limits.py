@@ -28,7 +28,13 @@ MAX_SIGNED_BYTES = 256 * KIB  # of those together; a manifest with MAX_BLOBS has
 MAX_REFERRERS = 256  # of one manifest; each costs a few requests
 MAX_SIGNATURES = 128  # that travel with a bundle, which leaves room for other referrers
 MAX_SIGNATURES_BY_KEY = 8  # in the library; each signed push of a bundle may make another
-MAX_KEY_FILE = 64 * KIB
+MAX_KEY_FILE = 256 * KIB  # a file of MAX_RECIPIENTS fits
+
+# Encryption. spec/encryption.md repeats these.
+
+MAX_RECIPIENTS = 256
+MAX_WRAPPED_KEY = 256 * KIB  # the largest RSA key adds about 720 bytes
+MAX_SEALED_SIGNATURE = 512 * KIB  # a blob and its documents, in base64
 
 # Smolfiles
 

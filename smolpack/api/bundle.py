@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, get_args
 import msgspec
 
 from smolpack.api.bundle_files import BundleFiles
+from smolpack.api.encryption import IdentityLike, RecipientsLike, read_recipients, unwrapper
 from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
 from smolpack.bundle import stores
 from smolpack.bundle.admission import require_signature
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import ALL, Found, Located, PullPolicy, Trail, Wanted, locate
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.sealing import PLAIN
+from smolpack.bundle.secrecy import note_if_it_came_encrypted, refuse_if_confidential
 from smolpack.errors import UsageError
 from smolpack.platforms import host_architecture, parse_platform
 from smolpack.support.failures import translated_errors
 from smolpack_registry.reference import DEFAULT_TAG
 
 if TYPE_CHECKING:
+    from smolpack.bundle.push import ChooseSealing
     from smolpack.bundle.signing import Attacher
     from smolpack.trust.keys import SigningKey
 
@@ -32,11 +36,15 @@ class OpenOptions(TypedDict, total=False):
     plain_http: bool
     verify_key: StrPath | None
     """A public key's file, or `env://VARIABLE`. Raises UntrustedError unless that key signed it."""
+    identity: IdentityLike | None
+    """Private age or SSH keys to decrypt with. By default, the file in SMOLPACK_IDENTITY."""
 
 
 class WriteOptions(OpenOptions, total=False):
     sign_key: "KeyLike | None"
     """A private key's file, `env://VARIABLE`, or what `load_key` gave."""
+    encrypt_to: RecipientsLike | None
+    """Each is an age or SSH public key, or a file of them."""
 
 
 class PushOptions(WriteOptions, total=False):
@@ -88,7 +96,7 @@ class Bundle(BundleHandle, BundleFiles):
         """What `smolpack inspect --json` prints."""
         from smolpack.bundle.signatures import describe_signatures
 
-        config = self._opened.config
+        config, trail = self._opened.config, self._located.trail
         settings = msgspec.json.decode(msgspec.json.encode(config.settings))
         nothing = {"volumes": [], "ports": [], "secrets": [], "ssh_agent": False}
         private = settings.get("network", {}).get("allow_private", [])
@@ -97,6 +105,7 @@ class Bundle(BundleHandle, BundleFiles):
             "kind": self.kind,
             "format": config.format,
             "platform": self.platform,
+            "encrypted": bool(trail and trail.sealing.wrapped_key),
             "kernel": config.kit.release,
             "parts": [
                 {"name": name, **msgspec.structs.asdict(config.parts[name])}
@@ -139,9 +148,16 @@ def pull(
 
     if output is not None:
         check_output(output)
+    encrypt_to = options.get("encrypt_to")
+    is_encrypting = check_recipients(encrypt_to)
+    if is_encrypting and output is None:
+        raise _nothing_to_encrypt()
     key = signing_key(options.get("sign_key"))
     found = find(bundle, options)
     bundles = found.bundles
+    if output is not None and not is_encrypting:
+        for each in bundles:
+            refuse_if_confidential(each)
     library = bundles[0].library
     with library.in_use():
         for located in found.located:
@@ -150,7 +166,7 @@ def pull(
             each.pull(thorough=True)
             if not library.names_of(each.id):
                 library.pin(each.id)
-        deliver([Bundle(*each) for each in found.located], output, key)
+        deliver([Bundle(*each) for each in found.located], output, key, encrypt_to)
     origins = [each.origin for each in bundles if each.origin]
     total, moved = (
         sum(each.bytes_total for each in origins),
@@ -167,7 +183,7 @@ def push(
     from smolpack.bundle.bases import Reuse
     from smolpack.bundle.push import push as push_to
 
-    opened, attacher = _prepare_write(bundles, options)
+    opened, attacher, choose_sealing = _prepare_write(bundles, options)
     with opened[0].library.in_use():
         sink, tag = stores.open_destination(
             destination, plain_http=options.get("plain_http", False)
@@ -178,7 +194,7 @@ def push(
             options.get("leftovers", True),
             options.get("plain_http", False),
         )
-        pushed = push_to(opened, sink, tag, reuse, attacher)
+        pushed = push_to(opened, sink, tag, reuse, attacher, choose_sealing)
         attacher.keep()
     return _transfer(opened, *pushed)
 
@@ -191,21 +207,39 @@ def save(
     from smolpack.bundle.push import push as push_to
     from smolpack_registry.archive import write_archive
 
-    opened, attacher = _prepare_write(bundles, options)
+    opened, attacher, choose_sealing = _prepare_write(bundles, options)
     with opened[0].library.in_use(), write_archive(check_output(path)) as archive:
-        pushed = push_to(opened, archive, DEFAULT_TAG, None, attacher)
+        pushed = push_to(opened, archive, DEFAULT_TAG, None, attacher, choose_sealing)
     attacher.keep()
     return _transfer(opened, *pushed)
 
 
-def deliver(bundles: Sequence[Bundle], output: StrPath | None, key: "SigningKey | None") -> None:
+def deliver(
+    bundles: Sequence[Bundle],
+    output: StrPath | None,
+    key: "SigningKey | None",
+    encrypt_to: RecipientsLike | None = None,
+) -> None:
     """Ends a build or a pull. With no file to sign, a key signs the library's copy."""
     if output is not None:
-        save(bundles, output, sign_key=key)
+        save(bundles, output, sign_key=key, encrypt_to=encrypt_to)
+    elif check_recipients(encrypt_to):
+        raise _nothing_to_encrypt()
     elif key is not None:
         from smolpack.bundle.signing import sign_in_place
 
         sign_in_place([Located(each._opened) for each in bundles], key, indexes=False)
+
+
+def check_recipients(encrypt_to: RecipientsLike | None) -> bool:
+    """Fails now, and not after slow work. Returns whether there are any."""
+    return read_recipients(encrypt_to) is not None
+
+
+def _nothing_to_encrypt() -> UsageError:
+    return UsageError(
+        "--encrypt-to needs a file to write, since the library is not encrypted", "Add -o FILE."
+    )
 
 
 def check_output(path: StrPath) -> Path:
@@ -244,7 +278,8 @@ def _locate(bundle: BundleLike, options: OpenOptions) -> Found:
         raise UsageError(f"pull is always, missing or never, not {policy!r}")
     architecture = platform if platform in (None, ALL) else parse_platform(platform or "")
     text = bundle if isinstance(bundle, str) else os.path.abspath(bundle)
-    return locate(Library(), text, Wanted(architecture, policy, options.get("plain_http", False)))
+    plain_http, unwrap = options.get("plain_http", False), unwrapper(options.get("identity"))
+    return locate(Library(), text, Wanted(architecture, policy, plain_http, unwrap))
 
 
 def every_platform(options: OpenOptions) -> OpenOptions:
@@ -253,15 +288,25 @@ def every_platform(options: OpenOptions) -> OpenOptions:
 
 def _prepare_write(
     bundles: BundleLike | Sequence[BundleLike], options: WriteOptions
-) -> tuple[list[OpenedBundle], "Attacher"]:
+) -> tuple[list[OpenedBundle], "Attacher", "ChooseSealing"]:
     from smolpack.bundle.signing import Attacher
 
     several = [bundles] if isinstance(bundles, BundleHandle | str | os.PathLike) else bundles
     if not several:
         raise UsageError("no bundle was given")
     key = signing_key(options.get("sign_key"))
+    recipients = read_recipients(options.get("encrypt_to"))
     found = [each for bundle in several for each in find(bundle, every_platform(options)).located]
-    return [each.opened for each in found], Attacher(found, key)
+    opened = [each.opened for each in found]
+    if recipients is None:
+        for bundle in opened:
+            refuse_if_confidential(bundle)
+            note_if_it_came_encrypted(bundle)
+        return opened, Attacher(found, key), lambda _: PLAIN
+    from smolpack.bundle.data_keys import KeyChooser
+
+    chooser = KeyChooser(recipients, unwrapper(options.get("identity")), found)
+    return opened, Attacher(found, key), chooser
 
 
 def _transfer(

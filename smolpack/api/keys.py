@@ -10,6 +10,7 @@ import msgspec
 
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.limits import MAX_KEY_FILE
+from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack_registry.durable import sync_path
 
@@ -20,6 +21,7 @@ StrPath = str | os.PathLike[str]
 KeyLike: TypeAlias = "StrPath | SigningKey"
 
 ENV_PREFIX = "env://"
+PASSWORD_HINT = "smolpack takes it from SMOLPACK_PASSWORD, or else COSIGN_PASSWORD."
 
 _PASSWORD_VARIABLES = ("SMOLPACK_PASSWORD", "COSIGN_PASSWORD")
 
@@ -27,19 +29,21 @@ _PASSWORD_VARIABLES = ("SMOLPACK_PASSWORD", "COSIGN_PASSWORD")
 class KeyPair(msgspec.Struct, frozen=True):
     private: str
     public: str
-    fingerprint: str
+    fingerprint: str  # of a pair for encryption, its recipient
 
 
 @translated_errors()
 def keygen(
-    prefix: StrPath, *, password: str | None = None, ask: Callable[[], str] | None = None
+    prefix: StrPath,
+    *,
+    encryption: bool = False,
+    password: str | None = None,
+    ask: Callable[[], str] | None = None,
 ) -> KeyPair:
-    """Writes PREFIX.key and PREFIX.pub, and never replaces a file.
+    """Writes PREFIX.key and PREFIX.pub, for signing or `encryption`, and never replaces a file.
 
     The password is the one given, else SMOLPACK_PASSWORD or COSIGN_PASSWORD, else from `ask`.
     """
-    from smolpack.trust.keys import SigningKey
-
     if not os.path.basename(prefix):
         raise UsageError("the keys need a name", "`release` gives release.key and release.pub.")
     private, public = (Path(os.fspath(prefix) + suffix) for suffix in (".key", ".pub"))
@@ -48,13 +52,9 @@ def keygen(
             raise UsageError(f"{path} exists already", "Choose another name, or move it away.")
     if not private.parent.is_dir():
         raise UsageError(f"cannot write {private}: its folder does not exist")
-    secret = _password(password, ask)
-    if secret is None:
-        raise UsageError(
-            "the private key needs a password", "Set SMOLPACK_PASSWORD; it may be empty."
-        )
-    key = SigningKey.generate(str(private))
-    files = [(private, 0o600, key.to_file(secret)), (public, 0o644, key.public.to_file())]
+    make = _encryption_pair if encryption else _signing_pair
+    private_data, public_data, fingerprint = make(private, find_password(password, ask))
+    files = [(private, 0o600, private_data), (public, 0o644, public_data)]
     with ExitStack() as on_failure:
         for path, mode, data in files:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -63,7 +63,27 @@ def keygen(
             sync_path(path)
         sync_path(private.parent)
         on_failure.pop_all()
-    return KeyPair(str(private), str(public), key.fingerprint)
+    return KeyPair(str(private), str(public), fingerprint)
+
+
+def _signing_pair(private: Path, password: bytes | None) -> tuple[bytes, bytes, str]:
+    from smolpack.trust.keys import SigningKey
+
+    if password is None:
+        raise UsageError(
+            "the private key needs a password", "Set SMOLPACK_PASSWORD; it may be empty."
+        )
+    key = SigningKey.generate(str(private))
+    return key.to_file(password), key.public.to_file(), key.fingerprint
+
+
+def _encryption_pair(private: Path, password: bytes | None) -> tuple[bytes, bytes, str]:
+    from smolpack.trust.identities import generate_identity
+
+    if password is None:
+        report.note(f"no password was given, so whoever can read {private} can use it")
+    data, recipient = generate_identity((password or b"").decode(errors="replace"))
+    return data, f"{recipient}\n".encode(), recipient
 
 
 @translated_errors()
@@ -73,15 +93,12 @@ def load_key(
     """Unlocks a private key, from a file or `env://VARIABLE`. The password is as for `keygen`."""
     from smolpack.trust.keys import LockedKey
 
-    locked = LockedKey(_read(source), os.fspath(source))
-    secret = _password(password, ask)
+    locked = LockedKey(read_key(source), os.fspath(source))
+    secret = find_password(password, ask)
     key = locked.unlock(secret or b"")
     if key is None:
         problem = "needs a password" if secret is None else "has another password, or is damaged"
-        raise UsageError(
-            f"{os.fspath(source)} {problem}",
-            "smolpack takes it from SMOLPACK_PASSWORD, or else COSIGN_PASSWORD.",
-        )
+        raise UsageError(f"{os.fspath(source)} {problem}", PASSWORD_HINT)
     return key
 
 
@@ -92,10 +109,10 @@ def signing_key(key: "KeyLike | None") -> "SigningKey | None":
 def public_key(source: StrPath) -> "PublicKey":
     from smolpack.trust.keys import PublicKey
 
-    return PublicKey.from_file(_read(source), os.fspath(source))
+    return PublicKey.from_file(read_key(source), os.fspath(source))
 
 
-def _password(given: str | None, ask: Callable[[], str] | None) -> bytes | None:
+def find_password(given: str | None, ask: Callable[[], str] | None) -> bytes | None:
     choices = (given, *map(os.environ.get, _PASSWORD_VARIABLES))
     text = next((each for each in choices if each is not None), None)
     if text is None and ask is not None:
@@ -103,11 +120,13 @@ def _password(given: str | None, ask: Callable[[], str] | None) -> bytes | None:
     return None if text is None else os.fsencode(text)
 
 
-def _read(source: StrPath) -> bytes:
+def read_key(source: StrPath) -> bytes:
     text = os.fspath(source)
     if not text:  # as from a shell variable that is not set, which must not turn a check off
         raise UsageError("the key's name is empty")
-    if "-----BEGIN" in text:  # any other message would repeat it
+    if (
+        "-----BEGIN" in text or "AGE-SECRET-KEY-" in text.upper()
+    ):  # any other message would repeat it
         raise UsageError("a key was given in place of its name", "Give a file, or env://VARIABLE.")
     if text.startswith(ENV_PREFIX):
         variable = text.removeprefix(ENV_PREFIX)

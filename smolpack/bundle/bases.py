@@ -10,9 +10,10 @@ import msgspec
 
 from smolpack.bundle import stores
 from smolpack.bundle.library import Library
-from smolpack.bundle.manifest import require_bundle
+from smolpack.bundle.manifest import is_encrypted, require_bundle
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
+from smolpack.bundle.sealing import Sealing
 from smolpack.errors import Error, UsageError
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
@@ -44,9 +45,11 @@ class Reuse(NamedTuple):
 class Base(NamedTuple):
     origin: Origin
     repository: str | None  # to mount from, if it is not the destination's own
+    documents: tuple[bytes, ...]  # any indexes, and then its manifest
     # Another repository may have other readers. So unless the user named it, or it has this very
     # bundle, its packs are used only if they hold nothing else.
     whole_packs_only: bool = False
+    is_same: bool = False  # as the bundle that is being pushed
 
 
 class BaseFinder:
@@ -55,15 +58,31 @@ class BaseFinder:
         self._here = cast(Source, sink)  # only an archive cannot be read, and it reuses nothing
         self._tag = tag
         self._reference = _as_reference(reuse.destination)
+        self._noted: set[str] = set()
 
-    def bases(self, bundle: OpenedBundle) -> Iterator[Base]:
+    def bases(self, bundle: OpenedBundle, sealing: Sealing) -> Iterator[Base]:
+        """Only those that are sealed the same way, so plain and encrypted packs never mix."""
+        config = sealing.describe_config(bundle.config_data)
+        for base in self.candidates(bundle):
+            source, manifest = base.origin.source, base.origin.manifest
+            if sealing.fits(manifest):
+                is_same = manifest.config.digest == config.digest
+                yield base._replace(
+                    origin=Origin(source, manifest, base.origin.address, sealing),
+                    whole_packs_only=base.whole_packs_only and not is_same,
+                    is_same=is_same,
+                )
+            elif is_encrypted(manifest) and not sealing.wrapped_key and not base.repository:
+                self._note("the destination has encrypted bundles, and this push is in the clear")
+
+    def candidates(self, bundle: OpenedBundle) -> Iterator[Base]:
         """The likeliest first. Each costs requests, so stop when there is little left to gain."""
         if self._reuse.base is not None:
             try:
                 yield from self._read(*self._named_base(self._reuse.base), bundle)
                 return
             except MissingError:  # as on a pipeline's first run
-                report.note(f"the base {self._reuse.base} does not exist, so another is looked for")
+                self._note(f"the base {self._reuse.base} does not exist, so another is looked for")
         seen = set()
         for repository, target in self._guesses(bundle):
             # A guess that is missing, private, damaged or no bundle is simply no base.
@@ -72,8 +91,7 @@ class BaseFinder:
                     manifest = base.origin.manifest
                     if (key := (repository, oci.encode(manifest))) not in seen:
                         seen.add(key)
-                        is_same = manifest.config.digest == bundle.id
-                        yield base._replace(whole_packs_only=bool(repository) and not is_same)
+                        yield base._replace(whole_packs_only=bool(repository))
 
     def remember(self, library: Library, bundle_id: str, digest: str) -> None:
         """A hint only, so a lost update does no harm."""
@@ -82,6 +100,11 @@ class BaseFinder:
             others = [each for each in _pushes(library) if each != entry]
             with atomic_write(library.home / _PUSHES_FILE) as file:
                 file.write(json.dumps([entry, *others][:_PUSHES_REMEMBERED]).encode())
+
+    def _note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            report.note(message)
 
     def _guesses(self, bundle: OpenedBundle) -> Iterator[tuple[str | None, str]]:
         record, lineage = bundle.library.record(bundle.id), bundle.config.checkpoint
@@ -127,9 +150,9 @@ class BaseFinder:
         offers = stores.list_offers(source, target)[1]
         for offer in offers:
             if offer.platform is None or offer.platform.architecture == bundle.config.architecture:
-                manifest = offer.read(source)
+                manifest, documents = offer.read_with_documents(source)
                 require_bundle(manifest, f"the base {target}")
-                yield Base(Origin(source, manifest, f"the base {target}"), repository)
+                yield Base(Origin(source, manifest, f"the base {target}"), repository, documents)
                 return
 
 

@@ -33,6 +33,7 @@ _MIGRATIONS = (
             id TEXT NOT NULL, kit_from TEXT NOT NULL, PRIMARY KEY (id, kit_from))""",
         """CREATE TABLE trusted_keys (
             fingerprint TEXT PRIMARY KEY, name TEXT NOT NULL, key BLOB NOT NULL)""",
+        "CREATE TABLE decrypted (id TEXT PRIMARY KEY) WITHOUT ROWID",
         "CREATE TABLE policy (rule TEXT PRIMARY KEY)",
         "CREATE TABLE grants (file BLOB PRIMARY KEY, granted TEXT NOT NULL)",
         "CREATE TABLE exposed (folder BLOB PRIMARY KEY, since REAL NOT NULL)",

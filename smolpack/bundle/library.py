@@ -89,6 +89,10 @@ class Library:
             *(oci.digest_of(config), config, int(time.time()), origin and os.fsencode(origin)),
         )
 
+    def mark_decrypted(self, bundle_id: str) -> None:
+        """The mark outlasts the bundle, since its descendants may."""
+        self.database.run("INSERT OR IGNORE INTO decrypted VALUES (?)", bundle_id)
+
     def pin(self, bundle_id: str) -> None:
         """Keeps a bundle that has no name."""
         self.database.run("UPDATE bundles SET pinned = 1 WHERE id = ? AND NOT pinned", bundle_id)

@@ -10,6 +10,7 @@ from smolpack.bundle.library import Library, Tag
 from smolpack.bundle.manifest import no_such_platform, require_bundle
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
+from smolpack.bundle.sealing import PLAIN, Sealing, Unwrap, no_identity
 from smolpack.errors import DamagedError, Error, NotFoundError
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
 from smolpack.support import report
@@ -32,14 +33,20 @@ class Wanted(NamedTuple):
     architecture: str | None = None  # or ALL
     pull: PullPolicy | None = None
     plain_http: bool = False
+    unwrap: Unwrap = no_identity
 
 
 class Trail:
     """How a bundle was reached in a store. Its signatures are sought by this, not by its tag."""
 
     def __init__(
-        self, source: Source, place: Path | Reference, documents: tuple[bytes, ...]
+        self,
+        source: Source,
+        place: Path | Reference,
+        documents: tuple[bytes, ...],
+        sealing: Sealing = PLAIN,
     ) -> None:
+        self.sealing = sealing
         self.source = source
         self.place = place
         self.documents = documents  # any indexes, and then the manifest
@@ -79,7 +86,9 @@ def locate(library: Library, text: str, wanted: Wanted) -> Found:
     )
 
 
-def open_record(library: Library, bundle_id: str, *, plain_http: bool = False) -> OpenedBundle:
+def open_record(
+    library: Library, bundle_id: str, *, plain_http: bool = False, unwrap: Unwrap = no_identity
+) -> OpenedBundle:
     record = library.record(bundle_id)
     if record is None:
         raise NotFoundError(f"the library has no bundle {bundle_id[:19]}")
@@ -89,7 +98,7 @@ def open_record(library: Library, bundle_id: str, *, plain_http: bool = False) -
             return None
         try:
             with translated_errors():
-                found = locate(library, record.origin, Wanted(ALL, "always", plain_http))
+                found = locate(library, record.origin, Wanted(ALL, "always", plain_http, unwrap))
         except Error:
             return None
         return next((each.origin for each in found.bundles if each.id == bundle_id), None)
@@ -99,7 +108,7 @@ def open_record(library: Library, bundle_id: str, *, plain_http: bool = False) -
 
 def _from_library(library: Library, name: str, wanted: Wanted) -> Found:
     bundles = [
-        Located(open_record(library, each, plain_http=wanted.plain_http))
+        Located(open_record(library, each, plain_http=wanted.plain_http, unwrap=wanted.unwrap))
         for each in library.find(name)
     ]
     if not bundles:
@@ -167,14 +176,14 @@ def _from_store(
     bundles = []
     for offer in filter(None, map(chosen.get, [*usable, str(None)])):
         manifest, documents = offer.read_with_documents(source)
-        origin = Origin(source, manifest, address)
-        require_bundle(origin.manifest, address)
+        require_bundle(manifest, address)
+        origin = Origin(source, manifest, address).unlocked(wanted.unwrap)
         bundle = OpenedBundle(library, origin.read_config(), origin)
         if offer.platform and offer.platform.architecture != bundle.config.architecture:
             raise DamagedError(
                 f"{address} lists a bundle for {bundle.config.platform} as {offer.platform}"
             )
-        bundles.append(Located(bundle, Trail(source, place, documents)))
+        bundles.append(Located(bundle, Trail(source, place, documents, origin.sealing)))
     if not bundles:
         if offers:
             require_bundle(offers[0].read(source), address)

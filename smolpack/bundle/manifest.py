@@ -1,5 +1,7 @@
 """How a bundle looks to an OCI store, and how to tell it from other things."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from smolpack.errors import DamagedError, NotFoundError, UnsupportedError
@@ -11,6 +13,7 @@ ARTIFACT_TYPE = "application/vnd.smolpack.bundle.v1"
 CONFIG_TYPE = "application/vnd.smolpack.config.v1+json"
 TABLE_TYPE = "application/vnd.smolpack.table.v1"
 PACK_TYPE = "application/vnd.smolpack.pack.v1+zstd"
+KEY_TYPE = "application/vnd.smolpack.encrypted.key.v1+age"
 ID_ANNOTATION = "vnd.smolpack.bundle.id"
 
 IMAGE_CONFIG_TYPE = "application/vnd.oci.image.config.v1+json"
@@ -24,9 +27,28 @@ _TYPE_ANNOTATION = "vnd.smolpack.media-type"
 _IMAGE_LAYER_TYPE = "application/vnd.oci.image.layer.v1.tar+gzip"
 
 
-def bundle_manifest(config: oci.Descriptor, blobs: list[oci.Descriptor]) -> oci.Manifest:
-    annotations = {ID_ANNOTATION: config.digest}
-    manifest = oci.Manifest(2, config, tuple(blobs), oci.MANIFEST, ARTIFACT_TYPE, annotations)
+class Types(NamedTuple):
+    artifact: str
+    config: str
+    table: str
+    pack: str
+
+
+PLAIN_TYPES = Types(ARTIFACT_TYPE, CONFIG_TYPE, TABLE_TYPE, PACK_TYPE)
+ENCRYPTED_TYPES = Types(
+    "application/vnd.smolpack.encrypted.bundle.v1",
+    "application/vnd.smolpack.encrypted.config.v1",
+    "application/vnd.smolpack.encrypted.table.v1",
+    "application/vnd.smolpack.encrypted.pack.v1",
+)
+
+
+def bundle_manifest(
+    config: oci.Descriptor, blobs: list[oci.Descriptor], shown_id: str
+) -> oci.Manifest:
+    types = PLAIN_TYPES if config.media_type == CONFIG_TYPE else ENCRYPTED_TYPES
+    annotations = {ID_ANNOTATION: shown_id}
+    manifest = oci.Manifest(2, config, tuple(blobs), oci.MANIFEST, types.artifact, annotations)
     _check_counts(manifest)
     return manifest
 
@@ -54,14 +76,31 @@ def blobs_of(manifest: oci.Manifest, media_type: str) -> list[oci.Descriptor]:
     return [blob for blob in manifest.layers or () if real_type(blob) == media_type]
 
 
+def is_encrypted(manifest: oci.Manifest) -> bool:
+    return real_type(manifest.config) == ENCRYPTED_TYPES.config
+
+
+def is_bundle(manifest: oci.Manifest) -> bool:
+    return real_type(manifest.config) in (CONFIG_TYPE, ENCRYPTED_TYPES.config)
+
+
+def key_blob(manifest: oci.Manifest) -> oci.Descriptor | None:
+    """The wrapped key of an encrypted bundle."""
+    blobs = blobs_of(manifest, KEY_TYPE) if is_encrypted(manifest) else []
+    return blobs[0] if len(blobs) == 1 else None
+
+
 def require_bundle(manifest: oci.Manifest, where: str) -> None:
     found = real_type(manifest.config)
-    if found != CONFIG_TYPE:
+    if not is_bundle(manifest):
         hint = USE_AS_IMAGE if found in IMAGE_CONFIG_TYPES else None
         if found.startswith("application/vnd.smolpack."):
             hint = "Upgrade smolpack."
         raise UnsupportedError(f"{where} is {describe(manifest)}, not a smolpack bundle", hint)
-    if (manifest.annotations or {}).get(ID_ANNOTATION) != manifest.config.digest:
+    if is_encrypted(manifest):
+        if key_blob(manifest) is None:
+            raise DamagedError(f"{where} is encrypted, but does not list exactly one wrapped key")
+    elif (manifest.annotations or {}).get(ID_ANNOTATION) != manifest.config.digest:
         raise DamagedError(f"the manifest of {where} is not annotated with its bundle's id")
     _check_counts(manifest)
 
@@ -70,8 +109,8 @@ def describe(manifest: oci.Manifest) -> str:
     found = real_type(manifest.config)
     if found in IMAGE_CONFIG_TYPES:
         return "a container image"
-    if found == CONFIG_TYPE:
-        return "a smolpack bundle"
+    if is_bundle(manifest):
+        return "an encrypted smolpack bundle" if is_encrypted(manifest) else "a smolpack bundle"
     kinds = {
         "application/vnd.cncf.helm.": "a Helm chart",
         "application/vnd.smolmachines.": "a smolvm pack",
@@ -89,8 +128,6 @@ def no_such_platform(where: str, offered: list[str], architecture: str) -> NotFo
 
 
 def _check_counts(manifest: oci.Manifest) -> None:
-    if (
-        1 + len(manifest.layers or ()) > MAX_BLOBS
-        or len(blobs_of(manifest, TABLE_TYPE)) > MAX_TABLES
-    ):
+    tables = blobs_of(manifest, ENCRYPTED_TYPES.table if is_encrypted(manifest) else TABLE_TYPE)
+    if 1 + len(manifest.layers or ()) > MAX_BLOBS or len(tables) > MAX_TABLES:
         raise DamagedError(f"a manifest has more than {MAX_BLOBS} blobs or {MAX_TABLES} tables")

@@ -72,6 +72,8 @@ class OpenedBundle:
     def record(self, *, name: bool = True) -> None:
         """Call it once the library has every chunk."""
         if self.origin is not None:
+            if self.origin.sealing.wrapped_key:
+                self.library.mark_decrypted(self.id)
             self.library.add(self.config_data, self.origin.address)
         if name and self.tag is not None:
             self.library.set_name(self.tag.name, {self.config.architecture: self.id}, self.tag)

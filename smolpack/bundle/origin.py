@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from smolpack.bundle.manifest import PACK_TYPE, TABLE_TYPE, blobs_of, total_size
+from smolpack.bundle.manifest import ID_ANNOTATION, blobs_of, key_blob, total_size
+from smolpack.bundle.sealing import CONFIG, FRAME, PLAIN, TABLE, Sealing, Unwrap
 from smolpack.chunks.frames import expand
 from smolpack.chunks.table import PackListing, decode_table
 from smolpack.errors import DamagedError
-from smolpack.limits import KIB, MAX_CONFIG, MAX_TABLE, MIB
+from smolpack.limits import KIB, MAX_CONFIG, MAX_TABLE, MAX_WRAPPED_KEY, MIB
 from smolpack.support.parallel import map_ordered
 from smolpack.support.report import Advance
 from smolpack_registry import oci
@@ -36,12 +37,15 @@ class Place(NamedTuple):
 class Origin:
     """`address` opens the same store again."""
 
-    def __init__(self, source: Source, manifest: oci.Manifest, address: str) -> None:
+    def __init__(
+        self, source: Source, manifest: oci.Manifest, address: str, sealing: Sealing = PLAIN
+    ) -> None:
+        self.sealing = sealing
         self.source = source
         self.manifest = manifest
         self.address = address
         self.bytes_moved = 0
-        self._packs = blobs_of(manifest, PACK_TYPE)
+        self._packs = blobs_of(manifest, sealing.types.pack)
         self._places: dict[bytes, Place] | None = None
         self._lock = threading.RLock()
 
@@ -49,8 +53,26 @@ class Origin:
     def bytes_total(self) -> int:
         return total_size(self.manifest)
 
+    def unlocked(self, unwrap: Unwrap) -> "Origin":
+        """An encrypted bundle can be read only through this."""
+        if (blob := key_blob(self.manifest)) is None:
+            return self
+        from smolpack.bundle.encrypted import Encrypted  # slow to import
+
+        wrapped = self._read_whole(blob, MAX_WRAPPED_KEY)
+        sealing = Encrypted(unwrap(wrapped, self.address), wrapped)
+        origin = Origin(self.source, self.manifest, self.address, sealing)
+        origin.bytes_moved = self.bytes_moved
+        return origin
+
     def read_config(self) -> bytes:
-        return self._read_whole(self.manifest.config, MAX_CONFIG)
+        config = self._read_sealed(CONFIG, self.manifest.config, MAX_CONFIG)
+        shown = (self.manifest.annotations or {}).get(ID_ANNOTATION)
+        if shown != self.sealing.shown_id(oci.digest_of(config)):
+            raise DamagedError(
+                f"the manifest of {self.address} is not annotated with its bundle's id"
+            )
+        return config
 
     def plan(self, names: Iterable[bytes]) -> list[list[Place]]:
         """Merges the chunks' places into ranges."""
@@ -95,15 +117,18 @@ class Origin:
                     held += len(pieces[-1])
                 data = memoryview(b"".join(pieces)) if len(pieces) > 1 else pending
                 frame, pending = data[start - position : end - position], data[end - position :]
-                take(name, frame, self._expand(name, frame))
+                take(name, *self._expand(name, frame))
                 self._count(end - position)
                 advance(end - position)
                 position = end
             next(blocks, None)  # to its end, so that the connection can be used again
 
-    def _expand(self, name: bytes, frame: memoryview) -> bytes:
+    def _expand(self, name: bytes, stored: memoryview) -> tuple[memoryview, bytes]:
         try:
-            return expand(name, frame)
+            frame = self.sealing.unseal(FRAME + name, stored)
+            if frame is None:
+                raise DamagedError(f"chunk {name.hex()[:12]} does not match its seal")
+            return memoryview(frame), expand(name, frame)
         except DamagedError as error:
             raise DamagedError(
                 f"{self.address} is damaged: {error.message}",
@@ -130,8 +155,8 @@ class Origin:
         """By digest. A table may outlive some of its packs, so not all that it lists are here."""
         sizes = {pack.digest: pack.size for pack in self._packs}
         tables = {
-            table.digest: list(decode_table(self._read_whole(table, MAX_TABLE)))
-            for table in blobs_of(self.manifest, TABLE_TYPE)
+            table.digest: list(decode_table(self._read_sealed(TABLE, table, MAX_TABLE)))
+            for table in blobs_of(self.manifest, self.sealing.types.table)
         }
         if any(
             sizes.get(each.digest, each.size) != each.size
@@ -150,6 +175,14 @@ class Origin:
                 places.setdefault(name, Place(positions[listing.digest], start, start + size, name))
                 start += size
         return places
+
+    def _read_sealed(self, label: bytes, blob: oci.Descriptor, limit: int) -> bytes:
+        data = self.sealing.unseal(label, self._read_whole(blob, limit + self.sealing.overhead))
+        if data is None:
+            raise DamagedError(
+                f"{self.address} is damaged: its {label.decode()} does not match its seal"
+            )
+        return bytes(data)
 
     def _read_whole(self, blob: oci.Descriptor, limit: int) -> bytes:
         with self.blobs_required():

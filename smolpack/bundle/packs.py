@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from smolpack.bundle.manifest import PACK_TYPE
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.sealing import FRAME, Sealing
 from smolpack.chunks.table import Frame, PackListing
 from smolpack.limits import MIB
 from smolpack.support.parallel import batches
@@ -40,30 +40,33 @@ def plan_packs(
     return [pack for some in frames for pack in batches(some, _size_of, pack_size)]
 
 
-def measure(bundle: OpenedBundle, planned: list[Frame]) -> PackListing:
+def measure(bundle: OpenedBundle, planned: list[Frame], sealing: Sealing) -> PackListing:
     hasher = hashlib.sha256()
     sizes: list[int] = []  # a frame that had to be fetched again may differ from the plan
-    for frames in _read(bundle, planned):
+    for frames in _read(bundle, planned, sealing):
         hasher.update(b"".join(frames))
         sizes += map(len, frames)
     listed = [(name, size) for (name, _), size in zip(planned, sizes, strict=True)]
     return PackListing("sha256:" + hasher.hexdigest(), listed)
 
 
-def describe(listing: PackListing) -> oci.Descriptor:
-    return oci.Descriptor(PACK_TYPE, listing.digest, listing.size)
+def describe(listing: PackListing, sealing: Sealing) -> oci.Descriptor:
+    return oci.Descriptor(sealing.types.pack, listing.digest, listing.size)
 
 
 class PackContent:
     """Counts each byte as progress once, however many attempts the upload takes."""
 
-    def __init__(self, bundle: OpenedBundle, listing: PackListing, advance: Advance) -> None:
+    def __init__(
+        self, bundle: OpenedBundle, listing: PackListing, sealing: Sealing, advance: Advance
+    ) -> None:
         self._bundle, self._listing, self._advance = bundle, listing, advance
+        self._sealing = sealing
         self._counted = 0
 
     def __call__(self) -> Iterator[bytes]:
         position = 0
-        for block in map(b"".join, _read(self._bundle, self._listing.frames)):
+        for block in map(b"".join, _read(self._bundle, self._listing.frames, self._sealing)):
             yield block
             position += len(block)
             self._advance(max(position - self._counted, 0))
@@ -74,7 +77,9 @@ def _size_of(frame: Frame) -> int:
     return frame[1]
 
 
-def _read(bundle: OpenedBundle, frames: list[Frame]) -> Iterator[list[bytes]]:
+def _read(bundle: OpenedBundle, frames: list[Frame], sealing: Sealing) -> Iterator[list[bytes]]:
     """A pack is read twice, to name it and then to send it, and so is never held in memory."""
     for some in batches(frames, _size_of, BLOCK):
-        yield bundle.read_frames([name for name, _ in some])
+        names = [name for name, _ in some]
+        read = zip(names, bundle.read_frames(names), strict=True)
+        yield [sealing.seal(FRAME + name, frame) for name, frame in read]

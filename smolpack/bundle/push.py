@@ -1,13 +1,14 @@
 """Writes bundles to a store. Saving a file is the same, with the file as the store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from smolpack.bundle.bases import BaseFinder, Reuse
+from smolpack.bundle.bases import Base, BaseFinder, Reuse
 from smolpack.bundle.manifest import disguised, total_size
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.sealing import PLAIN, Sealing
 from smolpack.bundle.upload import Upload
 from smolpack.errors import UsageError
 from smolpack.support import report
@@ -19,7 +20,9 @@ from smolpack_registry.store import Sink
 _ATTEMPTS = 3
 
 # Hears of each manifest, with the bundles under it, before the tag moves.
-OnManifest = Callable[[Sink, oci.Descriptor, bytes, Sequence[OpenedBundle]], None]
+OnManifest = Callable[[Sink, oci.Descriptor, bytes, Sequence[OpenedBundle], Sealing], None]
+# Says how to seal a push, given what the destination has.
+ChooseSealing = Callable[[Iterable[Base]], Sealing]
 
 
 class Pushed(NamedTuple):
@@ -35,6 +38,7 @@ def push(
     tag: str,
     reuse: Reuse | None = None,
     on_manifest: OnManifest = lambda *_: None,
+    choose_sealing: ChooseSealing = lambda _: PLAIN,
 ) -> Pushed:
     """Several bundles become an index. The tag moves last, so a failed push leaves it be.
 
@@ -45,21 +49,24 @@ def push(
         raise UsageError("give one bundle for each platform", "Push the others to another tag.")
     ordered = [by_platform[key] for key in sorted(by_platform)]
     finder = BaseFinder(reuse, sink, tag) if reuse else None
+    sealing = choose_sealing(base for each in ordered if finder for base in finder.candidates(each))
+    leftovers = reuse is None or reuse.leftovers
     uploads: list[Upload] = []
 
     def upload(bundle: OpenedBundle) -> oci.Manifest:
-        uploads.append(Upload(bundle, sink, leftovers=reuse is None or reuse.leftovers))
-        uploads[-1].consider(finder.bases(bundle) if finder else ())
+        uploads.append(Upload(bundle, sink, leftovers=leftovers, sealing=sealing))
+        uploads[-1].consider(finder.bases(bundle, sealing) if finder else ())
         return uploads[-1].run("Pushing" if finder else "Writing")
 
     for attempts_left in reversed(range(_ATTEMPTS)):
         manifests = list(map(upload, ordered))
         try:
             try:
-                digest = _name(ordered, manifests, sink, tag, on_manifest)
+                digest = _name(ordered, manifests, sink, tag, on_manifest, sealing)
             except MediaTypeRefusedError:
                 report.note("the registry refuses smolpack's media types, so an image's are used")
-                digest = _name(ordered, list(map(disguised, manifests)), sink, tag, on_manifest)
+                manifests = list(map(disguised, manifests))
+                digest = _name(ordered, manifests, sink, tag, on_manifest, sealing)
             break
         except MissingError:
             # The registry's collector took a blob before a manifest listed it.
@@ -82,18 +89,20 @@ def _name(
     sink: Sink,
     tag: str,
     on_manifest: OnManifest,
+    sealing: Sealing,
 ) -> str:
     """Stores the manifests, and returns the digest that the tag then has."""
     children = []
+    hides_platform = bool(sealing.wrapped_key) and len(bundles) == 1  # an index cannot
     for bundle, manifest in zip(bundles, manifests, strict=True):
         data = oci.encode(manifest)
         # With no artifactType, which skopeo would drop, and so change an index's digest.
         child = replace(
             oci.describe(oci.MANIFEST, data),
-            platform=bundle.config.platform,
+            platform=None if hides_platform else bundle.config.platform,
             annotations=manifest.annotations,
         )
-        on_manifest(sink, child, data, [bundle])
+        on_manifest(sink, child, data, [bundle], sealing)
         if len(bundles) == 1:
             sink.put_manifest(child, data, tag)
             return child.digest
@@ -103,6 +112,6 @@ def _name(
         children.append(child)
     data = oci.encode(oci.Index(2, tuple(children), oci.INDEX, manifests[0].artifact_type))
     index = oci.describe(oci.INDEX, data)
-    on_manifest(sink, index, data, bundles)
+    on_manifest(sink, index, data, bundles, sealing)
     sink.put_manifest(index, data, tag)
     return index.digest

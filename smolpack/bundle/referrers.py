@@ -7,9 +7,24 @@ from typing import Protocol, runtime_checkable
 from msgspec.structs import replace
 
 from smolpack.bundle.manifest import IMAGE_CONFIG_TYPE
-from smolpack.limits import MAX_REFERRERS, MAX_SIGNATURE, MAX_SIGNED_BYTES, MAX_SIGNED_DOCUMENTS
+from smolpack.bundle.sealing import PLAIN, SIGNATURE, Sealing
+from smolpack.limits import (
+    MAX_REFERRERS,
+    MAX_SEALED_SIGNATURE,
+    MAX_SIGNATURE,
+    MAX_SIGNED_BYTES,
+    MAX_SIGNED_DOCUMENTS,
+)
 from smolpack.support import report
-from smolpack.trust.signature import PREDICATE_TYPE, SIGSTORE_TYPE, SIMPLE_TYPE, Form, Signature
+from smolpack.trust.signature import (
+    PREDICATE_TYPE,
+    SIGSTORE_TYPE,
+    SIMPLE_TYPE,
+    Form,
+    Signature,
+    decode_carried,
+    encode_carried,
+)
 from smolpack_registry import oci
 from smolpack_registry.errors import CorruptError, MissingError, RefusedError
 from smolpack_registry.store import Sink, Source, ensure_blob, fetch_blob
@@ -18,6 +33,9 @@ CARRIER_TYPE = "application/vnd.smolpack.signature.v1"
 
 _ROLE = "vnd.smolpack.signature.role"
 _DOCUMENT = "document"
+_SEALED = "sealed"
+_SALT = "vnd.smolpack.signature.salt"
+_SEALED_TYPE = "application/vnd.smolpack.encrypted.signature.v1"
 _DETACHED = "dev.cosignproject.cosign/signature"
 _SIGSTORE_ANNOTATIONS = {
     "dev.sigstore.bundle.content": "dsse-envelope",
@@ -37,20 +55,27 @@ class _Readable(Protocol):
     def get_manifest(self, reference: str | None) -> bytes: ...
 
 
-def read_signatures(source: Source, documents: tuple[bytes, ...]) -> Iterator[Signature]:
-    """All that is attached to the first document. The rest lead from it to a bundle."""
+def read_signatures(
+    source: Source, documents: tuple[bytes, ...], bundle_id: str, sealing: Sealing
+) -> Iterator[Signature]:
+    """All that is attached to the first document. The rest lead from it to the bundle."""
+    salt = sealing.salt(bundle_id)
     digest = oci.digest_of(documents[0])
     for referrer in _listed(lambda: source.referrers(digest), digest):
         with suppress(*_JUNK):
             layers = _layers(source, referrer.digest)
             if len(layers) == 1 and layers[0].media_type == SIGSTORE_TYPE:
-                yield _read_blob(source, "sigstore", layers[0], documents)
+                yield _read_blob(source, "sigstore", layers[0], documents, salt)
             elif layers and (form := _FORMS.get(_annotation(layers[0], _ROLE))):
-                yield _read_blob(source, form, layers[0], _read_documents(source, layers[1:]))
+                carried = _read_documents(source, layers[1:])
+                yield _read_blob(source, form, layers[0], carried, _read_salt(layers[0]))
+            elif layers and _annotation(layers[0], _ROLE) == _SEALED and sealing.wrapped_key:
+                sealed = fetch_blob(source, layers[0], MAX_SEALED_SIGNATURE)
+                yield decode_carried(bytes(sealing.unseal(SIGNATURE, sealed) or b""))
     for layer in _listed(lambda: _layers(source, _simple_tag(digest)), digest):
         if layer.media_type == SIMPLE_TYPE:
             with suppress(*_JUNK):
-                yield _read_blob(source, "simple", layer, documents)
+                yield _read_blob(source, "simple", layer, documents, salt)
 
 
 def _listed(fetch: Callable[[], Sequence[oci.Descriptor]], digest: str) -> Sequence[oci.Descriptor]:
@@ -75,10 +100,17 @@ def _annotation(layer: oci.Descriptor, name: str) -> str:
 
 
 def _read_blob(
-    source: Source, form: Form, layer: oci.Descriptor, documents: tuple[bytes, ...]
+    source: Source, form: Form, layer: oci.Descriptor, documents: tuple[bytes, ...], salt: bytes
 ) -> Signature:
     detached = _annotation(layer, _DETACHED) if form == "simple" else ""
-    return Signature(form, fetch_blob(source, layer, MAX_SIGNATURE), detached, documents)
+    return Signature(form, fetch_blob(source, layer, MAX_SIGNATURE), detached, documents, salt)
+
+
+def _read_salt(layer: oci.Descriptor) -> bytes:
+    try:
+        return bytes.fromhex(_annotation(layer, _SALT))
+    except ValueError:
+        raise CorruptError("a carrier's salt is not in hex") from None
 
 
 def _read_documents(source: Source, layers: Sequence[oci.Descriptor]) -> tuple[bytes, ...]:
@@ -92,7 +124,9 @@ def _simple_tag(digest: str) -> str:
     return oci.referrers_tag(digest) + ".sig"
 
 
-def write_signature(sink: Sink, subject: oci.Descriptor, signature: Signature) -> None:
+def write_signature(
+    sink: Sink, subject: oci.Descriptor, signature: Signature, sealing: Sealing = PLAIN
+) -> None:
     """Puts it where cosign looks, if it is of this very subject, and else in a carrier."""
     subject = oci.Descriptor(subject.media_type, subject.digest, subject.size)
     if signature.digest == subject.digest:
@@ -102,9 +136,9 @@ def write_signature(sink: Sink, subject: oci.Descriptor, signature: Signature) -
             if isinstance(sink, _Readable):  # a file has one tag, which is the bundle's
                 return _write_simple(sink, sink, signature)
         except (RefusedError, CorruptError) as error:
-            _write_carrier(sink, subject, signature)
+            _write_carrier(sink, subject, signature, sealing)
             return report.note(f"cosign will not see a signature, though smolpack will: {error}")
-    return _write_carrier(sink, subject, signature)
+    return _write_carrier(sink, subject, signature, sealing)
 
 
 def _write_sigstore(sink: Sink, subject: oci.Descriptor, signature: Signature) -> None:
@@ -131,12 +165,21 @@ def _write_simple(sink: Sink, source: _Readable, signature: Signature) -> None:
         _put_manifest(sink, oci.Manifest(2, config, layers, oci.MANIFEST), tag)
 
 
-def _write_carrier(sink: Sink, subject: oci.Descriptor, signature: Signature) -> None:
-    detached = {_DETACHED: signature.detached} if signature.detached else {}
-    layers = (
-        _put(sink, _CARRIED_TYPE, signature.blob, {_ROLE: signature.form, **detached}),
+def _put_carried(sink: Sink, signature: Signature, sealing: Sealing) -> tuple[oci.Descriptor, ...]:
+    if sealing.wrapped_key:  # its documents, or its salt, would give the bundle's id away
+        sealed = sealing.seal(SIGNATURE, encode_carried(signature))
+        return (_put(sink, _SEALED_TYPE, sealed, {_ROLE: _SEALED}),)
+    facts = {_ROLE: signature.form, _DETACHED: signature.detached, _SALT: signature.salt.hex()}
+    return (
+        _put(sink, _CARRIED_TYPE, signature.blob, {key: it for key, it in facts.items() if it}),
         *(_put(sink, _CARRIED_TYPE, each, {_ROLE: _DOCUMENT}) for each in signature.documents),
     )
+
+
+def _write_carrier(
+    sink: Sink, subject: oci.Descriptor, signature: Signature, sealing: Sealing
+) -> None:
+    layers = _put_carried(sink, signature, sealing)
     config = _put(sink, _EMPTY_TYPE, b"{}")
     manifest = oci.Manifest(2, config, layers, oci.MANIFEST, CARRIER_TYPE, subject=subject)
     try:

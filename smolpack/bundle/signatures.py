@@ -8,12 +8,14 @@ import msgspec
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import Located
 from smolpack.bundle.referrers import read_signatures
+from smolpack.bundle.sealing import Sealing
 from smolpack.bundle.trust_store import trusted_keys
 from smolpack.errors import DamagedError
 from smolpack.limits import MAX_SIGNATURES, MAX_SIGNATURES_BY_KEY
 from smolpack.trust.rules import claim_on, find_proof
 from smolpack.trust.signature import Signature
 from smolpack_registry import oci
+from smolpack_registry.store import Source
 
 
 def signatures_of(bundle: Located) -> list[Signature]:
@@ -22,13 +24,19 @@ def signatures_of(bundle: Located) -> list[Signature]:
     if trail is None:
         return kept_signatures(opened.library, opened.id)
     if trail.signatures is None:
-        found = (
-            signature
-            for depth in reversed(range(len(trail.documents)))
-            for signature in read_signatures(trail.source, trail.documents[depth:])
-        )
-        trail.signatures = list(dict.fromkeys(each for each in found if claim_on(opened.id, each)))
+        trail.signatures = signatures_in(trail.source, trail.documents, opened.id, trail.sealing)
     return trail.signatures
+
+
+def signatures_in(
+    source: Source, documents: tuple[bytes, ...], bundle_id: str, sealing: Sealing
+) -> list[Signature]:
+    found = (
+        signature
+        for depth in reversed(range(len(documents)))
+        for signature in read_signatures(source, documents[depth:], bundle_id, sealing)
+    )
+    return list(dict.fromkeys(each for each in found if claim_on(bundle_id, each)))
 
 
 def describe_signatures(library: Library, bundle: Located) -> list[dict[str, object]]:

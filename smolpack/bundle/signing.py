@@ -10,6 +10,7 @@ from smolpack.bundle import stores
 from smolpack.bundle.locate import Located, Trail
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.referrers import write_signature
+from smolpack.bundle.sealing import PLAIN, Sealing
 from smolpack.bundle.signatures import keep_found, keep_signatures, kept_signatures, signatures_of
 from smolpack.limits import MAX_SIGNATURES
 from smolpack.trust.rules import sign_documents
@@ -38,7 +39,12 @@ class Attacher:
             self._known[opened.id] = list(dict.fromkeys(known))[:MAX_SIGNATURES]
 
     def __call__(
-        self, sink: Sink, subject: oci.Descriptor, data: bytes, bundles: Sequence[OpenedBundle]
+        self,
+        sink: Sink,
+        subject: oci.Descriptor,
+        data: bytes,
+        bundles: Sequence[OpenedBundle],
+        sealing: Sealing = PLAIN,
     ) -> None:
         is_index = isinstance(oci.decode_manifest(data), oci.Index)
         signatures = []
@@ -47,13 +53,14 @@ class Attacher:
                 self._manifests[bundle.id] = data
             if self._key is not None:
                 documents = [data, self._manifests[bundle.id]] if is_index else [data]
-                signatures.append(sign_documents(self._key, bundle.id, documents))
+                salt = sealing.salt(bundle.id)
+                signatures.append(sign_documents(self._key, bundle.id, documents, salt))
                 self._made.append((bundle, signatures[-1]))
             # Carriers go on the manifests, where they are found with or without the index.
             known = self._known[bundle.id]
             signatures += [each for each in known if not is_index or each.digest == subject.digest]
         for signature in _distinct(signatures):
-            write_signature(sink, subject, signature)
+            write_signature(sink, subject, signature, sealing)
 
     def keep(self) -> None:
         """Call it once the push has worked, so that a failed one leaves nothing signed."""
@@ -79,15 +86,20 @@ def sign_in_place(
 ) -> list[str]:
     """The bundles are from one place. Returns the digests that were signed."""
     made: list[list[Signature]] = []
+    sealings: dict[Signature, Sealing] = {}
     for opened, trail in bundles:
         documents = trail.documents if trail else (canonical_manifest(opened),)
         depths = range(len(documents)) if indexes else [len(documents) - 1]
-        made.append([sign_documents(key, opened.id, documents[depth:]) for depth in depths])
+        sealing = trail.sealing if trail else PLAIN
+        salt = sealing.salt(opened.id)
+        made.append([sign_documents(key, opened.id, documents[depth:], salt) for depth in depths])
+        sealings |= dict.fromkeys(made[-1], sealing)
     distinct = _distinct([signature for group in made for signature in group])
     if trail := bundles[0].trail:
         with _writable(trail, plain_http) as sink:
             for signature in distinct:
-                write_signature(sink, _describe(signature.documents[0]), signature)
+                subject = _describe(signature.documents[0])
+                write_signature(sink, subject, signature, sealings[signature])
     for bundle, group in zip(bundles, made, strict=True):
         keep_signatures(bundle.opened.library, bundle.opened.id, group, key.fingerprint)
         if bundle.trail:  # its source may be a file that has just been replaced

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, cast
 
 from smolpack.bundle import packs, reuse
 from smolpack.bundle.bases import Base
-from smolpack.bundle.manifest import CONFIG_TYPE, TABLE_TYPE, bundle_manifest
+from smolpack.bundle.manifest import KEY_TYPE, bundle_manifest
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.sealing import CONFIG, PLAIN, TABLE, Sealing
 from smolpack.chunks.table import Frame, PackListing, encode_table
 from smolpack.errors import DamagedError
 from smolpack.limits import MAX_BLOBS, MAX_TABLES, MIB
@@ -25,7 +26,10 @@ _WORTH_ANOTHER_BASE = 8 * MIB  # of plain chunks that no base has so far
 
 
 class Upload:
-    def __init__(self, bundle: OpenedBundle, sink: Sink, *, leftovers: bool) -> None:
+    def __init__(
+        self, bundle: OpenedBundle, sink: Sink, *, leftovers: bool, sealing: Sealing = PLAIN
+    ) -> None:
+        self._sealing = sealing
         self.bytes_moved = self.bytes_compacted = 0
         self._bundle, self._sink, self._leftovers = bundle, sink, leftovers
         self._groups = packs.group_chunks(bundle)
@@ -53,7 +57,7 @@ class Upload:
 
     def _add_base(self, base: Base, tables: dict[str, list[PackListing]]) -> None:
         manifest = base.origin.manifest
-        self._has_this_bundle |= manifest.config.digest == self._bundle.id
+        self._has_this_bundle |= base.is_same
         self._tables |= tables
         listings = {each.digest: each for table in tables.values() for each in table}
         # In the manifest's order, so that the same bundle keeps its digest.
@@ -67,24 +71,26 @@ class Upload:
 
     def run(self, label: str) -> oci.Manifest:
         """Returns the manifest that lists the blobs."""
+        sealing, types = self._sealing, self._sealing.types
         uses, plan, covered = self._plan()
         new = self._send_packs(plan, covered, label)
         old = {use.pack.digest: use.pack for use in uses}
         kept = reuse.tables_to_keep(self._tables, old, adding=bool(new), exact=not self._leftovers)
         kept = [digest for digest in kept if self._is_there(digest)]
         tables = [
-            oci.Descriptor(TABLE_TYPE, digest, self._blobs[digest][0].size) for digest in kept
+            oci.Descriptor(types.table, digest, self._blobs[digest][0].size) for digest in kept
         ]
         described = {each.digest for digest in kept for each in self._tables[digest]}
         moved = [pack for pack in old.values() if pack.digest not in described]
         if moved or new:
             table = encode_table([*moved, *new])
-            was_sent = self._put(TABLE_TYPE, table)
+            blob, was_sent = self._put(types.table, sealing.seal(TABLE, table))
             self.bytes_compacted += was_sent * (len(table) - len(encode_table(new)))
-            tables.append(oci.describe(TABLE_TYPE, table))
-        self._put(CONFIG_TYPE, self._bundle.config_data)
-        config = oci.describe(CONFIG_TYPE, self._bundle.config_data)
-        return bundle_manifest(config, [*tables, *map(packs.describe, [*old.values(), *new])])
+            tables.append(blob)
+        config, _ = self._put(types.config, sealing.seal(CONFIG, self._bundle.config_data))
+        keys = [self._put(KEY_TYPE, sealing.wrapped_key)[0]] if sealing.wrapped_key else []
+        listed = [packs.describe(each, sealing) for each in (*old.values(), *new)]
+        return bundle_manifest(config, keys + tables + listed, sealing.shown_id(self._bundle.id))
 
     def _may_use(self, pack: PackListing, base: Base) -> bool:
         if self._leftovers and not base.whole_packs_only:
@@ -92,11 +98,12 @@ class Upload:
         if not all(name in self._needed for name, _ in pack.frames):
             return False
         # A table could hide something, so make the pack ourselves and see that it is the same.
-        return self._leftovers or packs.measure(self._bundle, pack.frames) == pack
+        return self._leftovers or packs.measure(self._bundle, pack.frames, self._sealing) == pack
 
     def _plan(self) -> tuple[list[reuse.Use], list[list[Frame]], set[bytes]]:
         """The packs to list again, those to send, and the chunks that were there already."""
         confirmed: set[str] = set()
+        room = _MAX_PACKS - bool(self._sealing.wrapped_key)
         while True:
             uses = reuse.share_out(self._packs.values(), self._needed)
             covered = {name: size for use in uses for name, size in use.frames}
@@ -108,7 +115,7 @@ class Upload:
                 staying = {name for use in uses for name, _ in use.frames}
                 again = {name: size for name, size in covered.items() if name not in staying}
                 plan = packs.plan_packs(self._groups, new | again, total)
-                if len(uses) + len(plan) <= _MAX_PACKS or not uses:
+                if len(uses) + len(plan) <= room or not uses:
                     break
                 uses = reuse.without_smallest_tier(uses)
 
@@ -131,7 +138,7 @@ class Upload:
         if absent := [name for name in names if name not in sizes]:
             self._bundle.fetch_chunks(absent, "Pulling")
             sizes |= chunks.frame_sizes(absent)
-        return {name: sizes[name] for name in names}
+        return {name: sizes[name] + self._sealing.overhead for name in names}
 
     def _is_there(self, digest: str) -> bool:
         blob, base = self._blobs[digest]
@@ -148,13 +155,15 @@ class Upload:
         with report.progress(label, sum(size for pack in plan for _, size in pack)) as advance:
 
             def send(listing: PackListing) -> tuple[PackListing, bool]:
-                blob = packs.describe(listing)
-                content = packs.PackContent(self._bundle, listing, advance)
+                blob = packs.describe(listing, self._sealing)
+                content = packs.PackContent(self._bundle, listing, self._sealing, advance)
                 if not (was_sent := ensure_blob(self._sink, blob, content)):
                     advance(blob.size)
                 return listing, was_sent
 
-            measured = map_ordered(partial(packs.measure, self._bundle), plan)
+            measured = map_ordered(
+                partial(packs.measure, self._bundle, sealing=self._sealing), plan
+            )
             for listing, was_sent in map_ordered(
                 send, measured, self._sink.parallel_writes, abandon=True
             ):
@@ -166,8 +175,9 @@ class Upload:
                     )
         return listings
 
-    def _put(self, media_type: str, data: bytes) -> bool:
-        """Whether it had to be sent."""
-        was_sent = ensure_blob(self._sink, oci.describe(media_type, data), lambda: [data])
+    def _put(self, media_type: str, data: bytes) -> tuple[oci.Descriptor, bool]:
+        """Also says whether it had to be sent."""
+        blob = oci.describe(media_type, data)
+        was_sent = ensure_blob(self._sink, blob, lambda: [data])
         self.bytes_moved += was_sent * len(data)
-        return was_sent
+        return blob, was_sent

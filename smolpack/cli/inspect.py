@@ -26,6 +26,7 @@ def inspect(bundle: str, as_json: bool, **rest: Any) -> None:
         print_json(facts)
         return
     rows = [(key, str(facts[key])) for key in ("id", "kind", "platform", "kernel")]
+    rows += [("encrypted", "yes")] if facts["encrypted"] else []
     rows += _listed(
         "parts", [f"{each['name']:<10} {format_size(each['size']):>9}" for each in facts["parts"]]
     )

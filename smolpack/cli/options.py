@@ -74,11 +74,36 @@ def unlock_key(_: click.Context, __: click.Parameter, source: str | None) -> obj
 sign_key_option = click.option(
     "--sign-key", metavar="KEY", callback=unlock_key, help="Sign with this file, or env://VAR."
 )
+encrypt_to_option = click.option(
+    "--encrypt-to",
+    multiple=True,
+    metavar="RECIPIENT",
+    help="Encrypt to this age or SSH public key, or a file of them. Repeatable.",
+)
+
+
+def _identities(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> object:
+    """A password is asked for only if a bundle turns out to be encrypted."""
+    sources = given or list(filter(None, [os.environ.get("SMOLPACK_IDENTITY")]))
+    if not sources:
+        return None
+    from smolpack.api.encryption import Identity
+
+    return [Identity(each, ask=password_prompt(f"Password for {each}")) for each in sources]
+
+
+identity_option = click.option(
+    "--identity",
+    multiple=True,
+    metavar="FILE",
+    callback=_identities,
+    help="Decrypt with this private age or SSH key. Default: SMOLPACK_IDENTITY.",
+)
 
 
 def bundle_options(function: Function) -> Function:
     """The flags of every command that reads a BUNDLE. They match `OpenOptions`."""
-    function = verify_key_option(plain_http_option(function))
+    function = verify_key_option(identity_option(plain_http_option(function)))
     function = click.option(
         "--pull",
         type=click.Choice(["always", "missing", "never"]),

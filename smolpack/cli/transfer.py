@@ -22,6 +22,7 @@ from smolpack.support.text import format_size
     help="Reuse no pack that also holds other versions' chunks.",
 )
 @options.sign_key_option
+@options.encrypt_to_option
 @options.bundle_options
 @options.json_option
 @options.debug_option
@@ -42,6 +43,7 @@ def push(bundles: tuple[str, ...], destination: str, as_json: bool, **rest: Any)
 @click.argument("bundle")
 @click.option("-o", "--output", metavar="FILE", help="Also write the bundle to a file.")
 @options.sign_key_option
+@options.encrypt_to_option
 @options.bundle_options
 @options.json_option
 @options.debug_option

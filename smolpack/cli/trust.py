@@ -9,16 +9,17 @@ from smolpack.cli.output import print_json, print_table, say, short_id
 
 @click.command()
 @click.argument("prefix")
+@click.option("--encryption", is_flag=True, help="Make an age pair, and print its recipient.")
 @options.json_option
 @options.debug_option
-def keygen(prefix: str, as_json: bool) -> None:
-    """Make a key pair for signing, and print its fingerprint.
+def keygen(prefix: str, encryption: bool, as_json: bool) -> None:
+    """Make a key pair for signing or encryption, and print its fingerprint.
 
-    It writes PREFIX.key and PREFIX.pub, which cosign reads too. The password comes from
+    It writes PREFIX.key and PREFIX.pub, which cosign or age reads too. The password comes from
     SMOLPACK_PASSWORD or COSIGN_PASSWORD, or else a prompt.
     """
     ask = options.password_prompt("Password for the new key", confirm=True)
-    pair = smolpack.keygen(prefix, ask=ask)
+    pair = smolpack.keygen(prefix, encryption=encryption, ask=ask)
     if as_json:
         print_json(pair)
         return

@@ -1,5 +1,6 @@
 """When a signature vouches for a bundle. The numbers are the steps in spec/trust.md."""
 
+import hmac
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from smolpack.trust.keys import PublicKey, SigningKey
 
 _ID_ANNOTATION = "vnd.smolpack.bundle.id"
+_SALT_SIZE = 32
 
 
 class Proof(NamedTuple):
@@ -52,18 +54,20 @@ def claim_on(bundle_id: str, signature: Signature) -> Claim | None:
         holds = (
             signature.digest in claim.digests
             and all(_lists(upper, lower) for upper, lower in pairwise(documents))  # 3
-            and _names(documents[-1], bundle_id)  # 4
+            and _names(documents[-1], bundle_id, signature.salt)  # 4
         )
     except (DamagedError, CorruptError):
         return None
     return claim if holds else None
 
 
-def sign_documents(key: "SigningKey", bundle_id: str, documents: Sequence[bytes]) -> Signature:
+def sign_documents(
+    key: "SigningKey", bundle_id: str, documents: Sequence[bytes], salt: bytes = b""
+) -> Signature:
     """Signs the first. The others lead from it to the bundle."""
     statement = statement_for(oci.digest_of(documents[0]))
     blob = encode_sigstore(statement, key.sign(message_for(statement)), key.fingerprint)
-    signature = Signature("sigstore", blob, "", tuple(documents))
+    signature = Signature("sigstore", blob, "", tuple(documents), salt)
     if claim_on(bundle_id, signature) is None:
         raise UnsupportedError(
             f"the manifest of {bundle_id[:19]} is too large to sign, or does not name it",
@@ -72,15 +76,22 @@ def sign_documents(key: "SigningKey", bundle_id: str, documents: Sequence[bytes]
     return signature
 
 
+def keyed_id(salt: bytes, bundle_id: str) -> str:
+    """Hides the id from whoever lacks the salt. No other salt and id give the same value."""
+    return "hmac-sha256:" + hmac.digest(salt, bundle_id.encode(), "sha256").hex()
+
+
 def _lists(upper: bytes, lower: bytes) -> bool:
     index, digest = oci.decode_manifest(upper), oci.digest_of(lower)
     return isinstance(index, oci.Index) and any(each.digest == digest for each in index.manifests)
 
 
-def _names(document: bytes, bundle_id: str) -> bool:
+def _names(document: bytes, bundle_id: str, salt: bytes) -> bool:
     """Media types cannot decide it, since a manifest in disguise has none of ours."""
     manifest = oci.decode_manifest(document)
     if not isinstance(manifest, oci.Manifest):
         return False
     annotated = (manifest.annotations or {}).get(_ID_ANNOTATION)
+    if salt:
+        return len(salt) == _SALT_SIZE and annotated == keyed_id(salt, bundle_id)
     return annotated == manifest.config.digest == bundle_id

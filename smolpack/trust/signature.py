@@ -30,6 +30,7 @@ class Signature(NamedTuple):
     blob: bytes
     detached: str  # the simple form keeps the signature itself outside its blob, in base64
     documents: tuple[bytes, ...]  # what was signed, and on down to the bundle's manifest
+    salt: bytes = b""  # if that manifest is encrypted: what ties its keyed id to the bundle's
 
     @property
     def digest(self) -> str:
@@ -86,6 +87,24 @@ class _Critical(Struct):
 
 class _Simple(Struct):
     critical: _Critical
+
+
+class _Carried(Struct):
+    form: Form
+    blob: bytes
+    documents: tuple[bytes, ...]
+    detached: str = ""
+    salt: bytes = b""
+
+
+def encode_carried(signature: Signature) -> bytes:
+    """A signature with all that it needs, as one document to seal."""
+    return oci.encode(_Carried(**signature._asdict()))
+
+
+def decode_carried(data: bytes) -> Signature:
+    found = oci.decode(data, _Carried, "a sealed signature")
+    return Signature(found.form, found.blob, found.detached, found.documents, found.salt)
 
 
 def statement_for(digest: str) -> bytes:

@@ -15,6 +15,7 @@ from helpers import LayoutMaker, cli, cli_json, noise, run
 from quirks import quirky_registry
 from smolpack.bundle import amend, collect, packs, referrers
 from smolpack.bundle.library import Library
+from smolpack.bundle.sealing import PLAIN
 from smolpack.bundle.signatures import keep_signatures, kept_signatures
 from smolpack.limits import MAX_SIGNATURES, MAX_SIGNATURES_BY_KEY
 from smolpack.trust.signature import SIGSTORE_TYPE
@@ -166,7 +167,7 @@ def test_a_signature_moved_to_another_bundle_fails(tiny, alice):
     other.push("oci:layout")
     subject = oci.convert(entries()[0], oci.Descriptor, "")
     referrers._write_sigstore(LayoutFolder(Path("layout")), subject, signature)
-    referrers._write_carrier(LayoutFolder(Path("layout")), subject, signature)
+    referrers._write_carrier(LayoutFolder(Path("layout")), subject, signature, PLAIN)
     keep_signatures(Library(), other.id, [signature], alice.key.fingerprint)
     for place in ("layout", other.id):
         with pytest.raises(smolpack.UntrustedError):

@@ -1,0 +1,27 @@
+"""Blobs that are sealed under a data key. Slow to import."""
+
+from smolpack.bundle.manifest import ENCRYPTED_TYPES
+from smolpack.bundle.sealing import Sealing
+from smolpack.trust.data_key import SEAL_SIZE, DataKey
+from smolpack.trust.rules import keyed_id
+
+
+class Encrypted(Sealing):
+    types = ENCRYPTED_TYPES
+    overhead = SEAL_SIZE
+
+    def __init__(self, key: DataKey, wrapped_key: bytes) -> None:
+        self.key = key
+        self.wrapped_key = wrapped_key
+
+    def seal(self, label: bytes, data: bytes) -> bytes:
+        return self.key.seal(label, data)
+
+    def unseal(self, label: bytes, data: bytes | memoryview) -> bytes | None:
+        return self.key.unseal(label, data)
+
+    def salt(self, bundle_id: str) -> bytes:
+        return self.key.salt(bundle_id)
+
+    def shown_id(self, bundle_id: str) -> str:
+        return keyed_id(self.salt(bundle_id), bundle_id)
