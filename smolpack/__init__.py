@@ -28,6 +28,7 @@ __all__ = [
     "BuildError",
     "Bundle",
     "Checked",
+    "Checkpoint",
     "Collected",
     "DamagedError",
     "Entry",
@@ -91,6 +92,7 @@ _HOMES = {
     "api.booting": ("boot",),
     "api.building": ("build", "build_all"),
     "api.bundle": ("Bundle", "Transfer", "open", "open_all", "pull", "push", "save"),
+    "api.checkpoints": ("Checkpoint",),
     "api.diagnosis": ("Finding", "doctor"),
     "api.keys": ("KeyPair", "keygen", "load_key"),
     "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
@@ -118,6 +120,7 @@ if TYPE_CHECKING:
     from smolpack.api.booting import boot
     from smolpack.api.building import build, build_all
     from smolpack.api.bundle import Bundle, Transfer, open, open_all, pull, push, save
+    from smolpack.api.checkpoints import Checkpoint
     from smolpack.api.diagnosis import Finding, doctor
     from smolpack.api.keys import KeyPair, keygen, load_key
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles

@@ -125,7 +125,7 @@ def named(warm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SMOLPACK_HOME", str(warm))
         for each in smolpack.machines():
-            smolpack.Machine.get(each.name).delete(force=True)
+            smolpack.Machine.get(each.name).delete(force=True, checkpoints=True)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.machine.credentials import look_up
 from smolpack.machine.start import start_machine
+from smolpack.machine.throwaway import Throwaway
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
@@ -40,13 +41,18 @@ def boot(
         else:
             library = Library()
             with library.in_use():
-                admitted, setup = prepare(library, bundle, command, options)
-                running = start_machine(admitted, setup, look_up(library, setup.grants), cold=cold)
+                # A cold boot resumes nothing, so it has no memory to distrust.
+                options["trust_memory"] = cold or options.get("trust_memory", False)
+                admitted, setup, resumes = prepare(library, bundle, command, options)
+                running = start_machine(
+                    admitted, setup, look_up(library, setup.grants), cold=cold, resume=resumes
+                )
                 on_failure.enter_context(running)
             if options.get("idle_timeout"):
                 report.note("the idle timeout applies only to a machine with a name")
-            running.run_init()
+            if not running.restored:
+                running.run_init()
             running.prepare_workload()
-            machine = Machine(running)
+            machine = Machine(Throwaway(running, on_failure.pop_all()))
         on_failure.pop_all()
     return machine

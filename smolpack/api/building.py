@@ -10,13 +10,14 @@ from smolpack.api.arguments import (
     parsed,
     read_smolfile,
 )
-from smolpack.api.bundle import Bundle, BundleLike, check_output, deliver, find
+from smolpack.api.bundle import Bundle, BundleLike, check_output, check_recipients, deliver, find
 from smolpack.api.keys import KeyLike, StrPath, signing_key
 from smolpack.api.machine_options import Choices, MachineOptions
 from smolpack.builder.assemble import build_bundles
 from smolpack.bundle.admission import Admitted, admit
 from smolpack.bundle.library import Library, check_name
 from smolpack.bundle.locate import ALL
+from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures import keep_found
 from smolpack.errors import UsageError
 from smolpack.launcher.launch import Accel
@@ -26,10 +27,14 @@ from smolpack.smolfile.syntax import parse_copy
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
+_INPUTS = ("image", "copy", "kit", "kernel", "secrets")
+
 
 class BuildOptions(TypedDict, total=False):
     image: StrPath | None
     """Replaces the Smolfile's. With it, no Smolfile is needed."""
+    from_machine: str | None
+    """Packs this machine as it now is, and builds nothing."""
     name: str | None
     output: StrPath | None
     copy: Sequence[str]
@@ -45,6 +50,10 @@ class BuildOptions(TypedDict, total=False):
     accel: Accel | None
     plain_http: bool
     sign_key: "KeyLike | None"
+    encrypt_to: Sequence[str]
+    """For `output`."""
+    identity: StrPath | None
+    """To read `kit`."""
     verify_key: StrPath | None
     """The key that must have signed `kit`."""
 
@@ -67,14 +76,39 @@ def build_all(
         check_name(name)
     if output is not None:
         check_output(output)
-    architectures: list[str | None] = [*dict.fromkeys(parsed(parse_platform, platforms))]
-    key = signing_key(options.get("sign_key"))
+    key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to", ())
+    check_recipients(recipients)
+    if recipients and output is None:
+        raise UsageError("only a file can be encrypted", "Add -o, or encrypt when you push.")
+    library = Library()
+    with library.in_use():
+        if (machine := options.get("from_machine")) is None:
+            built = _build(library, smolfile, platforms, options)
+        elif smolfile or platforms or any(map(options.get, _INPUTS)):
+            raise UsageError("--from packs a machine as it is, and takes no other input")
+        else:
+            from smolpack.api.packing import pack_machine
 
+            built = [pack_machine(library, machine)]
+        if name is not None:
+            library.set_name(name, {each.config.architecture: each.id for each in built})
+        else:
+            for each in built:
+                library.pin(each.id)
+    bundles = [Bundle(each) for each in built]
+    deliver(bundles, output, key, recipients)
+    return bundles
+
+
+def _build(
+    library: Library, smolfile: StrPath | None, platforms: Sequence[str], options: BuildOptions
+) -> list[OpenedBundle]:
+    architectures: list[str | None] = [*dict.fromkeys(parsed(parse_platform, platforms))]
     file = read_smolfile(smolfile, needed=options.get("image") is None)
     recipe = make_recipe(file, options.get("image"), dev=False)
     if file and file.has_dev_table:
         report.note("[dev] is left out of the bundle; it applies to `smolpack boot` in this folder")
-    kernel, library = options.get("kernel"), Library()
+    kernel = options.get("kernel")
     for_init = MachineOptions(
         secrets=options.get("secrets", ()),
         grant=options.get("grant", False),
@@ -89,18 +123,7 @@ def build_all(
         plain_http=options.get("plain_http", False),
     )
 
-    with library.in_use():
-        built = build_bundles(
-            library, recipe, architectures or [file.architecture if file else None]
-        )
-        if name is not None:
-            library.set_name(name, {each.config.architecture: each.id for each in built})
-        else:
-            for each in built:
-                library.pin(each.id)
-    bundles = [Bundle(each) for each in built]
-    deliver(bundles, output, key)
-    return bundles
+    return build_bundles(library, recipe, architectures or [file.architecture if file else None])
 
 
 def _admit_kits(options: BuildOptions) -> tuple[Admitted, ...]:
@@ -110,7 +133,15 @@ def _admit_kits(options: BuildOptions) -> tuple[Admitted, ...]:
             raise UsageError("--verify-key checks the bundle given as --kit, and there is none")
         return ()
     plain_http = options.get("plain_http", False)
-    donors = find(kit, {"platform": ALL, "plain_http": plain_http, "verify_key": verify_key})
+    donors = find(
+        kit,
+        {
+            "platform": ALL,
+            "plain_http": plain_http,
+            "verify_key": verify_key,
+            "identity": options.get("identity"),
+        },
+    )
     for each in donors.located:
         keep_found(each)  # whether the build may boot will depend on them
     return tuple(admit(Library(), each) for each in donors.located)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Self, Unpack, get_args
 
 from smolpack.api.machine_commands import Command, Commands
+from smolpack.bundle import history
 from smolpack.bundle.library import Library
 from smolpack.errors import Error, LaunchError, UsageError
 from smolpack.machine.named.client import NamedMachine
@@ -13,16 +14,22 @@ from smolpack.machine.named.logs import Source, read_log
 from smolpack.machine.named.stored import find_machine
 from smolpack.machine.process import Call, Process
 from smolpack.smolfile.settings import Settings
+from smolpack.support import report
 from smolpack.support.cancel import is_cancelled
 from smolpack.support.failures import translated_errors
 
 # The rest is imported late, so that a command in a running machine does not pay for it.
 if TYPE_CHECKING:
     from smolpack.api.bundle import Bundle, BundleLike
+    from smolpack.api.checkpoints import Checkpoint, CheckpointOptions
     from smolpack.api.machine_listing import MachineInfo
     from smolpack.api.machine_updates import UpdateOptions
     from smolpack.api.preparing import BootOptions
+    from smolpack.api.rollback import RollbackOptions
+    from smolpack.bundle.opened import OpenedBundle
+    from smolpack.machine.named.stored import Status
     from smolpack.machine.running import RunningMachine
+    from smolpack.machine.throwaway import Throwaway
 
 
 class Machine(Commands):
@@ -31,7 +38,7 @@ class Machine(Commands):
     A command or a file tool starts a named machine if it is stopped.
     """
 
-    def __init__(self, backend: "NamedMachine | RunningMachine") -> None:
+    def __init__(self, backend: "NamedMachine | Throwaway") -> None:
         self._backend = backend
         if not isinstance(backend, NamedMachine):
             self._throw_away = weakref.finalize(self, _close_in, os.getpid(), backend)
@@ -64,10 +71,7 @@ class Machine(Commands):
     def bundle(self) -> "Bundle":
         from smolpack.api.bundle import Bundle
 
-        backend = self._backend
-        return Bundle(
-            backend.stored.bundle() if isinstance(backend, NamedMachine) else backend.bundle
-        )
+        return Bundle(self._opened())
 
     @property
     def running(self) -> bool:
@@ -76,16 +80,17 @@ class Machine(Commands):
     @property
     def accelerator(self) -> str | None:
         """Of its latest start: `kvm`, `hvf` or `whpx`; or `tcg`, which is emulation."""
-        backend = self._backend
-        return (
-            backend.stored.status() if isinstance(backend, NamedMachine) else backend
-        ).accelerator
+        return self._latest_start().accelerator
 
     @property
     def warm(self) -> bool:
-        """Whether its latest start resumed a saved guest."""
-        backend = self._backend
-        return (backend.stored.status() if isinstance(backend, NamedMachine) else backend).warm
+        """Whether its latest start used saved RAM, of any kind."""
+        return self._latest_start().warm
+
+    @property
+    def resumed(self) -> bool:
+        """Whether its latest start carried on the processes of a checkpoint, or of its source."""
+        return self._latest_start().restored
 
     @property
     def stop_signal(self) -> int:
@@ -142,6 +147,34 @@ class Machine(Commands):
 
         update_machine(self._named("be updated"), options)
 
+    @translated_errors()
+    def checkpoint(self, **options: "Unpack[CheckpointOptions]") -> "Checkpoint":
+        """Saves its state in the library, whether it is running or stopped."""
+        from smolpack.api.checkpoints import checkpoint
+
+        with self._opened().library.in_use():
+            return checkpoint(self._backend.ledger, self._backend.freeze, options)
+
+    @translated_errors()
+    def fork(self, forks: int | Sequence[str], *, cold: bool = False) -> list[Self]:
+        """Makes so many copies that are thrown away, or one that lasts for each name.
+
+        Its processes carry on in them, unless they are to boot `cold`.
+        """
+        from smolpack.api.forking import fork
+
+        with self._opened().library.in_use():
+            return list(map(type(self), fork(self._backend, forks, with_memory=not cold)))
+
+    @translated_errors()
+    def rollback(
+        self, bundle: "BundleLike", **options: "Unpack[RollbackOptions]"
+    ) -> "Checkpoint | None":
+        """Replaces its disks with a bundle's, and returns a checkpoint of those that it had."""
+        from smolpack.api.rollback import rollback
+
+        return rollback(self._named("be rolled back"), bundle, options)
+
     def logs(self, source: Source = "output") -> bytes:
         """`output` is its steps' and its workload's; `network` has what was refused."""
         return b"".join(self.stream_logs(source, follow=False))
@@ -156,9 +189,17 @@ class Machine(Commands):
             yield from read_log(stored.folder, source, lambda: follow and self._goes_on())
 
     @translated_errors()
-    def delete(self, *, force: bool = False) -> None:
-        """Removes it and its disks. A running one needs `force`."""
-        self._named("be removed").delete(force=force)
+    def delete(self, *, force: bool = False, checkpoints: bool = False) -> None:
+        """Removes it and its disks, and if told, its `checkpoints`. Running, it needs `force`."""
+        machine = self._named("be removed")
+        machine.delete(force=force)
+        library, name = machine.stored.library, machine.stored.name
+        if (ids := history.checkpoints_of(library, name)) and checkpoints:
+            history.drop_checkpoints(library, name, ids)
+        elif ids:
+            report.note(
+                f"the checkpoints of {name} stay; `smolpack prune {name} --keep-last 0` drops them"
+            )
 
     def close(self) -> None:
         """Stops a named machine. Any other is thrown away, with all that it wrote."""
@@ -179,7 +220,7 @@ class Machine(Commands):
     def _spawn(self, call: Call, *, stop_after: bool) -> Process:
         if stop_after or isinstance(self._backend, NamedMachine):
             return self._named("be stopped and kept").spawn(call, stop_after=stop_after)
-        return self._backend.spawn(call)
+        return self._backend.running.spawn(call)
 
     def _goes_on(self) -> bool:
         return self.running and not is_cancelled()
@@ -190,14 +231,24 @@ class Machine(Commands):
         return self._backend
 
     @translated_errors()
+    def _opened(self) -> "OpenedBundle":
+        backend = self._backend
+        return (
+            backend.stored.bundle() if isinstance(backend, NamedMachine) else backend.running.bundle
+        )
+
+    def _latest_start(self) -> "Status | RunningMachine":
+        backend = self._backend
+        return backend.stored.status() if isinstance(backend, NamedMachine) else backend.running
+
+    @translated_errors()
     def _settings(self) -> Settings:
         if not isinstance(self._backend, NamedMachine):
-            return self._backend.settings
-        stored = self._backend.stored
-        return stored.record().setup.over(stored.bundle().config.settings)
+            return self._backend.running.settings
+        return self._backend.stored.record().setup.over(self._opened().config.settings)
 
 
-def _close_in(owner: int, running: "RunningMachine") -> None:
+def _close_in(owner: int, machine: "Throwaway") -> None:
     """A forked child that exits must leave its parent's machine alone."""
     if os.getpid() == owner:
-        running.close()
+        machine.close()

@@ -28,6 +28,8 @@ class MachineInfo(msgspec.Struct, frozen=True):
     health: str | None  # starting, healthy or unhealthy
     restarts: int
     pid: int | None  # of the supervisor
+    head: str | None  # the checkpoint that it was last saved as, or the bundle that it came from
+    handed_off_to: str | None
     settings: dict[str, Any]
     grants: dict[str, Any]
 
@@ -64,6 +66,8 @@ def describe(machine: NamedMachine) -> MachineInfo:
         status.health if is_running else None,
         status.restarts,
         status.pid if is_running else None,
+        record.head,
+        record.handed_off.to if record.handed_off else None,
         settings,
         documents.load(documents.dump(record.setup.grants), dict),
     )

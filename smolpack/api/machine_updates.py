@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from smolpack.api.arguments import check_options, parsed, read_smolfile
+from smolpack.api.bundle import BundleLike, OpenOptions
 from smolpack.api.machine_options import Choices, MachineOptions, checked_ports
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.limits import GIB
@@ -23,7 +24,10 @@ from smolpack.support import report
 Rule = TypeVar("Rule")
 
 
-class UpdateOptions(MachineOptions, total=False):
+class UpdateOptions(MachineOptions, OpenOptions, total=False):
+    bundle: BundleLike | None
+    """The machine moves onto this, with its workspace and home folders. It is restarted."""
+    workspace_from: BundleLike | None
     remove_allow_hosts: Sequence[str]
     remove_allow_cidrs: Sequence[str]
     remove_allow_loopback: Sequence[int]
@@ -52,7 +56,15 @@ def update_machine(machine: NamedMachine, options: UpdateOptions) -> None:
         return replace(record, setup=setup)
 
     stored.change(edit)
-    machine.reload()
+    if options.get("bundle") is None and options.get("workspace_from") is None:
+        machine.reload()
+    else:
+        from smolpack.api.rollback import change_bundle  # slow to import
+
+        try:
+            change_bundle(machine, options)
+        finally:
+            machine.reload()
 
 
 def _note_surprises(before: Network | None, after: Network | None, options: UpdateOptions) -> None:

@@ -1,18 +1,18 @@
 """Finds or builds the bundle of a new machine, and settles its setup."""
 
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from smolpack.api import bundle as bundles
 from smolpack.api.arguments import check_options, make_recipe, read_smolfile
 from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
 from smolpack.api.keys import StrPath
 from smolpack.api.machine_commands import Command, words_of
 from smolpack.api.machine_options import Choices, MachineOptions
+from smolpack.api.restoring import find_admitted, with_workspace_of
 from smolpack.builder.reuse import build_if_changed
-from smolpack.bundle.admission import Admitted, admit
+from smolpack.bundle.admission import Admitted
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.machine.grants import note_withheld
@@ -29,6 +29,16 @@ from smolpack.support.text import timestamp
 class BootOptions(MachineOptions, OpenOptions, total=False):
     image: StrPath | None
     """In place of a bundle. It is built first, if it has changed."""
+    workspace_from: BundleLike | None
+    """The machine gets this bundle's workspace and home folders, of whichever architecture."""
+    trust_memory: bool
+    """Resumes memory that was neither saved here nor signed by a trusted key."""
+
+
+class Prepared(NamedTuple):
+    admitted: Admitted
+    setup: Setup
+    resumes: bool
 
 
 def create_machine(
@@ -37,7 +47,7 @@ def create_machine(
     library = Library()
     check_free(library, name)
     with library.in_use():
-        admitted, setup = prepare(library, bundle, command, options)
+        admitted, setup, resumes = prepare(library, bundle, command, options)
         for volume in setup.grants.volumes:
             check_unmoved(volume)
         opened = admitted.bundle
@@ -46,14 +56,17 @@ def create_machine(
 
         def fill(folder: Path) -> Record:
             disks = new_chains(folder, opened, settings)
-            return Record(opened.id, timestamp(), setup, disks, initialised=not settings.init)
+            is_ready = not settings.init
+            return Record(
+                opened.id, timestamp(), setup, disks, (), is_ready, opened.id, resumes=resumes
+            )
 
         return NamedMachine(add_machine(library, name, fill))
 
 
 def prepare(
     library: Library, bundle: BundleLike | None, command: Command | None, options: BootOptions
-) -> tuple[Admitted, Setup]:
+) -> Prepared:
     """The caller holds `gc` off."""
     check_options(options, BootOptions)
     image = options.get("image")
@@ -70,11 +83,10 @@ def prepare(
         platform = options.get("platform")
         architecture = parse_platform(platform) if platform else None
         afresh = options.get("pull") == "always"
-        chosen = Bundle(build_if_changed(library, recipe, architecture, afresh=afresh))
-    else:
-        finding = {key: options.get(key) for key in OpenOptions.__optional_keys__ & options.keys()}
-        chosen = bundles.open(bundle, **cast(OpenOptions, finding))
-    admitted = admit(library, chosen._located)
+        bundle = Bundle(build_if_changed(library, recipe, architecture, afresh=afresh))
+    admitted, resumes = find_admitted(bundle, options)
+    if (donor := options.get("workspace_from")) is not None:
+        admitted, resumes = with_workspace_of(admitted, donor, options), False
     config = admitted.bundle.config
     setup = choices.for_new(config.settings, config.init_ran)
     note_withheld(
@@ -82,4 +94,4 @@ def prepare(
     )
     if command is not None:
         setup = replace(setup, settings=replace(setup.settings, cmd=words_of(command)))
-    return admitted, setup
+    return Prepared(admitted, setup, resumes)

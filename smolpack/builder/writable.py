@@ -60,9 +60,12 @@ def run_init(draft: OpenedBundle, wanted: Setup, credentials: Credentials) -> di
 def _store_disk(library: Library, path: Path) -> dict[str, PartRef]:
     """The file is named for its part. An empty disk is left out of a bundle."""
     with path.open("rb") as file:
-        disk = ScrubbedDisk(file.fileno())
+        size = os.fstat(file.fileno()).st_size
+        disk = ScrubbedDisk(
+            lambda at, count: os.pread(file.fileno(), count, at).ljust(count, b"\0"), size
+        )
         if disk.holds_only_folders(len(DISK_FOLDERS[path.name])):
             return {}
-        spans = disk_spans(file.fileno(), os.fstat(file.fileno()).st_size, disk.read)
+        spans = disk_spans(file.fileno(), size, disk.read)
         with report.progress(f"Packing the {path.name}", None) as advance:
             return {path.name: store_part(library.chunks, spans, advance)}

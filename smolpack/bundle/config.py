@@ -18,6 +18,7 @@ FEATURES: frozenset[str] = frozenset()
 
 KIT_PARTS = ("kernel", "initramfs")
 WRITABLE_DISKS = ("delta", "workspace")
+MEMORY, DEVICES = "memory", "devices"
 # The order in which a writer packs them. Any other part follows, by name.
 PART_ORDER = (*KIT_PARTS, "rootfs", *WRITABLE_DISKS)
 
@@ -126,7 +127,7 @@ def _check_parts(parts: dict[str, PartRef]) -> None:
         if name not in parts:
             raise DamagedError(f"the bundle has no {name}")
     for name, part in parts.items():
-        if name in KIT_PARTS and part.size > MAX_KIT_PART:
+        if name in (*KIT_PARTS, DEVICES) and part.size > MAX_KIT_PART:
             raise DamagedError(f"the bundle's {name} is larger than {MAX_KIT_PART} bytes")
         if name in WRITABLE_DISKS and part.size % GIB:
             raise DamagedError(f"the bundle's {name} is not a whole number of GiB")

@@ -1,7 +1,7 @@
 """A part's index: a tree of pages, each a chunk itself, over the part's chunks."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from smolpack.errors import DamagedError, UnsupportedError
@@ -57,20 +57,25 @@ def _check_page(page: Page) -> None:
 
 def build_index(extents: Iterable[Extent], store: Callable[[bytes], bytes]) -> Extent:
     """Stores the pages over a part's extents, and returns the root with the part's size."""
-    entries = _merge_holes(extents)
+    entries = merge_holes(extents)
     if not entries or len(entries) > MAX_EXTENTS or sum(each.size for each in entries) > MAX_PART:
         raise UnsupportedError(f"a part has from 1 to {MAX_PART} bytes, in {MAX_EXTENTS} chunks")
-    level = 0
-    while level == 0 or len(entries) > 1:
-        pages = [Page(level, run) for run in _cut(entries)]
+    return build_levels(entries, 0, store)
+
+
+def build_levels(entries: list[Extent], level: int, store: Callable[[bytes], bytes]) -> Extent:
+    """Stores the pages of that level, and of all above it."""
+    while True:
+        pages = [Page(level, run) for run in cut(entries)]
         for page in pages:
             _check_page(page)
         entries = [Extent(page.size, store(encode_page(page))) for page in pages]
+        if len(entries) == 1:
+            return entries[0]
         level += 1
-    return entries[0]
 
 
-def _merge_holes(extents: Iterable[Extent]) -> list[Extent]:
+def merge_holes(extents: Iterable[Extent]) -> list[Extent]:
     merged: list[Extent] = []
     for extent in extents:
         if extent.name == HOLE and merged and merged[-1].name == HOLE:
@@ -80,11 +85,18 @@ def _merge_holes(extents: Iterable[Extent]) -> list[Extent]:
     return merged
 
 
-def _cut(entries: list[Extent]) -> Iterable[tuple[Extent, ...]]:
-    start = 0
-    for end, entry in enumerate(entries, start=1):
-        # Two entries at least, so that every level is smaller than the one below.
-        chosen = end - start >= 2 and entry.name != HOLE and entry.name[0] < _CUT_BELOW
-        if chosen or end - start == MAX_PAGE_ENTRIES or end == len(entries):
-            yield tuple(entries[start:end])
-            start = end
+def cut(entries: list[Extent]) -> Iterable[tuple[Extent, ...]]:
+    run: list[Extent] = []
+    for entry in entries:
+        run.append(entry)
+        if ends_a_page(run):
+            yield tuple(run)
+            run = []
+    if run:
+        yield tuple(run)
+
+
+def ends_a_page(run: Sequence[Extent]) -> bool:
+    # Two entries at least, so that every level is smaller than the one below.
+    name = run[-1].name
+    return len(run) == MAX_PAGE_ENTRIES or (len(run) >= 2 and name[0] < _CUT_BELOW and name != HOLE)

@@ -6,7 +6,7 @@ import click
 import smolpack
 from smolpack.cli import guest_command, options
 from smolpack.cli.attach import attach
-from smolpack.cli.machine_options import machine_options
+from smolpack.cli.machine_options import machine_options, trust_memory_option
 from smolpack.cli.output import print_json, say
 
 _image_option = click.option("--image", metavar="SOURCE", help="Build this image, and use it.")
@@ -22,6 +22,7 @@ _image_option = click.option("--image", metavar="SOURCE", help="Build this image
 @guest_command.timeout_option
 @options.cold_option
 @machine_options
+@trust_memory_option
 @options.bundle_options
 @options.debug_option
 def boot(
@@ -69,6 +70,7 @@ def boot(
 @_image_option
 @click.option("--name", required=True, metavar="NAME", help="What to call it.")
 @machine_options
+@trust_memory_option
 @options.bundle_options
 @options.json_option
 @options.debug_option

@@ -17,6 +17,7 @@ from smolpack.cli.output import print_json, say
     metavar="P[,P]",
     help="linux/amd64, linux/arm64, or both.",
 )
+@click.option("--from", "from_machine", metavar="MACHINE", help="Pack this machine as it now is.")
 @click.option("-o", "--output", metavar="FILE", help="Also write the bundle to a file.")
 @click.option("-t", "--tag", "name", metavar="NAME", help="Name the bundle in the library.")
 @click.option("--copy", multiple=True, metavar="SRC:DEST", help="Copy a file or folder in.")
@@ -26,7 +27,9 @@ from smolpack.cli.output import print_json, say
 @click.option("--kit", metavar="BUNDLE", help="Take the kernel and modules from this bundle.")
 @click.option("--kernel", metavar="FILE", help="A kernel, or Debian's linux-image package.")
 @click.option("--verify-key", metavar="PUBKEY", help="Fail unless this key signed the --kit.")
+@options.identity_option
 @options.sign_key_option
+@options.encrypt_to_option
 @options.accel_option
 @options.plain_http_option
 @options.json_option

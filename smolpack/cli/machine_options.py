@@ -25,6 +25,10 @@ def _variable(text: str) -> tuple[str, str]:
 repeatable = partial(click.option, multiple=True)
 _number = partial(click.option, type=int)
 
+trust_memory_option = click.option(
+    "--trust-memory", is_flag=True, help="Resume saved memory that no trusted key has signed."
+)
+
 _COMMAND_FLAGS = [
     repeatable(
         "-e",
@@ -56,6 +60,7 @@ _MACHINE_FLAGS = [
     click.option("--ssh-agent/--no-ssh-agent", default=None, help="Let it sign with your keys."),
     click.option("--idle-timeout", metavar="10m", help="Stop it when idle so long. 0 is never."),
     options.accel_option,
+    click.option("--workspace-from", metavar="BUNDLE", help="Take its workspace and home folders."),
 ]
 
 

@@ -71,15 +71,17 @@ def wait(name: str, timeout: float | None, as_json: bool) -> None:
 @click.command()
 @_names
 @click.option("-f", "--force", is_flag=True, help="Remove them even if they are running.")
+@click.option("--checkpoints", is_flag=True, help="Drop their checkpoints too.")
 @options.debug_option
-def rm(names: tuple[str, ...], force: bool) -> None:
+def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
     """Remove machines, and all that is on their disks."""
     for machine in _all_of(names):
-        machine.delete(force=force)
+        machine.delete(force=force, checkpoints=checkpoints)
 
 
 @click.command()
 @click.argument("name")
+@click.option("--bundle", metavar="BUNDLE", help="Move onto it, with the workspace and homes.")
 @machine_options
 @repeatable("--remove-allow-host", "remove_allow_hosts", metavar="NAME", help="Withdraw a rule.")
 @repeatable("--remove-allow-cidr", "remove_allow_cidrs", metavar="CIDR", help="Withdraw a rule.")
@@ -87,6 +89,7 @@ def rm(names: tuple[str, ...], force: bool) -> None:
 @repeatable("--remove-volume", "remove_volumes", metavar="GUEST", help="Withdraw a volume.")
 @repeatable("--remove-port", "remove_ports", metavar="HOST:GUEST", help="Withdraw a port.")
 @repeatable("--remove-secret", "remove_secrets", metavar="NAME", help="Withdraw a secret.")
+@options.bundle_options
 @options.debug_option
 def update(name: str, **changes: Any) -> None:
     """Change a machine's settings, rules and grants.
@@ -125,6 +128,7 @@ def ps(as_json: bool) -> None:
 def _detail(info: "smolpack.MachineInfo") -> str:
     details = [
         info.health,
+        f"handed off to {info.handed_off_to}" if info.handed_off_to else None,
         info.stop_reason if info.stop_reason != "stopped" else None,
         info.error,
         f"exit code {info.exit_code}" if info.exit_code is not None else None,

@@ -5,11 +5,15 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from smolpack.support.report import Advance, Reporter
-from smolpack.support.text import printable
+from smolpack.support.text import format_size, printable
+
+if TYPE_CHECKING:
+    from smolpack import Transfer
 
 _COLOURS = r"\x1b\[[0-9;]*[mK]"
 
@@ -51,6 +55,12 @@ def print_error(message: str, hint: str | None, console: str) -> None:
     say(f"error: {message}")
     if hint:
         say(hint)
+
+
+def transfer_summary(done: "Transfer", what: str, verb: str) -> str:
+    reused = max(done.bytes_total - done.bytes_moved, 0)
+    tidying = f" ({format_size(done.bytes_compacted)} to compact)" if done.bytes_compacted else ""
+    return f"{what}: {format_size(done.bytes_moved)} {verb}{tidying}, {format_size(reused)} reused"
 
 
 def short_id(bundle_id: str) -> str:

@@ -1,27 +1,55 @@
-"""Reads a cleanly stopped ext4 disk without the contents of deleted files.
+"""Reads a clean ext4 disk without the contents of deleted files.
 
 A guest wrote the disk, so nothing in it is trusted: a lie can only zero the wrong blocks of it.
 """
 
-import os
+import re
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
 
 from smolpack.errors import DamagedError
 from smolpack.fs import ext4_layout as ext4
-from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, INODES_PER_GROUP
+from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, INODES_PER_GROUP, Run
+
+ReadAt = Callable[[int, int], bytes]  # an offset and a size; past the end, zeros
 
 _ZERO_BLOCK = bytes(BLOCK)
-_INODE = struct.Struct("<HH20xH6xI4x60s20xI")
+_INODE = struct.Struct("<HH20xHH4xI4x60s20xI")
+_INODES_PER_BLOCK = BLOCK // ext4.INODE_SIZE
 _LONGEST_EXTENT = 32768
+_NEEDS_RECOVERY = 0x4
+
+
+class Watched(Struct, frozen=True, omit_defaults=True):
+    """Inodes that the next scrub of this disk must look at, though they may not have changed."""
+
+    reserving: tuple[int, ...] = ()  # they have unwritten extents
+    orphans: tuple[int, ...] = ()  # deleted but open, and so they can yet get a name
+
+
+def needs_recovery(read: ReadAt) -> bool:
+    return bool(read(0, BLOCK)[ext4.SUPERBLOCK_OFFSET + 0x60] & _NEEDS_RECOVERY)
 
 
 class ScrubbedDisk:
-    """Free blocks, unwritten extents and the body of the journal read as zeros."""
+    """Free blocks, unwritten extents, orphans and the body of the journal read as zeros.
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    To follow an earlier scrub, pass its `watched`, and say which blocks have been written since.
+    """
+
+    def __init__(
+        self,
+        read: ReadAt,
+        size: int,
+        *,
+        was_written: Callable[[int], bool] = lambda _: True,
+        watched: Watched | None = None,
+        keep_orphans: bool = False,
+    ) -> None:
+        self._read, self._was_written, self._keep_orphans = read, was_written, keep_orphans
         superblock = self._block(0)[ext4.SUPERBLOCK_OFFSET :]
         (block_count,) = struct.unpack_from("<I", superblock, 0x04)
         geometry = struct.unpack_from("<I4xI4xI12xH", superblock, 0x18)
@@ -30,16 +58,22 @@ class ScrubbedDisk:
         if (
             geometry != (2, BLOCKS_PER_GROUP, INODES_PER_GROUP, ext4.MAGIC)
             or features != (ext4.INCOMPAT, ext4.RO_COMPAT)
-            or not 0 < block_count * BLOCK <= os.fstat(descriptor).st_size
+            or not 0 < block_count * BLOCK <= size
         ):
             raise DamagedError("a disk was not stopped cleanly, or is no longer smolpack's ext4")
-        self._group_count: int = -(-block_count // BLOCKS_PER_GROUP)
+        self._groups = list(self._descriptors(-(-block_count // BLOCKS_PER_GROUP)))
         self._kept: dict[int, bytearray] = {}
         self._tree_blocks: set[int] = set()
         self._file_count = 0
         self._all_are_plain_folders = True
+        self._earlier = watched or Watched()
+        self._reserving: set[int] = set()
+        self._orphans: set[int] = set()
+        self._dropped: list[Run] = []
+        self.revived: list[Run] = []  # what the earlier scrub zeroed, and this one keeps
         for number, inode in self._inodes():
             self._examine(number, inode)
+        self.watched = Watched(tuple(sorted(self._reserving)), tuple(sorted(self._orphans)))
 
     def holds_only_folders(self, count: int) -> bool:
         """Whether, the root and lost+found aside, it has just so many, as a blank disk does."""
@@ -47,54 +81,68 @@ class ScrubbedDisk:
 
     def read(self, offset: int, size: int) -> bytes:
         """Both are whole blocks."""
-        data = bytearray(os.pread(self._descriptor, size, offset))
+        data = bytearray(self._read(offset, size))
         for start in range(0, len(data), BLOCK):
             if not self._is_kept((offset + start) // BLOCK):
                 data[start : start + BLOCK] = _ZERO_BLOCK
         return bytes(data)
 
-    def _block(self, number: int) -> bytes:
-        return os.pread(self._descriptor, BLOCK, number * BLOCK).ljust(BLOCK, b"\0")
+    def dropped_since(self, read_earlier: ReadAt) -> Iterator[Run]:
+        """All that the earlier scrub may have kept and this one does not, and perhaps more."""
+        yield from self._dropped
+        for group, (bitmap, *_) in enumerate(self._groups):
+            if self._was_written(bitmap):
+                before = int.from_bytes(read_earlier(bitmap * BLOCK, BLOCK), "little")
+                freed = before & ~int.from_bytes(self._block(bitmap), "little")
+                for match in re.finditer(rb"[^\0]+", freed.to_bytes(BLOCK, "little")):
+                    yield Run(group * BLOCKS_PER_GROUP + 8 * match.start(), 8 * len(match[0]))
 
-    def _describe(self, group: int) -> tuple[int, ...]:
-        index = group % ext4.GROUPS_PER_DESCRIPTOR_BLOCK
-        block = self._block(ext4.descriptor_block(group - index))
-        return ext4.DESCRIPTOR.unpack_from(block, index * ext4.DESCRIPTOR_SIZE)
+    def _block(self, number: int) -> bytes:
+        return self._read(number * BLOCK, BLOCK)
+
+    def _descriptors(self, count: int) -> Iterator[tuple[int, ...]]:
+        for first in range(0, count, ext4.GROUPS_PER_DESCRIPTOR_BLOCK):
+            block = self._block(ext4.descriptor_block(first))
+            for index in range(min(count - first, ext4.GROUPS_PER_DESCRIPTOR_BLOCK)):
+                yield ext4.DESCRIPTOR.unpack_from(block, index * ext4.DESCRIPTOR_SIZE)
 
     def _inodes(self) -> Iterator[tuple[int, bytes]]:
-        """Those in use."""
-        for group in range(self._group_count):
-            _, bitmap, table, _, _, _, flags, _ = self._describe(group)
+        """Those in use, in the blocks that have been written or have a watched one."""
+        watched = (ext4.JOURNAL_INODE, *self._earlier.reserving, *self._earlier.orphans)
+        watched_blocks = {(number - 1) // _INODES_PER_BLOCK for number in watched}
+        for group, (_, bitmap, table, _, _, _, flags, _) in enumerate(self._groups):
             if flags & ext4.INODES_UNUSED:
                 continue
-            used = int.from_bytes(self._block(bitmap)[: INODES_PER_GROUP // 8], "little")
-            size = used.bit_length() * ext4.INODE_SIZE
-            inodes = os.pread(self._descriptor, size, table * BLOCK).ljust(size, b"\0")
-            for index in range(used.bit_length()):
-                if used >> index & 1:
-                    start = index * ext4.INODE_SIZE
-                    yield (
-                        group * INODES_PER_GROUP + index + 1,
-                        inodes[start : start + ext4.INODE_SIZE],
-                    )
+            words = struct.iter_unpack("<H", self._block(bitmap)[: INODES_PER_GROUP // 8])
+            for index, (used,) in enumerate(words):  # a word of the bitmap is a block of the table
+                serial = group * ext4.INODE_TABLE_BLOCKS + index
+                if used and (serial in watched_blocks or self._was_written(table + index)):
+                    block = self._block(table + index)
+                    for slot in range(_INODES_PER_BLOCK):
+                        if used >> slot & 1:
+                            yield (
+                                serial * _INODES_PER_BLOCK + slot + 1,
+                                block[slot * ext4.INODE_SIZE :],
+                            )
 
     def _examine(self, number: int, inode: bytes) -> None:
-        mode, uid, gid, flags, root, high_ids = _INODE.unpack_from(inode)
+        mode, uid, gid, links, flags, root, high_ids = _INODE.unpack_from(inode)
         if number > ext4.FIRST_INODE:
             self._file_count += 1
-            self._all_are_plain_folders &= (mode, uid, gid, high_ids) == (
-                stat.S_IFDIR | 0o755,
-                0,
-                0,
-                0,
-            )
+            self._all_are_plain_folders &= mode == stat.S_IFDIR | 0o755 and not uid | gid | high_ids
         if not (stat.S_ISREG(mode) and flags & ext4.USES_EXTENTS):
             return
         for position, length, _, start in self._extents(root):
             if length > _LONGEST_EXTENT:  # reserved ahead, and still holding what was there
+                self._reserving.add(number)
                 self._drop(start, start + length - _LONGEST_EXTENT)
             elif number == ext4.JOURNAL_INODE:  # its first block is a header, and stays
                 self._drop(start + (position == 0), start + length)
+            elif links == 0 and not self._keep_orphans:
+                self._orphans.add(number)
+                self._drop(start, start + length)
+            elif number in self._earlier.orphans:
+                self.revived.append(Run(start, length))
 
     def _extents(self, root: bytes) -> Iterator[tuple[int, ...]]:
         pending = [root]
@@ -115,14 +163,16 @@ class ScrubbedDisk:
 
     def _bitmap(self, group: int) -> bytearray:
         if group not in self._kept:
-            bitmap, _, _, _, _, _, flags, _ = self._describe(group)
+            bitmap, _, _, _, _, _, flags, _ = self._groups[group]
             # A group that was never used has no bitmap, and no deleted files either.
             unused = flags & ext4.BLOCKS_UNUSED
             self._kept[group] = bytearray(b"\xff" * BLOCK if unused else self._block(bitmap))
         return self._kept[group]
 
     def _drop(self, start: int, end: int) -> None:
-        end = min(end, self._group_count * BLOCKS_PER_GROUP)
+        end = min(end, len(self._groups) * BLOCKS_PER_GROUP)
+        if start < end:
+            self._dropped.append(Run(start, end - start))
         while start < end:
             group, index = divmod(start, BLOCKS_PER_GROUP)
             count = min(end - start, BLOCKS_PER_GROUP - index)
@@ -133,6 +183,6 @@ class ScrubbedDisk:
 
     def _is_kept(self, block: int) -> bool:
         group, index = divmod(block, BLOCKS_PER_GROUP)
-        return group < self._group_count and bool(
+        return group < len(self._groups) and bool(
             self._bitmap(group)[index >> 3] >> (index & 7) & 1
         )

@@ -47,6 +47,7 @@ _Noreturn void relay_agent(const char *path) {
     memcpy(address.path, path, text_length(path));
     int listener = sys(socket, AF_UNIX, SOCK_STREAM);
     sys(umask, 0111);
+    sys(unlinkat, AT_FDCWD, path); /* a resumed guest has an earlier one */
     if (sys(bind, listener, &address, sizeof address) < 0 || sys(listen, listener, MAX_CLIENTS) < 0)
         sys(exit, 1);
     for (int slot = 0; slot < END; slot++) watches[slot] = (struct pollfd){slot == HOST ? 0 : -1, POLLIN, 0};

@@ -87,6 +87,7 @@ static long handle(struct request *request) {
     const i64 *numbers = request->numbers;
     switch (request->kind) {
     case PING:
+    case HOLD:
         return 0;
     case SET_CLOCK:
         return sys(clock_settime, CLOCK_REALTIME, numbers);
@@ -166,8 +167,9 @@ __attribute__((used)) _Noreturn void run_init(void) {
             sys(read, exits, &ignored, sizeof ignored);
             reap_children(WNOHANG);
         }
-        if (watches[0].revents) {
+        for (int is_awaited = watches[0].revents; is_awaited;) {
             struct request request = receive_request();
+            is_awaited = request.kind == HOLD;
             long status = handle(&request);
             if (status != REPLY_DEFERRED && request.id) send_event(REPLY, request.id, status, 0);
         }

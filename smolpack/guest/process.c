@@ -2,10 +2,11 @@
 #include "init.h"
 
 #define MAX_STRINGS (1 << 18)
+#define DETACHED (~0U) /* the id of a process that nobody is listening to */
 
 enum stream { IN, OUT, ERR };
 enum start_step { STEP_USER = 1, STEP_WORKDIR, STEP_EXEC };
-enum program { COMMAND, FILE_SERVER, AGENT_RELAY };
+enum program { COMMAND, WORKLOAD, FILE_SERVER, AGENT_RELAY };
 enum spawn_number { PROGRAM, TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
 
 struct process {
@@ -13,7 +14,7 @@ struct process {
     int pid;  /* 0 once it has exited */
     int streams[3];
     int failure; /* a pipe on which the child says why it could not start */
-    int terminal;
+    int terminal, is_workload;
     long unconsumed; /* output that the host has yet to hand on */
     u32 input_request;
     long input_start, input_end;
@@ -100,7 +101,7 @@ static _Noreturn void become(struct request *request, const int ends[3], int fai
     char **paths = take_strings(request, numbers[PATH_COUNT]);
     char **arguments = take_strings(request, numbers[ARG_COUNT]);
     char **environment = take_strings(request, numbers[ENV_COUNT]);
-    if (numbers[PROGRAM] != COMMAND) {
+    if (numbers[PROGRAM] > WORKLOAD) {
         sys(close_range, ERR + 1, ~0U); /* as an exec would */
         if (numbers[PROGRAM] == FILE_SERVER) serve_files();
         relay_agent(arguments[0]);
@@ -153,6 +154,7 @@ static long spawn(struct request *request) {
     process->id = request->id;
     process->pid = result;
     process->failure = failure[0];
+    process->is_workload = numbers[PROGRAM] == WORKLOAD;
     return 0;
 }
 
@@ -191,7 +193,7 @@ static long forward_output(struct process *process, int stream) {
     long got = sys(read, process->streams[stream], event_data, MAX_BLOCK);
     if (got <= 0 && got != -EAGAIN) close_stream(process, stream);
     if (got <= 0) return 0;
-    if (process->pid) {
+    if (process->pid && process->id != DETACHED) {
         send_event(stream == OUT ? STDOUT : STDERR, process->id, 0, got);
         process->unconsumed += got;
     }
@@ -205,7 +207,7 @@ static void report_exit(struct process *process, int status) {
             got = forward_output(process, stream);
     long report_size = sys(read, process->failure, event_data, 2 * sizeof(int));
     close_fd(&process->failure);
-    send_event(EXITED, process->id, status, report_size > 0 ? report_size : 0);
+    if (process->id != DETACHED) send_event(EXITED, process->id, status, report_size > 0 ? report_size : 0);
     process->pid = 0;
     process->unconsumed = 0;
     close_stream(process, IN);
@@ -218,8 +220,29 @@ void reap_children(int wait_flags) {
             if (processes[slot].pid == pid) report_exit(&processes[slot], status);
 }
 
+static long detach_all(void) {
+    for (struct process *process = processes; process < processes + MAX_PROCESSES; process++)
+        if (process->id) {
+            process->id = DETACHED;
+            process->input_request = process->unconsumed = 0;
+            close_stream(process, IN);
+        }
+    return 0;
+}
+
+static long attach_workload(u32 id) {
+    for (struct process *process = processes; process < processes + MAX_PROCESSES; process++)
+        if (process->id == DETACHED && process->pid && process->is_workload) {
+            process->id = id;
+            return 0;
+        }
+    return -ESRCH;
+}
+
 long handle_process_request(struct request *request) {
     if (request->kind == SPAWN) return spawn(request);
+    if (request->kind == DETACH_ALL) return detach_all();
+    if (request->kind == ATTACH) return attach_workload(request->id);
     const i64 *numbers = request->numbers;
     struct process *process = find_process(numbers[0]);
     if (!process || !process->pid) return -ESRCH;

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smolpack.errors import LaunchError
 from smolpack.launcher.nic import Nic, nic_options
@@ -124,7 +124,7 @@ def qemu_arguments(
     ram: RamFile | None = None,
     sandbox: bool = False,
 ) -> list[str]:
-    """With no `boot`, QEMU waits to be given a saved guest."""
+    """With no `boot`, QEMU waits to be given a saved guest, and then to be told to run it."""
     target = hardware.target
     row = TABLE.get(target)
     if row is None:
@@ -133,7 +133,7 @@ def qemu_arguments(
     # The kernel needs the PIT only to measure its clock. Left on, it wakes an idle QEMU for ever.
     machine = row.machine + (",pit=off" if hardware.tsc_khz else "")
     options = [
-        ("-machine", machine + (",memory-backend=ram" if ram else "")),
+        ("-machine", f"{machine},memory-backend=ram"),
         ("-accel", target.accelerator + _ACCELERATOR_OPTIONS.get(target.accelerator, "")),
         ("-cpu", row.cpu),
         ("-smp", str(hardware.cpus)),
@@ -148,7 +148,7 @@ def qemu_arguments(
     ]
     for drive in devices.drives:
         options += [
-            ("-blockdev", json.dumps({"node-name": drive.serial, **_block_node(drive)})),
+            ("-blockdev", json.dumps(block_node(drive.serial, drive))),
             (
                 "-device",
                 f"virtio-blk-device,drive={drive.serial},serial={drive.serial},werror=report",
@@ -158,15 +158,11 @@ def qemu_arguments(
         options += nic_options(devices.nic)
     for number, share in enumerate(devices.shares):
         options += _share_options(share_tag(number), share)
+    # Under one name whatever its kind, so that any guest can be moved into a file.
+    backend = {"qom-type": "memory-backend-ram", "id": "ram", "size": hardware.memory_mib << 20}
     if ram:
-        backend = {
-            "qom-type": "memory-backend-file",
-            "id": "ram",
-            "size": hardware.memory_mib << 20,
-        }
-        options.append(
-            ("-object", json.dumps({**backend, "mem-path": ram.path, "share": ram.shared}))
-        )
+        backend |= {"qom-type": "memory-backend-file", "mem-path": ram.path, "share": ram.shared}
+    options.append(("-object", json.dumps(backend)))
     if boot:
         options += [
             ("-kernel", boot.kernel),
@@ -181,6 +177,7 @@ def qemu_arguments(
         "-nodefaults",
         "-no-user-config",
         "-no-reboot",
+        *(() if boot else ["-S"]),
         *(word for pair in options for word in pair),
     ]
 
@@ -206,7 +203,18 @@ def _kernel_command_line(row: Row, hardware: Hardware) -> str:
     return f"{line} tsc_early_khz={hardware.tsc_khz} tsc=reliable" if hardware.tsc_khz else line
 
 
-def _block_node(drive: Drive, depth: int = 0) -> dict[str, object]:
+def file_node(name: str) -> str:
+    return f"{name}-file"
+
+
+def block_node(name: str, drive: Drive) -> dict[str, Any]:
+    node = {"node-name": name, **_block_node(drive)}
+    if drive.layers:
+        node["file"]["node-name"] = file_node(name)
+    return node
+
+
+def _block_node(drive: Drive, depth: int = 0) -> dict[str, Any]:
     read_only = drive.read_only or depth > 0
     if not drive.layers:
         return {"driver": "null-co", "read-only": read_only, "read-zeroes": True}

@@ -5,7 +5,7 @@ import select
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 from smolpack.errors import GuestError, LaunchError
 from smolpack.launcher.protocol import (
@@ -52,7 +52,7 @@ class Channel:
         self._socket = connection
         self._explain = explain
         self._ids = itertools.count(_HEARTBEAT_ID + 1)
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
         self._changed = threading.Condition()
         self._replies: dict[int, Event | None] = {}
         self._inboxes: dict[int, Inbox] = {}
@@ -93,6 +93,10 @@ class Channel:
             for buffer in inbox.output.values():
                 buffer.clear()
         return stdout, stderr
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        """Other threads' requests wait until the block ends."""
+        return self._sending
 
     def is_broken(self) -> bool:
         return self._broken.is_set()

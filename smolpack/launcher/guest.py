@@ -22,6 +22,8 @@ from smolpack.launcher.protocol import (
 DISKS = ("rootfs", "delta", "workspace")
 WORKSPACE = "/workspace"
 IN_MEMORY = ("/dev", "/run", "/tmp")
+CGROUPS = "sys/fs/cgroup"
+OUR_CGROUP = f"{CGROUPS}/machine"
 BARE_ROOT = "disks/root"  # the machine's root with nothing mounted on it, by init's own path
 
 READ_ONLY, _NOSUID, NODEV, _NOEXEC, _NOATIME, BIND = 1, 2, 4, 8, 1024, 4096
@@ -71,8 +73,13 @@ def perform(channel: Channel, steps: Sequence[Step]) -> list[bytes]:
 
 
 def greet(channel: Channel) -> None:
-    """Waits until init answers."""
-    channel.call([Request(Ask.PING)])
+    """Waits until init answers, and puts it in the cgroup that its children are to be in."""
+    steps = [
+        mount("cgroup2", CGROUPS, "cgroup2", _INERT),
+        make_folder(OUR_CGROUP),
+        write(f"{OUR_CGROUP}/cgroup.procs", b"1"),
+    ]
+    perform(channel, [step._replace(harmless=None) for step in steps])
 
 
 def refresh(channel: Channel) -> None:
@@ -174,8 +181,11 @@ def sync(channel: Channel) -> None:
 
 def settle_disks(channel: Channel) -> None:
     """Ends every process and leaves both filesystems clean, with empty journals."""
-    freezes = [ioctl(f"flush its {disk}", f"disks/{disk}", _FREEZE) for disk in DISKS[1:]]
-    perform(channel, [Step("end its processes", Request(Ask.END_ALL)), *freezes])
+    perform(channel, [Step("end its processes", Request(Ask.END_ALL)), *freezes()])
+
+
+def freezes() -> list[Step]:
+    return [ioctl(f"freeze its {disk}", f"disks/{disk}", _FREEZE) for disk in DISKS[1:]]
 
 
 def read_files(channel: Channel, paths: Sequence[str], limit: int) -> list[bytes]:

@@ -11,6 +11,7 @@ from smolpack.errors import LaunchError, UsageError
 from smolpack.launcher import host
 from smolpack.launcher.argv import EMULATION, Hardware, Target
 from smolpack.launcher.facts import Facts, fingerprint
+from smolpack.launcher.memory import Memory
 from smolpack.launcher.saved import SavedGuests
 from smolpack.launcher.starter import Disk, KitFiles, Starter, Wiring
 from smolpack.launcher.vm import Vm
@@ -36,11 +37,14 @@ class Plan(NamedTuple):
     wiring: Wiring
     accel: Accel = "auto"
     cold: bool = False
+    memory: Memory | None = None
 
 
 class Launched(NamedTuple):
     vm: Vm
-    resumed: bool
+    needs: Mapping[str, str]  # those of its memory, should that be saved
+    warm: bool = False
+    restored: bool = False  # from the plan's memory; its processes are still frozen
 
 
 def launch(plan: Plan, folder: Path, saved: SavedGuests, facts: Facts) -> Launched:
@@ -56,9 +60,12 @@ def launch(plan: Plan, folder: Path, saved: SavedGuests, facts: Facts) -> Launch
         starter = Starter(
             qemu, hardware, plan.kit, plan.disks, plan.wiring, folder, boot_patience, patience
         )
-        return (
-            Launched(starter.cold(), False) if plan.cold else Launched(*starter.warm(saved, facts))
-        )
+        if plan.cold:
+            return Launched(starter.cold(), starter.needs())
+        if plan.memory and (restored := starter.restore(plan.memory)):
+            return Launched(restored, starter.needs(), warm=True, restored=True)
+        vm, is_warm = starter.warm(saved, facts)
+        return Launched(vm, starter.needs(), is_warm)
 
     if plan.accel == "emulate":
         return start(EMULATION, patience)

@@ -43,14 +43,18 @@ class Ask(IntEnum):
     SIGNAL_ALL = 18  # signal. Fails with ECHILD if no process is left.
     SYNC = 19
     REMOVE = 20  # ; path
+    HOLD = 21  # Init then sends nothing until its next request.
+    DETACH_ALL = 22  # Processes lose their input, and their output is dropped.
+    ATTACH = 23  # The request's id names the detached workload, if there is one.
 
 
 class Program(IntEnum):
     """What a new process runs. Init has the last two in it."""
 
     COMMAND = 0
-    FILE_SERVER = 1
-    AGENT_RELAY = 2
+    WORKLOAD = 1
+    FILE_SERVER = 2
+    AGENT_RELAY = 3
 
 
 class Told(IntEnum):

@@ -1,28 +1,112 @@
-"""Makes an empty qcow2 overlay. Doing it here saves starting `qemu-img`, and needing it."""
+"""The little of qcow2 that our own overlays use. So a host needs no `qemu-img`.
 
+None names a backing file. The launcher tells QEMU what lies beneath.
+"""
+
+import os
 import struct
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from smolpack.support.files import write_at
+from smolpack.errors import DamagedError
+from smolpack.support.files import is_zero, write_at
 
 _CLUSTER_BITS = 16
-_CLUSTER = 1 << _CLUSTER_BITS
-_BYTES_PER_L1_ENTRY = _CLUSTER // 8 * _CLUSTER
+CLUSTER = 1 << _CLUSTER_BITS
+
+_MAGIC = b"QFI\xfb"
+_ENTRIES = CLUSTER // 8  # in an L2 table
+_COUNTS = CLUSTER // 2  # in a block of reference counts
 _HEADER = struct.Struct(">4sIQIIQIIQQIIQQQQII")
-_REFCOUNT_TABLE, _REFCOUNT_BLOCK, _L1_TABLE = (_CLUSTER * n for n in (1, 2, 3))
+_ADDRESS, _READS_AS_ZERO, _COMPRESSED, _UNSHARED = (1 << 56) - 512, 1, 1 << 62, 1 << 63
+_ZEROS = bytes(CLUSTER)
 
 
-def create_overlay(path: Path, size: int) -> None:
-    """It names no backing file. The launcher tells QEMU what lies beneath."""
-    l1_entries = -(-size // _BYTES_PER_L1_ENTRY)
-    cluster_count = _L1_TABLE // _CLUSTER + -(-l1_entries * 8 // _CLUSTER)
-    header = _HEADER.pack(
-        *(b"QFI\xfb", 3, 0, 0, _CLUSTER_BITS, size, 0, l1_entries, _L1_TABLE, _REFCOUNT_TABLE, 1),
-        *(0, 0, 0, 0, 0),  # no snapshots, and no features
-        *(4, _HEADER.size),  # reference counts have 2 ** 4 bits
-    )
+def create_overlay(
+    path: Path, size: int, clusters: Sequence[int] = (), read: Callable[[int], bytes] = bytes
+) -> None:
+    """It holds the numbered `clusters`, which are in order, and by default none."""
+    l1 = [0] * -(-size // (_ENTRIES * CLUSTER))
+    tables: dict[int, list[int]] = {}
     with path.open("wb") as file:
-        file.truncate(cluster_count * _CLUSTER)
+        end = CLUSTER
+
+        def append(data: bytes) -> int:
+            nonlocal end
+            start, end = end, end + -(-len(data) // CLUSTER) * CLUSTER
+            write_at(file.fileno(), data.rstrip(b"\0"), start)
+            return start
+
+        for number in clusters:
+            if number // _ENTRIES not in tables:
+                tables[number // _ENTRIES] = [0] * _ENTRIES
+            data = read(number)
+            entry = _READS_AS_ZERO if is_zero(data) else append(data) | _UNSHARED
+            tables[number // _ENTRIES][number % _ENTRIES] = entry
+        for index, table in tables.items():
+            l1[index] = append(_pack(table)) | _UNSHARED
+        l1_start = append(_pack(l1))
+
+        # The counts cover themselves and their table too.
+        used, blocks = end // CLUSTER, 1
+        while (total := used + blocks + -(-blocks // _ENTRIES)) > blocks * _COUNTS:
+            blocks += 1
+        counts = append((b"\0\1" * total).ljust(blocks * CLUSTER, b"\0"))
+        table_start = append(_pack(range(counts, end, CLUSTER)))
+        header = _HEADER.pack(
+            *(_MAGIC, 3, 0, 0, _CLUSTER_BITS, size, 0, len(l1), l1_start),
+            *(table_start, (end - table_start) // CLUSTER),
+            *(0, 0, 0, 0, 0),  # no snapshots, and no features
+            *(4, _HEADER.size),  # reference counts have 2 ** 4 bits
+        )
         write_at(file.fileno(), header, 0)
-        write_at(file.fileno(), struct.pack(">Q", _REFCOUNT_BLOCK), _REFCOUNT_TABLE)
-        write_at(file.fileno(), struct.pack(">H", 1) * cluster_count, _REFCOUNT_BLOCK)
+        file.truncate(end)
+
+
+def _pack(entries: Sequence[int]) -> bytes:
+    return struct.pack(f">{len(entries)}Q", *entries)
+
+
+class Overlay:
+    """Reads one that nothing is writing. Any thread may call it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        header = _HEADER.unpack(self._bytes(0, _HEADER.size))
+        if (header[0], header[4]) != (_MAGIC, _CLUSTER_BITS):
+            raise DamagedError("one of a machine's overlays is not smolpack's qcow2")
+        self._l1 = self._entries(header[8], header[7])
+        self._tables: dict[int, tuple[int, ...]] = {}
+
+    def clusters(self) -> Iterator[int]:
+        """Those that it holds."""
+        for index in range(len(self._l1)):
+            for within, entry in enumerate(self._table(index)):
+                if entry & (_ADDRESS | _READS_AS_ZERO):
+                    yield index * _ENTRIES + within
+
+    def read(self, cluster: int, start: int, size: int) -> bytes | None:
+        """None if it does not hold that cluster."""
+        table = self._table(cluster // _ENTRIES)
+        entry = table[cluster % _ENTRIES] if table else 0
+        if entry & _COMPRESSED:
+            raise DamagedError("one of a machine's overlays has been compressed")
+        if entry & _READS_AS_ZERO:
+            return _ZEROS[:size]
+        return self._bytes((entry & _ADDRESS) + start, size) if entry & _ADDRESS else None
+
+    def _table(self, index: int) -> tuple[int, ...]:
+        if index >= len(self._l1) or not (address := self._l1[index] & _ADDRESS):
+            return ()
+        if index not in self._tables:
+            self._tables[index] = self._entries(address, _ENTRIES)
+        return self._tables[index]
+
+    def _entries(self, address: int, count: int) -> tuple[int, ...]:
+        return struct.unpack(f">{count}Q", self._bytes(address, 8 * count))
+
+    def _bytes(self, address: int, size: int) -> bytes:
+        data = os.pread(self._descriptor, size, address)
+        if not data and size:
+            raise DamagedError("one of a machine's overlays has been cut short")
+        return data.ljust(size, b"\0")  # QEMU need not write the end of its last cluster

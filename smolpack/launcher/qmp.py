@@ -1,4 +1,4 @@
-"""QEMU's monitor, as far as saving and loading a guest needs it."""
+"""QEMU's monitor."""
 
 import json
 import socket
@@ -7,8 +7,8 @@ from typing import Any
 from smolpack.errors import LaunchError
 
 _TIMEOUT = 30
-# RAM is in a file of its own, so the stream has only the devices.
-_CAPABILITIES = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
+_MIGRATION_TIMEOUT = 600
+_UNLIMITED = 1 << 40  # bytes a second
 
 
 class Monitor:
@@ -25,51 +25,11 @@ class Monitor:
         self._lines.close()
         self._socket.close()
 
-    def save_devices(self) -> bytes:
-        """The guest stays paused afterwards."""
-        with self._start_migration("migrate") as stream, stream.makefile("rb") as reader:
-            state = reader.read()
-        self._await_migration()
-        return state
-
-    def load_devices(self, state: bytes) -> None:
-        """The guest runs afterwards."""
-        with self._start_migration("migrate-incoming") as stream:
-            stream.sendall(state)
-            stream.shutdown(socket.SHUT_WR)
-            self._await_migration()
-
-    def _start_migration(self, command: str) -> socket.socket:
-        """Over a socket, the one transport that every QEMU since 7.2 takes without a shell."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                ours.settimeout(_TIMEOUT)
-                self._negotiate()
-                self._execute("getfd", theirs.fileno(), fdname="stream")
-                self._execute(command, uri="fd:stream")
-            except BaseException:
-                ours.close()
-                raise
-        return ours
-
-    def _negotiate(self) -> None:
+    def execute(self, command: str, *descriptors: int, **arguments: object) -> Any:
         if not self._negotiated:
-            self._receive()  # the greeting
-            self._execute("qmp_capabilities")
-            self._execute("migrate-set-capabilities", capabilities=_CAPABILITIES)
             self._negotiated = True
-
-    def _await_migration(self) -> None:
-        while True:
-            event = self._events.pop(0) if self._events else self._receive()
-            status = event["data"]["status"] if event.get("event") == "MIGRATION" else None
-            if status == "completed":
-                return
-            if status in ("failed", "cancelled"):
-                raise LaunchError("QEMU could not move the guest's state")
-
-    def _execute(self, command: str, *descriptors: int, **arguments: object) -> None:
+            self._receive()  # the greeting
+            self.execute("qmp_capabilities")
         message = json.dumps({"execute": command, "arguments": arguments}).encode()
         if descriptors:
             socket.send_fds(self._socket, [message], descriptors)
@@ -78,7 +38,77 @@ class Monitor:
         while "return" not in (answer := self._receive()):
             if "error" in answer:
                 raise LaunchError(f"QEMU refused {command}: {answer['error']['desc']}")
-            self._events.append(answer)
+            if answer.get("event") == "MIGRATION":
+                self._events.append(answer)
+        return answer["return"]
+
+    def save_devices(self) -> bytes:
+        """Of a guest whose RAM is a shared file. It stays paused afterwards."""
+        with self._migrate_with_us("migrate") as stream, stream.makefile("rb") as reader:
+            state = reader.read()
+        self._await_migration()
+        return state
+
+    def load_devices(self, state: bytes) -> None:
+        """The guest runs afterwards."""
+        with self._migrate_with_us("migrate-incoming") as stream:
+            stream.sendall(state)
+            stream.shutdown(socket.SHUT_WR)
+            self._await_migration()
+        self.execute("cont")
+
+    def copy_to(self, other: "Monitor") -> None:
+        """RAM and all. Ours is paused meanwhile, and the other's stays paused."""
+        self.execute("migrate-set-parameters", **{"max-bandwidth": _UNLIMITED})
+        self.execute("stop")
+        try:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                other._start_migration("migrate-incoming", theirs, with_ram=True)
+                self._start_migration("migrate", ours, with_ram=True)
+            self._await_migration(_MIGRATION_TIMEOUT)
+        finally:
+            self._resume()
+        try:
+            other._await_migration(_MIGRATION_TIMEOUT)
+        except OSError:
+            raise LaunchError("QEMU could not take a copy of the guest") from None
+
+    def _resume(self) -> None:
+        # A migration reports its end just before it lets go of the guest.
+        while self.execute("query-status")["status"] == "finish-migrate":
+            pass
+        self.execute("cont")
+
+    def _migrate_with_us(self, command: str) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                ours.settimeout(_TIMEOUT)
+                self._start_migration(command, theirs, with_ram=False)
+            except BaseException:
+                ours.close()
+                raise
+        return ours
+
+    def _start_migration(self, command: str, stream: socket.socket, *, with_ram: bool) -> None:
+        """Over a socket, the one transport that every QEMU since 7.2 takes without a shell."""
+        states = {"x-ignore-shared": not with_ram, "events": True}
+        capabilities = [{"capability": name, "state": state} for name, state in states.items()]
+        self.execute("migrate-set-capabilities", capabilities=capabilities)
+        self.execute("getfd", stream.fileno(), fdname="stream")
+        self._events.clear()
+        self.execute(command, uri="fd:stream")
+
+    def _await_migration(self, timeout: float = _TIMEOUT) -> None:
+        self._socket.settimeout(timeout)
+        status = None
+        while status not in ("completed", "failed", "cancelled"):
+            event = self._events.pop(0) if self._events else self._receive()
+            status = event["data"]["status"] if event.get("event") == "MIGRATION" else None
+        self._socket.settimeout(_TIMEOUT)
+        if status != "completed":
+            raise LaunchError("QEMU could not move the guest's state")
 
     def _receive(self) -> dict[str, Any]:
         line = self._lines.readline()

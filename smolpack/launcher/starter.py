@@ -13,14 +13,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.errors import GuestError, LaunchError
-from smolpack.launcher import argv, guest, host, nbd
+from smolpack.launcher import argv, guest, host, nbd, pausing
 from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, RamFile, Share
 from smolpack.launcher.facts import Facts, fingerprint
 from smolpack.launcher.initramfs import NIC_MODULES, SHARE_MODULES, launcher_archive
+from smolpack.launcher.memory import NIC_NEED, Memory
 from smolpack.launcher.nic import Nic
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.saved import DEVICES, RAM, SavedGuests
 from smolpack.launcher.vm import Vm
+from smolpack.limits import GIB
 from smolpack.support import report
 from smolpack.support.files import copy_sparse
 
@@ -125,15 +127,51 @@ class Starter:
                 facts.set("cannot resume", booted_key, value=str(time.time()))
         return vm, False
 
-    def _booted_key(self) -> str:
-        boot, sockets = BootFiles("", ""), argv.Sockets(0, 0, 0)
+    def restore(self, memory: Memory) -> Vm | None:
+        """Resumes a machine, with its processes still frozen. If it cannot, it says why."""
+        if not (reason := memory.mismatch(self.needs())):
+            try:
+                ram, devices = memory.files()
+                vm = self._resume(devices, self._drives(self._folder), RamFile(str(ram), False))
+                with _closed_on_failure(vm):
+                    pausing.rejoin(vm.channel)
+                return vm
+            except (LaunchError, OSError) as error:
+                reason = str(error).splitlines()[0]
+        report.note(f"the saved memory cannot be resumed, so the disks alone are booted: {reason}")
+        return None
+
+    def needs(self) -> dict[str, str]:
+        """What a guest's saved memory depends on. These are stored in checkpoints."""
+        hardware, target = self._hardware, self._hardware.target
+        emulated = f"{target.host} at {hardware.tsc_khz} kHz" if hardware.tsc_khz else "any"
+        is_emulated = target.accelerator == argv.EMULATION
+        return {
+            "accelerator": target.accelerator,
+            "QEMU": self._qemu.version,
+            "host CPU": emulated if is_emulated else fingerprint(host.cpu_identity())[:12],
+            "cpus": str(hardware.cpus),
+            "memory": str(hardware.memory_mib),
+            "disk size": " and ".join(
+                f"{each.size / GIB:g} GiB" for each in [*self._disks.values()][1:]
+            ),
+            "count of volumes": str(len(self._wiring.shares)),
+            NIC_NEED: "present" if self._wiring.plug else "absent",
+            "launcher": fingerprint(self._bare_arguments(None), self._archive)[:12],
+        }
+
+    def _bare_arguments(self, boot: BootFiles | None) -> list[str]:
+        """QEMU's, without the paths and descriptors that a guest cannot see."""
         shares = [Share("", False)] * len(self._wiring.shares)
         devices = Devices(self._placeholders(), Nic() if self._wiring.plug else None, shares)
+        return argv.qemu_arguments(self._hardware, devices, argv.Sockets(0, 0, 0), boot=boot)
+
+    def _booted_key(self) -> str:
         return fingerprint(
             self._qemu,
             host.cpu_identity(),
             os.uname().release,
-            argv.qemu_arguments(self._hardware, devices, sockets, boot=boot),
+            self._bare_arguments(BootFiles("", "")),
             self._kit.identity,
             self._archive,
             os.stat(guest.__file__).st_mtime_ns,  # the steps that a saved guest has been through
@@ -159,14 +197,14 @@ class Starter:
             (staged / DEVICES).write_bytes(vm.save_devices())
 
     def _resume_and_mount(self, booted: Path, overlays: Path, ram: RamFile) -> Vm:
-        with _closed_on_failure(self._resume(booted, self._drives(overlays), ram)) as vm:
+        with _closed_on_failure(self._resume(booted / DEVICES, self._drives(overlays), ram)) as vm:
             guest.probe_disks(vm.channel, self._extra_devices)
             self._mount(vm)
         return vm
 
     def _resume_mounted(self, mounted: Path) -> Vm:
         drives = self._drives(self._folder, copy_from=mounted)
-        return self._resume(mounted, drives, RamFile(str(mounted / RAM), False))
+        return self._resume(mounted / DEVICES, drives, RamFile(str(mounted / RAM), False))
 
     def _boot(self, drives: Sequence[Drive], ram: RamFile | None) -> Vm:
         kernel, kit_initramfs = self._kit.files()
@@ -181,13 +219,13 @@ class Starter:
         vm.channel.set_patience(self._patience)
         return vm
 
-    def _resume(self, saved: Path, drives: Sequence[Drive], ram: RamFile) -> Vm:
+    def _resume(self, devices: Path, drives: Sequence[Drive], ram: RamFile) -> Vm:
         # QEMU would make a missing file, and the guest would wake to empty RAM.
         if os.stat(ram.path).st_size != self._hardware.memory_mib << 20:
             raise LaunchError("the saved RAM has the wrong size")
         vm = self._start(drives, None, ram, _RESUME_PATIENCE)
         with _closed_on_failure(vm):
-            vm.load_devices((saved / DEVICES).read_bytes())
+            vm.load_devices(devices.read_bytes())
             guest.refresh(vm.channel)
         vm.channel.set_patience(self._patience)
         return vm

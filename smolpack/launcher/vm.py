@@ -13,6 +13,7 @@ from smolpack.errors import GuestError, LaunchError
 from smolpack.launcher.argv import BootFiles, Devices, Hardware, RamFile, Sockets, qemu_arguments
 from smolpack.launcher.channel import Channel, wait_readable
 from smolpack.launcher.host import Qemu
+from smolpack.launcher.live_layers import LiveLayers
 from smolpack.launcher.qmp import Monitor
 from smolpack.limits import CONSOLE_TAIL
 from smolpack.support.environment import bare_environment
@@ -56,7 +57,8 @@ class Vm:
         on_console: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         """QEMU inherits `locks`, so they are held for as long as it can touch its disks."""
-        self.hardware = hardware
+        self.qemu, self.hardware, self.devices = qemu, hardware, devices
+        self.layers = LiveLayers(self._execute, devices.drives)
         self._console, self._complaints = Tail(CONSOLE_TAIL), Tail(CONSOLE_TAIL)
         self._ending = threading.Lock()
         with ExitStack() as stack:
@@ -110,6 +112,9 @@ class Vm:
     def load_devices(self, state: bytes) -> None:
         self._with_monitor(lambda: self._monitor.load_devices(state))
 
+    def copy_to(self, other: "Vm") -> None:
+        self._with_monitor(lambda: self._monitor.copy_to(other._monitor))
+
     def close(self) -> None:
         """Pulls the plug."""
         self._resources.close()
@@ -119,6 +124,9 @@ class Vm:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _execute(self, command: str, **arguments: object) -> object:
+        return self._with_monitor(lambda: self._monitor.execute(command, **arguments))
 
     def _with_monitor(self, action: Callable[[], Outcome]) -> Outcome:
         try:

@@ -1,11 +1,12 @@
-"""A machine's three disks, as files."""
+"""A bundle's three disks and its saved memory, as files."""
 
 from functools import partial
 from typing import TYPE_CHECKING
 
-from smolpack.bundle.config import WRITABLE_DISKS
+from smolpack.bundle.config import DEVICES, MEMORY, WRITABLE_DISKS
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import cached_file, cached_path, part_file
+from smolpack.launcher.memory import Memory
 from smolpack.launcher.nbd import Export
 from smolpack.launcher.starter import Disk
 from smolpack.limits import GIB
@@ -48,6 +49,17 @@ def bundle_disks(
             fill = partial(_format_blank, name, size)
             disks[name] = Disk(cached_file(bundle.library, f"blank-{name}-{size}", fill), size)
     return disks
+
+
+def saved_memory(bundle: OpenedBundle) -> Memory | None:
+    lineage = bundle.config.checkpoint
+    if not (lineage and lineage.memory and {MEMORY, DEVICES} <= bundle.config.parts.keys()):
+        return None
+    return Memory(
+        lineage.memory,
+        lambda: (part_file(bundle, MEMORY), part_file(bundle, DEVICES)),
+        lineage.confidential,
+    )
 
 
 def _format_blank(name: str, size: int, descriptor: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from smolpack.errors import GuestError, LaunchError
 from smolpack.launcher.channel import Channel, Inbox
-from smolpack.launcher.protocol import EAGAIN, ENOENT, Ask, Event, Request, describe_errno
+from smolpack.launcher.protocol import EAGAIN, ENOENT, Ask, Event, Program, Request, describe_errno
 from smolpack.machine.accounts import Account
 from smolpack.machine.process import KILL, TIMED_OUT, Call, Process
 from smolpack.support.text import printable
@@ -23,10 +23,7 @@ class GuestProcess(Process):
         self._channel, self._call, self._after = channel, call, after
         self._inbox = Inbox()
         self._has_complained = False
-        request = _spawn_request(call, account)
-        # The guest runs only so many at once. The rest wait their turn.
-        while (reply := channel.call([request], self._inbox)[0]).status == -EAGAIN:
-            channel.await_an_exit(_QUEUE_POLL)
+        reply = self._start(_spawn_request(call, account))
         if reply.status:
             raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
         self._id = reply.id
@@ -59,6 +56,17 @@ class GuestProcess(Process):
         if self._inbox.exit is None:
             self._tell(Ask.CONSUMED, sum(map(len, output)))
         return output
+
+    def _start(self, request: Request) -> Event:
+        channel = self._channel
+        if self._call.program == Program.WORKLOAD:  # a restored machine may be running it already
+            (reply,) = channel.call([Request(Ask.ATTACH)], self._inbox)
+            if not reply.status:
+                return reply
+        # The guest runs only so many at once. The rest wait their turn.
+        while (reply := channel.call([request], self._inbox)[0]).status == -EAGAIN:
+            channel.await_an_exit(_QUEUE_POLL)
+        return reply
 
     def _time_out(self) -> None:
         if self._inbox.exit is None:

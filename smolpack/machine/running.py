@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import part_file
 from smolpack.errors import StepError
-from smolpack.launcher import guest
+from smolpack.launcher import guest, pausing
 from smolpack.launcher.argv import Share
 from smolpack.launcher.facts import Facts
 from smolpack.launcher.host import total_memory_mib
 from smolpack.launcher.launch import Plan, launch
+from smolpack.launcher.memory import NIC_NEED, Memory
 from smolpack.launcher.nic import configure_guest
 from smolpack.launcher.protocol import Program
 from smolpack.launcher.saved import SavedGuests
@@ -70,12 +71,13 @@ class RunningMachine:
         *,
         cold: bool = False,
         lazy: "LazyBundle | None" = None,
+        memory: Memory | None = None,
         owner: Owner | None = None,
     ) -> None:
         """Once started, it owns `lazy`."""
         owner = owner or Owner()
         self._explain_failures = lazy.raise_failure if lazy else lambda: None
-        self.bundle, self.setup, self._credentials = bundle, setup, credentials
+        self.bundle, self.setup, self.credentials = bundle, setup, credentials
         self.settings = setup.over(bundle.config.settings)
         self._made_workdir: str | None = None
         self._grants = setup.grants  # as they now stand
@@ -85,20 +87,23 @@ class RunningMachine:
             check_unmoved(volume)
         self._kept_folders = kept_folders(self.settings.requests.volumes, volumes)
         with ExitStack() as stack:
-            self.link = self._make_link(owner)
+            self.link = self._make_link(owner, None if cold else memory)
             if self.link:
                 stack.callback(self.link.close)
             shares = [Share(each.host, each.read_only) for each in volumes]
             plug = self.link.plug if self.link else None
             wiring = Wiring(plug, shares, owner.locks, owner.on_console)
-            folder = stack.enter_context(library.scratch())
+            self.folder = stack.enter_context(library.scratch())
             saved = SavedGuests(library.folder("warm"), library.folder("tmp"))
-            plan = self._plan(disks, wiring, cold)
-            vm, self.warm = launch(plan, folder, saved, Facts(library.folder("host")))
+            plan = self._plan(disks, wiring)._replace(cold=cold, memory=memory)
+            launched = launch(plan, self.folder, saved, Facts(library.folder("host")))
+            self.vm, self.needs, self.warm, self.restored = launched
             if lazy:
                 stack.callback(lazy.close)
-            self.channel = stack.enter_context(vm).channel
-            self.accelerator = vm.hardware.target.accelerator
+            self.channel = stack.enter_context(self.vm).channel
+            self.accelerator = self.vm.hardware.target.accelerator
+            inherited = self.restored and memory is not None and memory.held_secrets
+            self.has_held_secrets = inherited or bool(credentials.secrets)
             self._clock_offset = time.time() - time.monotonic()
             self._connect_guest(owner.host_name)
             self._resources = stack.pop_all()
@@ -137,7 +142,9 @@ class RunningMachine:
                 on_done(steps[:count])
 
     def prepare_workload(self) -> None:
-        """Comes after `init`, which may have made the user."""
+        """Comes after `init`, which may have made the user. A restored machine is past this."""
+        if self.restored:
+            return
         if self.settings.user and (account := self._account(self.settings.user)).uid:
             folders = map(on_own_disk, [guest.WORKSPACE, *self._kept_folders])
             steps = [guest.adopt(each, account.uid, account.gid) for each in folders]
@@ -157,11 +164,13 @@ class RunningMachine:
             **({"TERM": "xterm"} if call.terminal else {}),
             **dict(each.split("=", 1) for each in self.settings.env),
             **({"SSH_AUTH_SOCK": _AGENT_SOCKET} if self._agent_relay else {}),
-            **{name: value for name, value in self._credentials.secrets.items() if name in granted},
+            **{name: value for name, value in self.credentials.secrets.items() if name in granted},
             **call.env,
         }
         folder = posixpath.join("/", self.settings.workdir or "", call.workdir or "")
-        complete = replace(call, env=environment, workdir=folder)
+        is_workload = call.program == Program.COMMAND and call.command == self.settings.workload()
+        program = Program.WORKLOAD if is_workload else call.program
+        complete = replace(call, env=environment, workdir=folder, program=program)
         process = GuestProcess(self.channel, complete, account, self._explain_failures)
         on_cancel(process.kill)
         return process
@@ -173,20 +182,21 @@ class RunningMachine:
             self._clock_offset = offset
             guest.perform(self.channel, [guest.set_clock()])
 
-    def _make_link(self, owner: Owner) -> "Link | None":
-        if not self.setup.needs_nic:
+    def _make_link(self, owner: Owner, memory: Memory | None) -> "Link | None":
+        """A guest that is resumed keeps its device, even if nothing may now pass through it."""
+        if not (self.setup.needs_nic or (memory and memory.needs.get(NIC_NEED) == "present")):
             return None
         from smolpack.machine.link import Link  # most machines have no network
 
         grants, reporter = self.setup.grants, report.current()
 
         def note(line: str) -> None:
-            reporter.note(redact(line.encode(), self._credentials.secrets.values()).decode())
+            reporter.note(redact(line.encode(), self.credentials.secrets.values()).decode())
 
         ports = list(map(parse_ports, grants.ports))
         return Link(self.settings.network, grants.loopback_ports, ports, owner.on_refusal or note)
 
-    def _plan(self, disks: Mapping[str, Disk], wiring: Wiring, cold: bool) -> Plan:
+    def _plan(self, disks: Mapping[str, Disk], wiring: Wiring) -> Plan:
         bundle, config = self.bundle, self.bundle.config
         kit = KitFiles(
             config.parts["kernel"].index + config.parts["initramfs"].index,
@@ -195,19 +205,22 @@ class RunningMachine:
         )
         cpus = self.settings.cpus or min(_DEFAULT_CPUS, usable_cores())
         memory = _memory_mib(self.settings)
-        return Plan(config.architecture, cpus, memory, kit, disks, wiring, self.setup.accel, cold)
+        return Plan(config.architecture, cpus, memory, kit, disks, wiring, self.setup.accel)
 
     def _connect_guest(self, host_name: str) -> None:
         guest.name_host(self.channel, host_name)
-        if self.link:
-            configure_guest(self.channel)
-        mount_volumes(self.channel, self.setup.grants.volumes, self._kept_folders)
-        if self._credentials.ssh_agent and self._grants.ssh_agent:
+        if self.restored:
+            pausing.thaw_processes(self.channel)
+        else:
+            if self.link:
+                configure_guest(self.channel)
+            mount_volumes(self.channel, self.setup.grants.volumes, self._kept_folders)
+        if self.credentials.ssh_agent and self._grants.ssh_agent:
             from smolpack.machine.ssh_agent import forward_agent
 
             call = Call((_AGENT_SOCKET,), workdir="/", user="0", program=Program.AGENT_RELAY)
             self._agent_relay = self.spawn(call)
-            forward_agent(self._agent_relay, self._credentials.ssh_agent)
+            forward_agent(self._agent_relay, self.credentials.ssh_agent)
 
     def _account(self, user: str) -> Account:
         files = guest.read_files(self.channel, ["/etc/passwd", "/etc/group"], MAX_ACCOUNT_FILE)
@@ -237,7 +250,7 @@ class RunningMachine:
 
     def run_logged(self, process: Process, write: Callable[[bytes], None]) -> int:
         """Passes on both of its streams, less the secrets, and returns its exit code."""
-        out, err = (Redactor(self._credentials.secrets.values()) for _ in range(2))
+        out, err = (Redactor(self.credentials.secrets.values()) for _ in range(2))
         code = process.communicate(
             None, lambda data: write(out.feed(data)), lambda data: write(err.feed(data))
         )

@@ -9,7 +9,7 @@ from smolpack.bundle.part_files import cached_path
 from smolpack.errors import LaunchError
 from smolpack.launcher.guest import DISKS
 from smolpack.machine.credentials import Credentials
-from smolpack.machine.disks import bundle_disks
+from smolpack.machine.disks import bundle_disks, saved_memory
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import Setup
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def start_machine(
-    admitted: Admitted, setup: Setup, credentials: Credentials, *, cold: bool
+    admitted: Admitted, setup: Setup, credentials: Credentials, *, cold: bool, resume: bool
 ) -> RunningMachine:
     bundle = admitted.bundle
     with ExitStack() as stack:
@@ -26,8 +26,11 @@ def start_machine(
         if lazy:
             stack.callback(lazy.close)
         disks = bundle_disks(bundle, setup.over(bundle.config.settings), lazy)
+        memory = saved_memory(bundle) if resume else None
         try:
-            machine = RunningMachine(bundle, setup, credentials, disks, cold=cold, lazy=lazy)
+            machine = RunningMachine(
+                bundle, setup, credentials, disks, cold=cold, memory=memory, lazy=lazy
+            )
         except LaunchError:
             if lazy:
                 lazy.raise_failure()  # the cause, where the guest saw only an I/O error

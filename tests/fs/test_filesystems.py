@@ -157,7 +157,7 @@ def test_scrubbing_drops_a_deleted_file_and_keeps_the_rest():
     run("debugfs", "-w", "-R", "rm /gone", "disk")
     with open("disk", "rb") as file:
         assert b"GONE" in file.read(80 << 20)
-        disk = ScrubbedDisk(file.fileno())
+        disk = ScrubbedDisk(lambda at, size: os.pread(file.fileno(), size, at), GIB)
         assert not disk.holds_only_folders(1)
         front = disk.read(0, 80 << 20)
     assert set(re.findall(b"KEPT|GONE", front)) == {b"KEPT"}
@@ -166,4 +166,4 @@ def test_scrubbing_drops_a_deleted_file_and_keeps_the_rest():
 def test_a_disk_that_needs_its_journal_is_not_scrubbed():
     run("debugfs", "-w", "-R", "feature needs_recovery", format_ext4("disk", 1, {}))
     with open("disk", "rb") as file, pytest.raises(DamagedError, match="cleanly"):
-        ScrubbedDisk(file.fileno())
+        ScrubbedDisk(lambda at, size: os.pread(file.fileno(), size, at), GIB)

@@ -1,6 +1,7 @@
 """A named machine's writable disks: a raw base, and qcow2 overlays that hold what has changed."""
 
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from smolpack.bundle.part_files import part_file
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.starter import Disk
 from smolpack.machine.disks import bundle_disks, wanted_size
-from smolpack.machine.named.stored import Chain, StoredMachine
+from smolpack.machine.named.stored import Chain, Ledger
 from smolpack.smolfile.settings import Settings
 from smolpack.support.files import copy_sparse
 from smolpack_registry.durable import random_name, sync_path
@@ -25,7 +26,7 @@ def new_chains(folder: Path, bundle: OpenedBundle, settings: Settings) -> dict[s
         # The machine keeps its own link, since `gc` drops the cache.
         share_file(disk.path, folder / base)
         chains[name] = Chain(
-            (new_overlay(folder, name, disk.size),), base, disk.size, disk.stored_size
+            (new_overlay(folder, name, disk.size),), base, disk.size, disk.stored_size, stored=base
         )
     return chains
 
@@ -39,15 +40,21 @@ def share_file(source: Path, destination: Path) -> None:
         sync_path(destination)
 
 
-def new_overlay(folder: Path, disk: str, size: int) -> str:
+def new_overlay(
+    folder: Path,
+    disk: str,
+    size: int,
+    clusters: Sequence[int] = (),
+    read: Callable[[int], bytes] = bytes,
+) -> str:
     path = folder / f"{disk}-{random_name()}.qcow2"
-    create_overlay(path, size)
+    create_overlay(path, size, clusters, read)
     sync_path(path)
     sync_path(folder)
     return path.name
 
 
-def open_disks(machine: StoredMachine, bundle: OpenedBundle, settings: Settings) -> dict[str, Disk]:
+def open_disks(machine: Ledger, bundle: OpenedBundle, settings: Settings) -> dict[str, Disk]:
     """The caller holds the disks' lock. One that is to grow gets a larger overlay."""
     chains = machine.record().disks
     grown = {
@@ -71,8 +78,17 @@ def open_disks(machine: StoredMachine, bundle: OpenedBundle, settings: Settings)
     return disks
 
 
-def record_growth(machine: StoredMachine) -> None:
+def record_growth(machine: Ledger) -> None:
     """Once the guest has grown its filesystems, and synced."""
     chains = machine.record().disks
     grown = {name: replace(chain, filesystem_size=chain.size) for name, chain in chains.items()}
     machine.change(lambda record: replace(record, disks=grown))
+
+
+def sweep(machine: Ledger) -> None:
+    """Deletes the layers that are no longer listed. The caller holds the ledger's turn."""
+    chains = machine.record().disks.values()
+    listed = {name for chain in chains for name in (*chain.overlays, chain.base)}
+    for path in machine.folder.iterdir():
+        if path.suffix in (".qcow2", ".raw") and path.name not in listed:
+            path.unlink()

@@ -13,13 +13,16 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from smolpack.errors import Error, LaunchError
-from smolpack.machine.credentials import look_up
+from smolpack.machine.credentials import Credentials, look_up
 from smolpack.machine.named import messages
 from smolpack.machine.named.messages import Connection, Message
 from smolpack.machine.named.remote_process import RemoteProcess
-from smolpack.machine.named.stored import StoredMachine
+from smolpack.machine.named.stored import Frozen, StoredMachine
 from smolpack.machine.process import Call, Process
 from smolpack.support import report
 from smolpack.support.cancel import on_cancel
@@ -29,6 +32,7 @@ from smolpack_registry.durable import locked
 
 _LOCK_WAIT = 30  # a killed supervisor's QEMU is gone in far less
 _LOCK_POLL = 0.005
+_USUAL_START = messages.Begin(Credentials())
 
 
 class _RunningError(Error):
@@ -37,7 +41,7 @@ class _RunningError(Error):
 
 class NamedMachine:
     def __init__(self, stored: StoredMachine) -> None:
-        self.stored = stored
+        self.stored = self.ledger = stored
 
     def is_running(self) -> bool:
         connection = self._connect()
@@ -46,10 +50,17 @@ class NamedMachine:
         return connection is not None
 
     def start(
-        self, *, cold: bool = False, workload: bool = True, tethered: bool = False
+        self,
+        *,
+        cold: bool = False,
+        workload: bool = True,
+        tethered: bool = False,
+        memory: messages.SavedMemory | None = None,
     ) -> Connection:
         """Returns once it is ready. If it is `tethered`, it stops when the connection closes."""
-        return self._wake(messages.Start(tethered), cold=cold, workload=workload)
+        return self._wake(
+            messages.Start(tethered), begin=messages.Begin(Credentials(), cold, workload, memory)
+        )
 
     def spawn(self, call: Call, *, stop_after: bool) -> Process:
         with ExitStack() as handed_over, ExitStack() as on_failure:
@@ -85,6 +96,28 @@ class NamedMachine:
             for note in answer.notes if isinstance(answer, messages.Done) else ():
                 report.note(note)
 
+    def freeze(self, memory: Path | None) -> Frozen:
+        """The caller holds the ledger's turn. A stopped machine has no memory to save."""
+        while True:
+            if connection := self._connect():
+                with connection:
+                    connection.send(messages.Freeze(str(memory) if memory else None))
+                    if isinstance(answer := connection.receive(), messages.Froze):
+                        return answer.frozen
+            else:
+                from smolpack.machine.state.freezing import freeze_stopped  # slow to import
+
+                with self._turn(), suppress(_RunningError), self._disks_locked() as lock:
+                    return freeze_stopped(self.stored, lock)
+
+    @contextmanager
+    def kept_stopped(self) -> Iterator[int]:
+        """Stops it, and gives the lock on its disks. Whoever would wake it waits."""
+        with self._turn():
+            self.stop()
+            with self._disks_locked() as lock:
+                yield lock
+
     def delete(self, *, force: bool) -> None:
         with self._turn():
             if self.is_running():
@@ -115,15 +148,14 @@ class NamedMachine:
         request: Message,
         attach: Sequence[socket.socket] = (),
         *,
-        cold: bool = False,
-        workload: bool = True,
+        begin: messages.Begin = _USUAL_START,
     ) -> Connection:
         while True:
             with ExitStack() as on_failure:
                 connection, starting = self._connect(), None
                 if connection is None:
                     with self._turn(), suppress(_RunningError):
-                        connection, starting = self._start_supervisor(cold, workload)
+                        connection, starting = self._start_supervisor(begin)
                 if connection is None:
                     continue
                 on_failure.enter_context(connection)
@@ -162,12 +194,15 @@ class NamedMachine:
                     time.sleep(_LOCK_POLL)
             yield file.fileno()
 
-    def _start_supervisor(self, cold: bool, workload: bool) -> tuple[Connection, Connection]:
+    def _start_supervisor(self, begin: messages.Begin) -> tuple[Connection, Connection]:
         """Gives a connection for a request, and one on which the start is reported."""
         stored = self.stored
-        begin = messages.Begin(
-            look_up(stored.library, stored.record().setup.grants), cold, workload
-        )
+        record = stored.record()
+        begin = replace(begin, credentials=look_up(stored.library, record.setup.grants))
+        if record.handed_off:
+            report.note(
+                f"{stored.name} was handed off to {record.handed_off.to}; this is its old copy"
+            )
         with ExitStack() as handed_over:
             lock = handed_over.enter_context(self._disks_locked())
             listener = handed_over.enter_context(listen_at(stored.socket))

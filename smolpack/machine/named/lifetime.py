@@ -46,11 +46,12 @@ class Lifetime:
                     self.await_over()  # to share in the failure of the start, and not repeat it
             return None
 
-    def leave(self) -> bool:
+    def leave(self, *, was_use: bool = True) -> bool:
         """Returns whether that stops the machine."""
         with self._changed:
             self._calls -= 1
-            self.last_used = time.monotonic()
+            if was_use:
+                self.last_used = time.monotonic()
             self._changed.notify_all()
             return self._end_if_unused()
 

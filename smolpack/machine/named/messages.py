@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from smolpack import errors
 from smolpack.machine.credentials import Credentials
+from smolpack.machine.named.stored import Frozen
 from smolpack.machine.process import Call
 from smolpack.support import documents
 from smolpack.support.sockets import NO_SIGNAL
@@ -22,12 +23,19 @@ class Message(Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
+class SavedMemory(Struct, frozen=True):
+    folder: str
+    needs: dict[str, str]
+    held_secrets: bool
+
+
 class Begin(Message, frozen=True):
     """From whoever started the supervisor, on its stdin. Reports follow, then Done or Failed."""
 
     credentials: Credentials
     cold: bool = False
     workload: bool = True
+    memory: SavedMemory | None = None  # for a fork
 
 
 class Report(Message, frozen=True):
@@ -53,6 +61,12 @@ class Wait(Message, frozen=True):
 
 class Reload(Message, frozen=True):
     pass
+
+
+class Freeze(Message, frozen=True):
+    """The client holds the ledger's turn. Froze answers it."""
+
+    memory: str | None = None  # a folder to save that in
 
 
 class Run(Message, frozen=True):
@@ -89,6 +103,10 @@ class Done(Message, frozen=True):
     notes: tuple[str, ...] = ()
 
 
+class Froze(Message, frozen=True):
+    frozen: Frozen
+
+
 class Exited(Message, frozen=True):
     code: int
     timed_out: bool = False
@@ -112,8 +130,8 @@ class Failed(Message, frozen=True):
 
 
 _ANY_MESSAGE = (
-    Begin | Report | Start | Stop | Wait | Reload | Run | Signal | Resize | CloseStream
-) | (Accepted | Done | Exited | Failed)
+    Begin | Report | Start | Stop | Wait | Reload | Freeze | Run | Signal | Resize | CloseStream
+) | (Accepted | Done | Froze | Exited | Failed)
 
 
 class Connection:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from smolpack.errors import Error
 from smolpack.launcher import guest
@@ -64,6 +65,8 @@ class Service:
                 return self._run(connection, request)
             case messages.Start(tethered):
                 return self._start(connection, tethered)
+            case messages.Freeze(memory):
+                return self._freeze(connection, memory)
             case messages.Reload():
                 connection.send(self._reload())
             case messages.Stop(grace, discard):
@@ -110,6 +113,18 @@ class Service:
                     guest.sync(running.channel)
                 except Error:
                     self._lifetime.await_over()  # a clean stop has done it
+
+    def _freeze(self, connection: Connection, memory: str | None) -> bool:
+        running = self._lifetime.enter()
+        if running is None:
+            return False
+        try:
+            frozen = self._supervisor.freeze(running, Path(memory) if memory else None)
+        finally:
+            self._lifetime.leave(was_use=False)  # checkpoints from a timer must not keep it awake
+        if frozen:
+            connection.send(messages.Froze(frozen))
+        return frozen is not None
 
     def _reload(self) -> messages.Done:
         later = ", ".join(self._supervisor.reload())

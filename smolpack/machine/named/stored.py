@@ -2,8 +2,9 @@
 
 import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,9 +13,10 @@ from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import DamagedError, Error, NotFoundError, UsageError
+from smolpack.fs.ext4_scrub import Watched
 from smolpack.machine.setup import Setup
 from smolpack.support import documents
-from smolpack_registry.durable import random_name, sync_path
+from smolpack_registry.durable import locked, random_name, sync_path
 
 FOLDER = "machines"
 
@@ -28,6 +30,8 @@ class Chain(Struct, frozen=True):
     base: str
     size: int
     filesystem_size: int
+    stored: str | None = None  # the head's part has this layer, and those below it
+    watched: Watched = Watched()
 
 
 class HandOff(Struct, frozen=True):
@@ -45,6 +49,16 @@ class Record(Struct, frozen=True, omit_defaults=True):
     initialised: bool = False
     head: str | None = None  # the checkpoint that it was last saved as, or the bundle it came from
     handed_off: HandOff | None = None
+    resumes: bool = False  # its next start is to take up its bundle's saved memory
+
+
+class Frozen(Struct, frozen=True):
+    """A machine at one moment. No layer that this record lists is written again."""
+
+    record: Record
+    held_ms: float = 0  # how long the guest's writes had to wait
+    memory: dict[str, str] | None = None  # what its saved memory needs, if that was asked for
+    held_secrets: bool = False
 
 
 class Status(Struct, omit_defaults=True):
@@ -60,14 +74,37 @@ class Status(Struct, omit_defaults=True):
     restarts: int = 0
     accelerator: str | None = None
     warm: bool = False
+    restored: bool = False
 
 
-class StoredMachine:
+class Ledger(ABC):
+    """A machine's record, and the folder of the layers that it lists."""
+
+    history_name: str | None = None
+
+    def __init__(self, library: Library, name: str, folder: Path) -> None:
+        self.library, self.name, self.folder = library, name, folder
+
+    @abstractmethod
+    def record(self) -> Record: ...
+
+    @abstractmethod
+    def change(self, edit: Callable[[Record], Record]) -> Record: ...
+
+    @abstractmethod
+    def turn(self) -> AbstractContextManager[object]:
+        """Held by whoever freezes layers, reads frozen ones, or replaces any."""
+
+    def bundle(self) -> OpenedBundle:
+        return open_record(self.library, self.record().bundle)
+
+
+class StoredMachine(Ledger):
     """It goes by its folder, so it never comes to mean a later machine of the same name."""
 
     def __init__(self, library: Library, name: str, folder: str) -> None:
-        self.library, self.name = library, name
-        self.folder = library.home / FOLDER / folder
+        super().__init__(library, name, library.home / FOLDER / folder)
+        self.history_name = name
         self.socket = self.folder / "socket"
 
     def record(self) -> Record:
@@ -91,8 +128,10 @@ class StoredMachine:
             )
         return record
 
-    def bundle(self) -> OpenedBundle:
-        return open_record(self.library, self.record().bundle)
+    def turn(self) -> AbstractContextManager[object]:
+        self.record()  # for its error, if the machine has been removed
+        (self.folder / "layers.lock").touch()
+        return locked(self.folder / "layers.lock")
 
     def status(self) -> Status:
         try:

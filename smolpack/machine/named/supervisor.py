@@ -5,19 +5,23 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from smolpack.bundle.admission import admit
 from smolpack.bundle.locate import Located
+from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import Error, LaunchError
 from smolpack.launcher import guest
+from smolpack.launcher.memory import Memory
+from smolpack.machine.disks import saved_memory
 from smolpack.machine.named import messages
 from smolpack.machine.named.activity import Activity
 from smolpack.machine.named.chains import open_disks, record_growth
 from smolpack.machine.named.lifetime import Lifetime
 from smolpack.machine.named.logs import Log
-from smolpack.machine.named.stored import Status, StoredMachine
+from smolpack.machine.named.stored import Frozen, Status, StoredMachine
 from smolpack.machine.named.workload import Restarts, Workload
 from smolpack.machine.running import Owner, RunningMachine
 from smolpack.support.failures import translated_errors
@@ -38,7 +42,7 @@ class Supervisor:
         self._refusals = Log(stored.folder, "network", secrets)
         self._restarts = Restarts()
         self._current: RunningMachine | None = None  # even while its steps run
-        self._reloading = threading.Lock()
+        self._reloading, self._freezing = threading.Lock(), threading.Lock()
         self._status = Status()
         self._publishing = threading.Lock()
         self._publish(pid=pid, started=timestamp())
@@ -74,6 +78,13 @@ class Supervisor:
                 self._current.setup.fixed_changes(setup, self._current.bundle.config.settings)
             )
 
+    def freeze(self, running: RunningMachine, memory: Path | None) -> Frozen | None:
+        """None if a stop has got there first."""
+        from smolpack.machine.state.freezing import freeze_running  # a start need not import it
+
+        with self._freezing:
+            return None if self.lifetime.ending else freeze_running(self.stored, running, memory)
+
     def pull_the_plug(self) -> None:
         if self._current:
             self._current.channel.close()
@@ -108,9 +119,22 @@ class Supervisor:
             disks = open_disks(stored, bundle, setup.over(bundle.config.settings))
             owner = Owner(stored.name, [self._lock], self._console.write, self._log_refusal)
             credentials, cold = self._begin.credentials, self._begin.cold
-            running = RunningMachine(bundle, setup, credentials, disks, cold=cold, owner=owner)
-        self._publish(accelerator=running.accelerator, warm=running.warm)
+            memory = self._take_memory(bundle)
+            running = RunningMachine(
+                bundle, setup, credentials, disks, cold=cold, memory=memory, owner=owner
+            )
+        self._publish(accelerator=running.accelerator, warm=running.warm, restored=running.restored)
         return running
+
+    def _take_memory(self, bundle: OpenedBundle) -> Memory | None:
+        """Only once, since it fits the disks only as they were."""
+        given, self._begin = self._begin.memory, replace(self._begin, memory=None)
+        if given:
+            return Memory.in_folder(Path(given.folder), given.needs, given.held_secrets)
+        if not self.stored.record().resumes:
+            return None
+        self.stored.change(lambda record: replace(record, resumes=False))
+        return saved_memory(bundle)
 
     def _prepare(self, running: RunningMachine) -> None:
         record = self.stored.record()
@@ -158,7 +182,8 @@ class Supervisor:
         on_ready()
         try:
             self._await_ending(running, activity)
-            began = time.monotonic()
+            with self._freezing:  # one that has begun must finish
+                began = time.monotonic()
 
             def is_late() -> bool:
                 grace = running.settings.time_to_stop if lifetime.grace is None else lifetime.grace

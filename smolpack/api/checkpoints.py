@@ -1,0 +1,149 @@
+"""Taking a checkpoint, and sending it on."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypedDict, cast
+
+from msgspec.structs import replace
+
+from smolpack.api.arguments import check_options
+from smolpack.api.bundle import (
+    Bundle,
+    Transfer,
+    WriteOptions,
+    check_output,
+    check_recipients,
+    deliver,
+    save,
+)
+from smolpack.api.keys import KeyLike, StrPath, signing_key
+from smolpack.bundle import history, stores
+from smolpack.bundle.config import MEMORY, Lineage, encode_config
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.errors import UsageError
+from smolpack.machine.named.stored import Frozen, Ledger
+from smolpack.machine.state.capture import Captured, capture, keep
+from smolpack.support import report
+from smolpack_registry import oci
+from smolpack_registry.reference import DEFAULT_TAG, parse_reference
+from smolpack_registry.store import Source
+
+Freeze = Callable[[Path | None], Frozen]
+
+
+class CheckpointOptions(TypedDict, total=False):
+    message: str | None
+    with_memory: bool
+    """Keeps the processes too."""
+    allow_secrets: bool
+    """Saves the memory of a machine that has had secrets, though it is not to be encrypted."""
+    if_changed: bool
+    """If no file or setting has changed since the last checkpoint, gives that one."""
+    output: StrPath | None
+    push: str | None
+    """With no tag, it gets a time stamp, and `latest`."""
+    sign_key: "KeyLike | None"
+    encrypt_to: Sequence[str]
+    plain_http: bool
+
+
+class Checkpoint(Bundle):
+    """A bundle that has just been taken of a machine."""
+
+    def __init__(self, opened: OpenedBundle, *, changed: bool, held_ms: float) -> None:
+        super().__init__(opened)
+        lineage = cast(Lineage, opened.config.checkpoint)
+        self.created, self.parent, self.message = lineage.created, lineage.parent, lineage.message
+        self.has_memory = MEMORY in opened.config.parts
+        self.changed = changed  # False if `if_changed` gave an earlier one
+        self.held_ms = held_ms  # how long the machine's writes had to wait
+        self.reference: str | None = None  # where it was pushed
+        self.transfer: Transfer | None = None  # of that push
+
+
+def checkpoint(ledger: Ledger, freeze: Freeze, options: CheckpointOptions) -> Checkpoint:
+    check_options(options, CheckpointOptions)
+    output, destination = options.get("output"), options.get("push")
+    key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to", ())
+    plain_http = options.get("plain_http", False)
+    check_recipients(recipients)
+    if recipients and output is None and destination is None:
+        raise UsageError("only a file or a push can be encrypted", "Add -o or --push.")
+    if output is not None:
+        check_output(output)
+    if destination is not None:
+        stores.open_destination(destination, plain_http=plain_http)
+    with ledger.turn():
+        taken = take(ledger, freeze, options)
+    how = WriteOptions(sign_key=key, encrypt_to=recipients, plain_http=plain_http)
+    if output is not None:
+        save(taken, output, **how)
+    if destination is not None:
+        _push(taken, destination, how)
+    elif output is None:
+        deliver([taken], None, key)
+    return taken
+
+
+def take(ledger: Ledger, freeze: Freeze, options: CheckpointOptions) -> Checkpoint:
+    """The caller holds the ledger's turn, and holds `gc` off."""
+    with_memory = options.get("with_memory", False)
+    is_guarded = with_memory and not options.get("allow_secrets")
+    if is_guarded and ledger.record().setup.grants.secrets:
+        _require_encryption(options)  # before the work, as far as can be told
+    with ledger.library.scratch() as folder:
+        frozen = freeze(folder if with_memory else None)
+        if with_memory and frozen.memory is None:
+            report.note(f"{ledger.name} is stopped, so it has no memory to save")
+        confidential = is_guarded and frozen.held_secrets
+        if confidential:
+            _require_encryption(options)
+        captured = capture(
+            ledger, frozen, folder, options.get("message"), confidential=confidential
+        )
+    earlier = _same_earlier(captured) if options.get("if_changed") else None
+    opened = earlier or keep(ledger, captured)
+    if ledger.history_name:
+        history.add_checkpoint(ledger.library, ledger.history_name, opened.id)
+    else:
+        ledger.library.pin(opened.id)
+    return Checkpoint(opened, changed=earlier is None, held_ms=frozen.held_ms)
+
+
+def _require_encryption(options: CheckpointOptions) -> None:
+    if not options.get("encrypt_to"):
+        raise UsageError(
+            "the machine has been given secrets, and its memory keeps them",
+            "Add --encrypt-to, or --allow-secrets to save them in the clear.",
+        )
+
+
+def _same_earlier(captured: Captured) -> OpenedBundle | None:
+    """By its files, since mounting or freezing a disk rewrites some of its blocks."""
+    head, config = captured.head, captured.config
+    if head is None or head.config.checkpoint is None or MEMORY in config.parts:
+        return None
+    # Saving memory fixes these two, where they had been left to the host.
+    shape = {"cpus": config.settings.cpus, "memory": config.settings.memory}
+    earlier = head.config.settings
+    if config.settings != (replace(earlier, **shape) if MEMORY in head.config.parts else earlier):
+        return None
+    from smolpack.bundle.view import changes  # slow to import
+
+    now = OpenedBundle(head.library, encode_config(config))
+    return None if any(changes(head, now)) else head
+
+
+def _push(taken: Checkpoint, destination: str, how: WriteOptions) -> None:
+    if destination.startswith(stores.LAYOUT_PREFIX):
+        is_tagged = stores.split_layout(destination)[1] is not None
+    else:
+        is_tagged = parse_reference(destination).tag is not None
+    stamp = re.sub("[-:]", "", taken.created)
+    taken.reference = destination if is_tagged else f"{destination}:{stamp}"
+    taken.transfer = taken.push(taken.reference, **how)
+    if not is_tagged:
+        sink, _ = stores.open_destination(destination, plain_http=how.get("plain_http", False))
+        manifest = cast(Source, sink).get_manifest(taken.transfer.digest)
+        sink.put_manifest(oci.describe(oci.MANIFEST, manifest), manifest, DEFAULT_TAG)

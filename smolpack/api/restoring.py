@@ -1,0 +1,60 @@
+"""Finds the bundle that a machine is to get, and decides whether its memory may be resumed."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from smolpack.api import bundle as bundles
+from smolpack.api.bundle import BundleLike, OpenOptions
+from smolpack.bundle.admission import Admitted, admit, require_signature
+from smolpack.bundle.locate import Located
+from smolpack.bundle.trust_store import kit_donors, trusted_keys
+from smolpack.errors import UntrustedError
+from smolpack.machine.disks import saved_memory
+from smolpack.support import report
+
+
+def find_admitted(bundle: BundleLike, options: Mapping[str, Any]) -> tuple[Admitted, bool]:
+    """Also says whether its saved memory, if it has any, may be resumed."""
+    located = _locate(bundle, options)
+    admitted = admit(located.opened.library, located)
+    if saved_memory(located.opened) is None:
+        return admitted, False
+    is_vouched = options.get("trust_memory") or options.get("verify_key") is not None
+    if is_vouched or _is_trusted(located):
+        return admitted, True
+    report.note(
+        "the saved memory was not made here, nor signed by a trusted key, so the disks alone are "
+        "booted; --trust-memory resumes it"
+    )
+    return admitted, False
+
+
+def with_workspace_of(base: Admitted, donor: BundleLike, options: Mapping[str, Any]) -> Admitted:
+    """The caller holds `gc` off."""
+    from smolpack.builder.graft import graft  # slow to import
+
+    # The platform and the key that were named are the base's.
+    shared = {key: options[key] for key in options.keys() - {"platform", "verify_key"}}
+    library = base.bundle.library
+    admitted = admit(library, _locate(donor, shared))
+    grafted = graft(base.bundle, admitted.bundle)
+    for each in grafted.left_behind:
+        report.note(f"stays behind: {each}")
+    return admit(library, Located(grafted.bundle))
+
+
+def _locate(bundle: BundleLike, options: Mapping[str, Any]) -> Located:
+    finding = {key: options[key] for key in OpenOptions.__optional_keys__ & options.keys()}
+    return bundles.open(bundle, **cast(OpenOptions, finding))._located
+
+
+def _is_trusted(located: Located) -> bool:
+    """Saved memory is input to QEMU's migration code, which is not hardened."""
+    library = located.opened.library
+    if kit_donors(library, located.opened.id):
+        return True
+    try:
+        keys = trusted_keys(library)
+        return bool(keys and require_signature(located, keys, "a trusted key"))
+    except UntrustedError:
+        return False

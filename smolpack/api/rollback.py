@@ -1,0 +1,101 @@
+"""Replacing a named machine's disks, having first checkpointed them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from smolpack.api.arguments import check_options
+from smolpack.api.bundle import BundleLike, OpenOptions
+from smolpack.api.checkpoints import Checkpoint, take
+from smolpack.api.restoring import find_admitted, with_workspace_of
+from smolpack.bundle.admission import Admitted, admit
+from smolpack.machine.credentials import look_up
+from smolpack.machine.named.chains import new_chains, sweep
+from smolpack.machine.named.client import NamedMachine
+from smolpack.machine.named.stored import Record, StoredMachine
+from smolpack.machine.state.freezing import freeze_stopped
+from smolpack.support import report
+
+
+class RollbackOptions(OpenOptions, total=False):
+    trust_memory: bool
+    discard: bool
+    """Takes no checkpoint first. For disks that are too damaged for one."""
+
+
+def rollback(
+    machine: NamedMachine, bundle: BundleLike, options: RollbackOptions
+) -> Checkpoint | None:
+    check_options(options, RollbackOptions)
+    with machine.stored.library.in_use():
+        target, resumes = find_admitted(bundle, options)
+        target.bundle.pull()
+        message = (
+            None if options.get("discard") else f"before a rollback to {target.bundle.id[7:19]}"
+        )
+        return _swap(machine, message, lambda _: target, resumes=resumes)
+
+
+def change_bundle(machine: NamedMachine, options: Mapping[str, Any]) -> None:
+    """Gives it another `bundle`, or the workspace and homes of another (`workspace_from`)."""
+    library = machine.stored.library
+    bundle, donor = options.get("bundle"), options.get("workspace_from")
+    with library.in_use():
+        base = (
+            None if bundle is None else find_admitted(bundle, {**options, "trust_memory": True})[0]
+        )
+        if base:
+            base.bundle.pull()
+
+        def choose(saved: Checkpoint | None) -> Admitted:
+            assert saved is not None
+            return with_workspace_of(
+                base or admit(library, saved._located), donor or saved, options
+            )
+
+        _swap(machine, "before a change of bundle", choose, resumes=False)
+
+
+def _swap(
+    machine: NamedMachine,
+    message: str | None,
+    choose: Callable[[Checkpoint | None], Admitted],
+    *,
+    resumes: bool,
+) -> Checkpoint | None:
+    """With no `message`, what is replaced is not saved. A machine that was running is restarted."""
+    stored, saved = machine.stored, None
+    with stored.turn():
+        if was_running := machine.is_running():
+            look_up(stored.library, stored.record().setup.grants)  # or it could not start again
+        with machine.kept_stopped() as lock:
+            if message:
+                saved = take(
+                    stored,
+                    lambda _: freeze_stopped(stored, lock),
+                    {"message": message, "if_changed": True},
+                )
+                report.note(f"what {stored.name} had is in the checkpoint {saved.id[7:19]}")
+            _install(stored, choose(saved), resumes)
+    if was_running:
+        machine.start().close()
+    return saved
+
+
+def _install(stored: StoredMachine, target: Admitted, resumes: bool) -> None:
+    bundle = target.bundle
+    bundle.pull()
+    settings = bundle.config.settings
+    disks = new_chains(stored.folder, bundle, stored.record().setup.over(settings))
+
+    def edit(old: Record) -> Record:
+        # Steps that were given for the old disks must not run on these.
+        setup = replace(old.setup, settings=replace(old.setup.settings, init=()))
+        is_ready = not settings.init
+        return Record(
+            bundle.id, old.created, setup, disks, (), is_ready, bundle.id, resumes=resumes
+        )
+
+    stored.change(edit)
+    sweep(stored)

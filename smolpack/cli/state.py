@@ -1,0 +1,88 @@
+from typing import Any
+
+import click
+
+import smolpack
+from smolpack.cli import options
+from smolpack.cli.machine_options import trust_memory_option
+from smolpack.cli.output import print_json, say, short_id, transfer_summary
+
+_FIELDS = ("id", "created", "parent", "message", "has_memory", "changed", "held_ms", "reference")
+
+
+@click.command()
+@click.argument("name")
+@click.option("-m", "--message", metavar="MESSAGE", help="What to remember it by.")
+@click.option("-o", "--output", metavar="FILE", help="Also write it to a file.")
+@click.option("--push", metavar="DEST", help="Also push it. With no tag: a time stamp, and latest.")
+@click.option("--with-memory", is_flag=True, help="Keep the processes too.")
+@click.option(
+    "--allow-secrets", is_flag=True, help="Save memory that has held secrets, unencrypted."
+)
+@click.option("--if-changed", is_flag=True, help="If nothing has changed, use the last one.")
+@options.sign_key_option
+@options.encrypt_to_option
+@options.plain_http_option
+@options.json_option
+@options.debug_option
+def checkpoint(name: str, as_json: bool, **rest: Any) -> None:
+    """Save a machine's state, running or stopped, and print the checkpoint's id.
+
+    \b
+    smolpack checkpoint agent -m "tests pass"
+    smolpack checkpoint agent --if-changed --push registry.example.com/team/agent
+    """
+    taken = smolpack.Machine.get(name).checkpoint(**rest)
+    transfer = taken.transfer
+    if as_json:
+        sent = {
+            key: getattr(transfer, key, None) for key in ("digest", "bytes_total", "bytes_moved")
+        }
+        print_json({key: getattr(taken, key) for key in _FIELDS} | sent | {"file": rest["output"]})
+        return
+    if not taken.changed:
+        say(f"{name} has not changed since {short_id(taken.id)}")
+    if transfer:
+        say(transfer_summary(transfer, f"Pushed {taken.reference}", "sent"))
+    print(taken.id)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("forks", nargs=-1, required=True, metavar="NEW...")
+@click.option("--cold", is_flag=True, help="Copy only the disks, and boot each fork afresh.")
+@options.json_option
+@options.debug_option
+def fork(name: str, forks: tuple[str, ...], cold: bool, as_json: bool) -> None:
+    """Make copies of a machine. If it is running, its processes carry on in each.
+
+    \b
+    smolpack fork agent try-1 try-2
+    """
+    made = smolpack.Machine.get(name).fork(forks, cold=cold)
+    if as_json:
+        print_json([each.info() for each in made])
+    else:
+        print(*forks, sep="\n")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("bundle")
+@click.option("--discard", is_flag=True, help="Take no checkpoint of what is replaced.")
+@trust_memory_option
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def rollback(name: str, bundle: str, as_json: bool, **rest: Any) -> None:
+    """Put a machine back to a checkpoint, and print the id of one with what it had.
+
+    \b
+    smolpack rollback agent 3fa9c1
+    """
+    machine = smolpack.Machine.get(name)
+    replaced = machine.rollback(bundle, **rest)
+    if as_json:
+        print_json({"id": machine.bundle.id, "replaced": replaced and replaced.id})
+    elif replaced:
+        print(replaced.id)

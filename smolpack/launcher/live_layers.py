@@ -1,0 +1,62 @@
+"""Changes the layers of a running VM's disks."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from smolpack.errors import LaunchError
+from smolpack.launcher.argv import Drive, Layer, block_node, file_node
+
+Execute = Callable[..., object]
+
+
+class LiveLayers:
+    def __init__(self, execute: Execute, drives: Sequence[Drive]) -> None:
+        self._execute = execute
+        self._drives = {drive.serial: drive for drive in drives}
+        # The nodes that we have named, top first. QEMU keeps each until it is told to let go.
+        self._nodes = {drive.serial: [drive.serial] for drive in drives}
+        self._numbers = itertools.count()
+
+    def first_layers(self, serial: str) -> tuple[Layer, ...]:
+        return self._drives[serial].layers
+
+    def prepare(self, overlays: Mapping[str, Path]) -> Callable[[], None]:
+        """Opens empty overlays. The function that it returns puts them all on top at once."""
+        nodes = {
+            serial: self._add(serial, [Layer(str(path), "qcow2")], read_only=False)
+            for serial, path in overlays.items()
+        }
+
+        def switch() -> None:
+            actions = [
+                {
+                    "type": "blockdev-snapshot",
+                    "data": {"node": self._nodes[serial][0], "overlay": new},
+                }
+                for serial, new in nodes.items()
+            ]
+            self._execute("transaction", actions=actions)
+            for serial, new in nodes.items():
+                self._nodes[serial].insert(0, new)
+
+        return switch
+
+    def rebase(self, serial: str, layers: Sequence[Layer]) -> None:
+        """Gives the top overlay other layers beneath it, which hold the same bytes."""
+        top, *old = self._nodes[serial]
+        lower = self._add(serial, layers, read_only=True)
+        cache = {"no-flush": not self._drives[serial].durable}
+        options = {"driver": "qcow2", "node-name": top, "file": file_node(top), "cache": cache}
+        self._execute("blockdev-reopen", options=[{**options, "backing": lower}])
+        self._nodes[serial] = [top, lower]
+        for node in old:
+            with suppress(LaunchError):  # that would only keep a file open until the stop
+                self._execute("blockdev-del", **{"node-name": node})
+
+    def _add(self, serial: str, layers: Sequence[Layer], *, read_only: bool) -> str:
+        name = f"{serial}{next(self._numbers)}"
+        drive = self._drives[serial]._replace(layers=tuple(layers), read_only=read_only)
+        self._execute("blockdev-add", **block_node(name, drive))
+        return name

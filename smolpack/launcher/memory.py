@@ -1,0 +1,52 @@
+"""Saves a running guest's RAM as a flat file, which is resumed just as a warm start's is."""
+
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from smolpack.launcher.argv import Devices, Drive, RamFile
+from smolpack.launcher.nic import Nic
+from smolpack.launcher.saved import DEVICES, RAM
+from smolpack.launcher.vm import Vm
+
+NIC_NEED = "network device"
+
+_NEVER = 1e5  # the copy's guest does not run, so it must not be asked for a heartbeat
+
+
+class Memory(NamedTuple):
+    needs: Mapping[str, str]  # what the VM that resumes it must match
+    files: Callable[[], tuple[Path, Path]]  # the RAM and the devices' state
+    held_secrets: bool = False
+
+    @classmethod
+    def in_folder(cls, folder: Path, needs: Mapping[str, str], held_secrets: bool) -> "Memory":
+        return cls(needs, lambda: (folder / RAM, folder / DEVICES), held_secrets)
+
+    def mismatch(self, offered: Mapping[str, str]) -> str | None:
+        for key in {**offered, **self.needs}:
+            if (saved := self.needs.get(key)) != offered.get(key):
+                return f"its {key} was {saved}, and here it is {offered.get(key)}"
+        return None
+
+
+@contextmanager
+def saving_memory(vm: Vm, folder: Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that pauses the guest and copies it. The files are whole after the block.
+
+    A guest's RAM is private, so it migrates into a second QEMU, whose RAM is the file.
+    """
+    with ExitStack() as stack:
+        nic = None
+        if vm.devices.nic:
+            ends = [stack.enter_context(end) for _ in range(2) for end in socket.socketpair()]
+            nic = Nic((ends[0].fileno(), ends[2].fileno()))
+        devices = Devices([Drive(each.serial, each.read_only) for each in vm.devices.drives], nic)
+        ram = RamFile(str(folder / RAM), True)
+        copy = stack.enter_context(
+            Vm(vm.qemu, vm.hardware, devices, boot=None, ram=ram, patience=_NEVER)
+        )
+        yield lambda: vm.copy_to(copy)
+        (folder / DEVICES).write_bytes(copy.save_devices())

@@ -1,0 +1,1 @@
+"""Checkpoints and forks: freezing a machine's disks, and storing what has changed."""

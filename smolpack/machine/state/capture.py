@@ -1,0 +1,125 @@
+"""Makes a bundle of a machine that has been frozen."""
+
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from smolpack.bundle.config import (
+    DEVICES,
+    KIT_PARTS,
+    MEMORY,
+    Config,
+    Lineage,
+    PartRef,
+    encode_config,
+)
+from smolpack.bundle.ingest import disk_spans, kit_spans, store_part
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import open_record
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.trust_store import record_made
+from smolpack.fs.ext4_scrub import Watched
+from smolpack.launcher.memory import Memory
+from smolpack.machine.named.stored import Frozen, Ledger, Record
+from smolpack.machine.state.disk_parts import DiskStorer
+from smolpack.support import report
+from smolpack.support.text import timestamp
+
+
+class Captured(NamedTuple):
+    """Its chunks are in the library, and it is not, until it is kept."""
+
+    config: Config
+    frozen: Frozen
+    head: OpenedBundle | None  # what the machine was last saved as, or came from
+    watched: dict[str, Watched]
+
+
+def capture(
+    ledger: Ledger,
+    frozen: Frozen,
+    memory_folder: Path | None,
+    message: str | None,
+    *,
+    confidential: bool = False,
+) -> Captured:
+    library, record = ledger.library, frozen.record
+    base = open_record(library, record.bundle).config
+    head = open_record(library, record.head) if record.head and library.has(record.head) else None
+    parts = {name: base.parts[name] for name in (*KIT_PARTS, "rootfs")}
+    watched = {}
+    with library.chunks.writer() as writer:
+        # A process that is resumed may go on reading a file that it has deleted.
+        storer = DiskStorer(library, writer, keep_orphans=frozen.memory is not None)
+        for name, chain in record.disks.items():
+            earlier = head.config.parts.get(name) if head else None
+            parts[name], watched[name] = storer.store(ledger.folder, chain, earlier)
+    settings = record.setup.over(base.settings)
+    done = settings.init if record.initialised else _common_start(settings.init, record.init_ran)
+    settings = replace(settings, init=settings.init[len(done) :])
+    if frozen.memory and memory_folder:
+        parts |= _store_memory(library, Memory.in_folder(memory_folder, frozen.memory, False))
+        # Their defaults depend on the host.
+        shape = {key: int(frozen.memory[key]) for key in ("cpus", "memory")}
+        settings = replace(settings, **shape)
+    lineage = Lineage(
+        _now(), record.head, message or None, ledger.history_name, frozen.memory, confidential
+    )
+    config = replace(
+        base,
+        kind="checkpoint",
+        parts=parts,
+        settings=settings,
+        init_ran=done or base.init_ran,
+        checkpoint=lineage,
+    )
+    return Captured(config, frozen, head, watched)
+
+
+def keep(ledger: Ledger, captured: Captured) -> OpenedBundle:
+    """Adds it to the library, as what the machine's next checkpoint starts from."""
+    bundle = add_made(ledger.library, captured.config, captured.frozen.record.bundle)
+
+    def advance(record: Record) -> Record:
+        frozen = captured.frozen.record.disks
+        disks = {
+            name: replace(chain, stored=frozen[name].overlays[0], watched=captured.watched[name])
+            for name, chain in record.disks.items()
+        }
+        return replace(record, head=bundle.id, disks=disks)
+
+    ledger.change(advance)
+    return bundle
+
+
+def add_made(library: Library, config: Config, kit_from: str) -> OpenedBundle:
+    bundle = OpenedBundle(library, encode_config(config))
+    record_made(library, bundle.id, kit_from)
+    library.add(bundle.config_data, origin=None)
+    return bundle
+
+
+def _common_start(steps: tuple[str, ...], done: tuple[str, ...]) -> tuple[str, ...]:
+    return max(
+        (steps[:count] for count in range(len(steps) + 1) if steps[:count] == done[:count]), key=len
+    )
+
+
+def _now() -> str:
+    seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
+    return f"{timestamp(seconds)[:-1]}.{milliseconds:03}Z"
+
+
+def _store_memory(library: Library, memory: Memory) -> dict[str, PartRef]:
+    ram, devices = memory.files()
+    with ram.open("rb") as file, report.progress("Storing memory", None) as advance:
+        spans = disk_spans(
+            file.fileno(), ram.stat().st_size, lambda at, size: os.pread(file.fileno(), size, at)
+        )
+        return {
+            MEMORY: store_part(library.chunks, spans, advance),
+            DEVICES: store_part(library.chunks, kit_spans(devices.read_bytes())),
+        }

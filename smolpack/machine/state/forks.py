@@ -1,0 +1,103 @@
+"""Makes machines that share a frozen one's layers."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from smolpack.bundle.admission import Admitted
+from smolpack.launcher.memory import Memory
+from smolpack.machine.credentials import Credentials
+from smolpack.machine.named.chains import new_overlay, open_disks, record_growth, share_file
+from smolpack.machine.named.client import NamedMachine
+from smolpack.machine.named.messages import SavedMemory
+from smolpack.machine.named.stored import Ledger, Record, add_machine
+from smolpack.machine.running import Owner, RunningMachine
+from smolpack.machine.throwaway import ScratchLedger, Throwaway
+from smolpack.support import report
+from smolpack.support.parallel import map_ordered
+from smolpack.support.text import timestamp
+from smolpack_registry.durable import random_name
+
+Fork = TypeVar("Fork")
+
+
+def named_forks(
+    source: Ledger, frozen: Record, names: Sequence[str], memory: SavedMemory | None, *, start: bool
+) -> list[NamedMachine]:
+    """Either all are made, or none."""
+    with ExitStack() as on_failure:
+
+        def make(name: str) -> NamedMachine:
+            fork = NamedMachine(add_machine(source.library, name, partial(_share, source, frozen)))
+            on_failure.callback(fork.delete, force=True)
+            if start:
+                fork.start(memory=memory).close()
+            return fork
+
+        forks = _in_parallel(make, names)
+        on_failure.pop_all()
+    return forks
+
+
+def throwaway_forks(
+    source: Ledger,
+    frozen: Record,
+    admitted: Admitted,
+    count: int,
+    memory: Memory | None,
+    credentials: Credentials,
+) -> list[Throwaway]:
+    library, bundle = source.library, admitted.bundle
+    with ExitStack() as on_failure:
+
+        def make(name: str) -> Throwaway:
+            with ExitStack() as stack:
+                folder = stack.enter_context(library.scratch())
+                record = _share(source, frozen, folder)
+                ledger, setup = ScratchLedger(library, name, folder, record), record.setup
+                disks = open_disks(ledger, bundle, setup.over(bundle.config.settings))
+                running = stack.enter_context(
+                    RunningMachine(
+                        bundle, setup, credentials, disks, memory=memory, owner=Owner(name)
+                    )
+                )
+                if not record.initialised:
+                    running.run_init(record.init_ran)
+                running.prepare_workload()
+                record_growth(ledger)
+                ledger.change(lambda record: replace(record, initialised=True))
+                fork = Throwaway(running, stack.pop_all(), ledger)
+            on_failure.callback(fork.close)
+            return fork
+
+        forks = _in_parallel(
+            make, [f"{source.name[:54]}-{random_name()[:8]}" for _ in range(count)]
+        )
+        on_failure.pop_all()
+    return forks
+
+
+def _in_parallel(make: Callable[[str], Fork], names: Sequence[str]) -> list[Fork]:
+    reporter = report.current()
+
+    def reported(name: str) -> Fork:
+        with report.reporting(reporter):
+            return make(name)
+
+    return list(map_ordered(reported, names))
+
+
+def _share(source: Ledger, frozen: Record, folder: Path) -> Record:
+    disks = {}
+    for name, chain in frozen.disks.items():
+        for layer in (*chain.overlays, chain.base):
+            share_file(source.folder / layer, folder / layer)
+        disks[name] = replace(
+            chain, overlays=(new_overlay(folder, name, chain.size), *chain.overlays)
+        )
+    setup = replace(frozen.setup, grants=replace(frozen.setup.grants, ports=()))
+    return replace(frozen, created=timestamp(), setup=setup, disks=disks, handed_off=None)

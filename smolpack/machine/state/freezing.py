@@ -1,0 +1,109 @@
+"""Ends the writing of a machine's top overlays, by putting new ones over them.
+
+The caller holds the ledger's turn. A record always lists layers that give the right bytes: a new
+overlay is recorded before it is used, and a file is deleted only once it is not listed.
+"""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from smolpack.bundle.admission import admit
+from smolpack.bundle.locate import Located
+from smolpack.errors import UnsupportedError
+from smolpack.fs.ext4_scrub import needs_recovery
+from smolpack.launcher import guest, pausing
+from smolpack.launcher.argv import Layer
+from smolpack.launcher.memory import saving_memory
+from smolpack.machine.credentials import Credentials
+from smolpack.machine.named.chains import new_overlay, open_disks, record_growth, sweep
+from smolpack.machine.named.stored import Chain, Frozen, Ledger
+from smolpack.machine.running import Owner, RunningMachine
+from smolpack.machine.setup import Setup
+from smolpack.machine.state.stack import Stack, shortened
+from smolpack.smolfile.settings import Settings
+from smolpack.support import report
+
+
+def freeze_stopped(ledger: Ledger, lock: int) -> Frozen:
+    """`lock` is the disks', which the caller holds."""
+    if not all(_is_clean(ledger.folder, chain) for chain in ledger.record().disks.values()):
+        _recover(ledger, lock)
+    record = ledger.record()
+    chains = {name: shortened(ledger.folder, name, chain) for name, chain in record.disks.items()}
+    _record(ledger, {name: _covered(ledger.folder, name, chain) for name, chain in chains.items()})
+    sweep(ledger)
+    return Frozen(replace(record, disks=chains))
+
+
+def freeze_running(ledger: Ledger, running: RunningMachine, memory: Path | None) -> Frozen:
+    """With a folder for it, also saves the guest's `memory`, as it is at the same moment."""
+    vm, channel, folder = running.vm, running.channel, ledger.folder
+    if memory and vm.devices.shares:
+        raise UnsupportedError(
+            "QEMU cannot save the memory of a machine that has volumes",
+            "Leave out --with-memory, for its disks alone.",
+        )
+    _shorten(ledger, running)
+    record = ledger.record()
+    covered = {name: _covered(folder, name, chain) for name, chain in record.disks.items()}
+    switch = vm.layers.prepare({name: folder / each.overlays[0] for name, each in covered.items()})
+    guest.sync(channel)  # so that the freeze has little left to write
+    with ExitStack() as stack:
+        copy_memory = stack.enter_context(saving_memory(vm, memory)) if memory else None
+        _record(ledger, covered)
+        with ExitStack() as held, ExitStack() as unless_switched:
+            unless_switched.callback(_record, ledger, record.disks)
+            began = time.monotonic()
+            if copy_memory:
+                held.enter_context(pausing.processes_frozen(channel))
+            held.enter_context(pausing.disks_frozen(channel))
+            switch()
+            unless_switched.pop_all()
+            if copy_memory:
+                with pausing.init_silent(channel):
+                    copy_memory()
+        held_ms = round(1000 * (time.monotonic() - began), 3)
+    return Frozen(
+        record, held_ms, dict(running.needs) if memory else None, running.has_held_secrets
+    )
+
+
+def _shorten(ledger: Ledger, running: RunningMachine) -> None:
+    folder = ledger.folder
+    for name, chain in ledger.record().disks.items():
+        if (short := shortened(folder, name, chain)) != chain:
+            lower = [Layer(str(folder / each), "qcow2") for each in short.overlays[1:]]
+            running.vm.layers.rebase(name, [*lower, Layer(str(folder / short.base), "raw")])
+            _record(ledger, {name: short})
+    sweep(ledger)
+
+
+def _covered(folder: Path, disk: str, chain: Chain) -> Chain:
+    return replace(chain, overlays=(new_overlay(folder, disk, chain.size), *chain.overlays))
+
+
+def _record(ledger: Ledger, chains: Mapping[str, Chain]) -> None:
+    ledger.change(lambda record: replace(record, disks={**record.disks, **chains}))
+
+
+def _is_clean(folder: Path, chain: Chain) -> bool:
+    with Stack(folder, chain) as stack:
+        return chain.filesystem_size == chain.size and not needs_recovery(stack.read)
+
+
+def _recover(ledger: Ledger, lock: int) -> None:
+    """Has the machine's own kernel replay its journals. It is given nothing, and runs nothing."""
+    report.step(f"Mounting the disks of {ledger.name}, to leave them clean")
+    bundle = admit(ledger.library, Located(ledger.bundle())).bundle
+    record = ledger.change(lambda record: replace(record, resumes=False))
+    settings = record.setup.over(bundle.config.settings)
+    setup = Setup(Settings(cpus=settings.cpus, memory=settings.memory), accel=record.setup.accel)
+    disks = open_disks(ledger, bundle, settings)
+    owner = Owner(ledger.name, [lock])
+    with RunningMachine(bundle, setup, Credentials(), disks, owner=owner) as running:
+        guest.settle_disks(running.channel)
+    record_growth(ledger)
