@@ -55,8 +55,12 @@ class KeyChooser:
                 reasons.append(str(reason))
         sealing = self._of_sources() or own
         if reasons:
-            which = "another" if sealing else "a new"
-            report.note(f"{reasons[0]}, so {which} data key is used, and everything is sent")
+            outcome = (
+                "another data key is used, and none of its packs"
+                if sealing
+                else "a new data key is made, and everything is sent"
+            )
+            report.note(f"{reasons[0]}, so {outcome}")
         return sealing or _make_own(self._library, self._recipients)
 
     def _of_sources(self) -> Sealing | None:

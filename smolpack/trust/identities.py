@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
-import pyrage  # type: ignore[import-untyped]
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
 from smolpack.errors import DamagedError, UsageError
+from smolpack.trust.age import panics_as_value_errors, pyrage
 from smolpack.trust.data_key import DataKey
 
 PrivateKey: TypeAlias = "pyrage.ssh.Identity | pyrage.x25519.Identity"
@@ -67,8 +67,9 @@ def parse_identities(data: bytes, name: str) -> list[PrivateKey]:
 def unwrap(wrapped: bytes, keys: Sequence[PrivateKey]) -> DataKey | None:
     """None if it is wrapped for none of them."""
     try:
-        return DataKey.decode(pyrage.decrypt(wrapped, list(keys)))
-    except (pyrage.DecryptError, OSError) as error:
+        with panics_as_value_errors():
+            return DataKey.decode(pyrage.decrypt(wrapped, list(keys)))
+    except (pyrage.DecryptError, OSError, ValueError) as error:
         if "No matching keys" in str(error):
             return None
         raise DamagedError("the wrapped key is malformed, or has been changed") from None

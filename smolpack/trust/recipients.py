@@ -5,10 +5,9 @@ import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 
-import pyrage  # type: ignore[import-untyped]
-
 from smolpack.errors import UsageError
 from smolpack.limits import MAX_RECIPIENTS
+from smolpack.trust.age import panics_as_value_errors, pyrage
 
 _KINDS = "A recipient is an age key (age1...), or an ssh-ed25519 or ssh-rsa key of 2048-4096 bits."
 
@@ -51,7 +50,7 @@ def parse_recipients(data: bytes, name: str) -> list[str]:
 
 
 def _spelling(line: str) -> str | None:
-    with suppress(ValueError, pyrage.RecipientError, pyrage.EncryptError):
+    with suppress(ValueError, pyrage.RecipientError, pyrage.EncryptError), panics_as_value_errors():
         if line.startswith("ssh-"):
             kind, body, *_ = line.split()
             line = f"{kind} {base64.b64encode(base64.b64decode(body, validate=True)).decode()}"

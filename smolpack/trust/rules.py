@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from smolpack.trust.keys import PublicKey, SigningKey
 
 _ID_ANNOTATION = "vnd.smolpack.bundle.id"
+_TYPE_ANNOTATION = "vnd.smolpack.media-type"
+_ENCRYPTED_CONFIG_TYPE = "application/vnd.smolpack.encrypted.config.v1"
 _SALT_SIZE = 32
 
 
@@ -87,11 +89,17 @@ def _lists(upper: bytes, lower: bytes) -> bool:
 
 
 def _names(document: bytes, bundle_id: str, salt: bytes) -> bool:
-    """Media types cannot decide it, since a manifest in disguise has none of ours."""
+    """The annotation alone is not enough, since an image can inherit one from a stranger's."""
     manifest = oci.decode_manifest(document)
     if not isinstance(manifest, oci.Manifest):
         return False
     annotated = (manifest.annotations or {}).get(_ID_ANNOTATION)
     if salt:
-        return len(salt) == _SALT_SIZE and annotated == keyed_id(salt, bundle_id)
+        config = manifest.config
+        real_type = (config.annotations or {}).get(_TYPE_ANNOTATION, config.media_type)
+        return (
+            real_type == _ENCRYPTED_CONFIG_TYPE
+            and len(salt) == _SALT_SIZE
+            and annotated == keyed_id(salt, bundle_id)
+        )
     return annotated == manifest.config.digest == bundle_id

@@ -7,6 +7,7 @@ import pytest
 
 import smolpack
 from helpers import need
+from smolpack.support import report
 
 PASSWORD = "correct horse"
 
@@ -20,6 +21,7 @@ class Pair(NamedTuple):
 @pytest.fixture(autouse=True)
 def password(monkeypatch):
     monkeypatch.delenv("SMOLPACK_PASSWORD", raising=False)
+    monkeypatch.delenv("SMOLPACK_IDENTITY", raising=False)
     monkeypatch.setenv("COSIGN_PASSWORD", PASSWORD)
 
 
@@ -74,3 +76,29 @@ class Cosign:
 def cosign():
     need("cosign")
     return Cosign()
+
+
+def _age_pair(folder, name):
+    return smolpack.keygen(folder / name, encryption=True, password="")
+
+
+@pytest.fixture(scope="session")
+def bob(tmp_path_factory):
+    """A pair for encryption."""
+    return _age_pair(tmp_path_factory.mktemp("keys"), "bob")
+
+
+@pytest.fixture(scope="session")
+def carol(tmp_path_factory):
+    return _age_pair(tmp_path_factory.mktemp("keys"), "carol")
+
+
+@pytest.fixture
+def notes():
+    heard = []
+
+    class Listener(report.Reporter):
+        note = staticmethod(heard.append)
+
+    with report.reporting(Listener()):
+        yield heard
