@@ -8,12 +8,13 @@ import os
 import stat
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from smolpack.errors import BuildError
 from smolpack.fs import ext4_layout as ext4
-from smolpack.fs.content import Content, InMemory
+from smolpack.fs.content import Content, InMemory, Sparse
 from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, INODES_PER_GROUP, Run
+from smolpack.fs.ext4_write_xattrs import encode_xattrs
 from smolpack.fs.tree import (
     FIXED_TIME,
     SECOND,
@@ -31,27 +32,32 @@ from smolpack.support.files import is_zero, write_at
 _ROOT_INODE = 2
 _JOURNAL_BLOCKS = 16384
 _JOURNAL_MAGIC = 0xC03B3998
-_XATTR_MAGIC = 0xEA020000
+_OLD_INODE_SIZE = 128
 _EXTRA_INODE_SIZE = 32
 _INODE_ROOM = 60  # for extents, a short link's target or a device's number
 _MAX_LINKS = 65000
 _INODE = struct.Struct("<HHIIIIIHHII4x60s4xII4xHHHH4xH2xIII")
 _ENTRY = struct.Struct("<IHBB")
-_XATTR = struct.Struct("<BBHIII")
 
 
-def write_ext4(descriptor: int, size: int, label: str, contents: dict[bytes, Node]) -> None:
-    """Fills an empty file. `size` is a whole number of GiB; `contents` is what the root holds."""
+def write_ext4(
+    descriptor: int, size: int, label: str, contents: dict[bytes, Node], *, verbatim: bool = False
+) -> None:
+    """Fills an empty file. `size` is a whole number of GiB; `contents` is what the root holds.
+
+    With `verbatim`, the overlay's own attributes are written too.
+    """
     os.ftruncate(descriptor, size)
     root = new_folder()
     root.children = {b"lost+found": new_folder(0o700), **contents}
-    _Formatter(descriptor, size // BLOCK // BLOCKS_PER_GROUP, label).write(root)
+    _Formatter(descriptor, size // BLOCK // BLOCKS_PER_GROUP, label, verbatim).write(root)
 
 
 class _Formatter:
     """Hands out blocks and inodes from the front, so each group's used ones are a prefix."""
 
-    def __init__(self, descriptor: int, group_count: int, label: str) -> None:
+    def __init__(self, descriptor: int, group_count: int, label: str, verbatim: bool) -> None:
+        self._verbatim = verbatim
         self._descriptor = descriptor
         self._label = label
         self._uuid = hashlib.sha256(f"smolpack {label}".encode()).digest()[:16]
@@ -132,7 +138,7 @@ class _Formatter:
             1,
         )
         self._put(runs[0].start, header)
-        extents, block_count = self._extent_tree(runs)
+        extents, block_count = self._extent_tree([(0, run) for run in runs])
         node = Node(stat.S_IFREG | 0o600)
         size = _JOURNAL_BLOCKS * BLOCK
         self._write_inode(ext4.JOURNAL_INODE, node, 1, size, extents, block_count)
@@ -141,24 +147,28 @@ class _Formatter:
         if node.is_symlink and size < _INODE_ROOM:
             room, block_count = node.read(), None
         elif node.is_file or node.is_folder or node.is_symlink:
-            runs = self._allocate(-(-size // BLOCK))
-            offset = 0
-            for run in runs:
-                for within in range(0, run.length * BLOCK, MIB):
-                    step = min(MIB, run.length * BLOCK - within, size - offset)
-                    self._put(run.start, content.read(offset, step), within)
-                    offset += step
-            room, block_count = self._extent_tree(runs)
+            room, block_count = self._extent_tree(list(self._write_data(content, size)))
         else:
             room, block_count = struct.pack("<4xI", device_number(node)), None
         self._write_inode(number, node, links, size, room, block_count)
 
-    def _extent_tree(self, runs: Sequence[Run]) -> tuple[bytes, int]:
+    def _write_data(self, content: Content, size: int) -> Iterator[tuple[int, Run]]:
+        """Yields each run with its first block in the file. Holes stay holes."""
+        for position, length in _used_blocks(content, size):
+            for run in self._allocate(length):
+                for within in range(0, run.length * BLOCK, MIB):
+                    offset = position * BLOCK + within
+                    step = min(MIB, run.length * BLOCK - within, size - offset)
+                    self._put(run.start, content.read(offset, step), within)
+                yield position, run
+                position += run.length
+
+    def _extent_tree(self, runs: Sequence[tuple[int, Run]]) -> tuple[bytes, int]:
         """Returns the tree's root, and how many blocks the data and the tree take."""
         entries: list[bytes] = []
         block_count = depth = 0
-        for run in runs:
-            entries.append(ext4.EXTENT.pack(block_count, run.length, 0, run.start))
+        for position, run in runs:
+            entries.append(ext4.EXTENT.pack(position, run.length, 0, run.start))
             block_count += run.length
         in_inode, in_block = _INODE_ROOM // 12 - 1, BLOCK // 12 - 1
         while len(entries) > in_inode:
@@ -178,7 +188,7 @@ class _Formatter:
         """`block_count` is None if `room` holds something other than extents."""
         if links > _MAX_LINKS and not node.is_folder:
             raise BuildError(f"a file on the {self._label} disk has more than {_MAX_LINKS} links")
-        xattrs = _encode_xattrs(node)
+        spare, xattrs = encode_xattrs(storable_xattrs(node, verbatim=self._verbatim))
         xattr_block = self._store_block(xattrs) if xattrs else 0
         sectors = ((block_count or 0) + bool(xattrs)) * (BLOCK // 512)
         seconds, nanoseconds = divmod(node.mtime_ns, SECOND)
@@ -193,6 +203,7 @@ class _Formatter:
             *(room, xattr_block, size >> 32, sectors >> 32, 0, node.uid >> 16, node.gid >> 16),
             *(_EXTRA_INODE_SIZE, *time_extensions),
         )
+        inode = inode.ljust(_OLD_INODE_SIZE + _EXTRA_INODE_SIZE, b"\0") + spare
         group, index = divmod(number - 1, INODES_PER_GROUP)
         self._put(self._inode_table(group), inode, index * ext4.INODE_SIZE)
 
@@ -255,6 +266,19 @@ class _Formatter:
         return bytes(superblock)
 
 
+def _used_blocks(content: Content, size: int) -> list[Run]:
+    """The blocks of a file that are no holes."""
+    used: list[Run] = []
+    for offset, length, _ in content.runs if isinstance(content, Sparse) else [(0, size, 0)]:
+        first, end = offset // BLOCK, -(-min(offset + length, size) // BLOCK)
+        if length and first < end:
+            if used and first <= sum(used[-1]):
+                last = used.pop()
+                first, end = last.start, max(end, sum(last))
+            used.append(Run(first, end - first))
+    return used
+
+
 def _bits(count: int, total: int) -> bytes:
     return ((1 << count) - 1).to_bytes(total // 8, "little")
 
@@ -276,42 +300,6 @@ def _encode_folder(entries: Sequence[tuple[int, bytes, Node]]) -> bytes:
             length, b"\0"
         )
     return bytes(data)
-
-
-def _encode_xattrs(node: Node) -> bytes:
-    """One block: entries from the front, sorted as Linux expects, and values from the back."""
-    xattrs = sorted(storable_xattrs(node), key=lambda each: (each[0], len(each[1]), each[1]))
-    if not xattrs:
-        return b""
-    front, back = struct.pack("<III20x", _XATTR_MAGIC, 1, 1), b""
-    for namespace, name, value in xattrs:
-        if not name:
-            value = _compact_acl(value)
-        padded = value + bytes(-len(value) % 4)
-        back = padded + back
-        if len(front) + _XATTR.size + len(name) + 8 + len(back) > BLOCK:
-            raise BuildError("a file under /workspace has more than 4 KiB of extended attributes")
-        offset = BLOCK - len(back) if value else 0
-        front += _XATTR.pack(len(name), namespace, offset, 0, len(value), _xattr_hash(name, padded))
-        front += name + bytes(-len(name) % 4)
-    return front.ljust(BLOCK - len(back), b"\0") + back
-
-
-def _compact_acl(acl: bytes) -> bytes:
-    """ext4 keeps an id only in the entries for named users (2) and groups (8)."""
-    entries = [acl[at : at + 8] for at in range(4, len(acl), 8)]
-    return struct.pack("<I", 1) + b"".join(
-        each if each[0] in (2, 8) else each[:4] for each in entries
-    )
-
-
-def _xattr_hash(name: bytes, padded_value: bytes) -> int:
-    result = 0
-    for byte in name:
-        result = (result << 5 ^ result >> 27 ^ byte) & 0xFFFFFFFF
-    for (word,) in struct.iter_unpack("<I", padded_value):
-        result = (result << 16 ^ result >> 16 ^ word) & 0xFFFFFFFF
-    return result
 
 
 def _crc16_of_byte(crc: int) -> int:

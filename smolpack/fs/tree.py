@@ -18,7 +18,7 @@ FIXED_TIME = 946_684_800 * SECOND
 NO_XATTRS: Mapping[bytes, bytes] = MappingProxyType({})
 
 _EMPTY = InMemory(b"")
-_XATTR_NAMESPACES = {
+XATTR_NAMESPACES = {
     b"user.": 1,
     b"system.posix_acl_access": 2,
     b"system.posix_acl_default": 3,
@@ -157,13 +157,16 @@ def count_links(root: Node) -> dict[Node, int]:
     return links
 
 
-def storable_xattrs(node: Node) -> list[tuple[int, bytes, bytes]]:
-    """Namespace number, rest of the name, and value. EROFS and ext4 number them alike."""
+def storable_xattrs(node: Node, *, verbatim: bool = False) -> list[tuple[int, bytes, bytes]]:
+    """Namespace number, rest of the name, and value. EROFS and ext4 number them alike.
+
+    `verbatim` is for a tree that a guest made, and keeps those that an image may not have.
+    """
     return [
         (number, name.removeprefix(prefix), value)
         for name, value in sorted(node.xattrs.items())
-        for prefix, number in _XATTR_NAMESPACES.items()
-        if name.startswith(prefix) and not name.startswith(_UNWANTED_XATTRS)
+        for prefix, number in XATTR_NAMESPACES.items()
+        if name.startswith(prefix) and (verbatim or not name.startswith(_UNWANTED_XATTRS))
     ]
 
 
@@ -183,5 +186,6 @@ _ENTRY_TYPES = {
     stat.S_IFCHR: 3,
     stat.S_IFBLK: 4,
     stat.S_IFIFO: 5,
+    stat.S_IFSOCK: 6,
     stat.S_IFLNK: 7,
 }

@@ -30,6 +30,10 @@ def awkward_tree():
         yield root
 
 
+def without_holes(content, size):
+    return Sparse(content, [(0, size, 0)])
+
+
 def folder_of(children):
     folder = new_folder()
     folder.children = children
@@ -138,7 +142,7 @@ def test_ext4_holds_awkward_files_and_many_and_large_ones(awkward_tree):
     large = Node(
         stat.S_IFREG | 0o644,
         size=700 << 20,
-        content=Sparse(InMemory(b"end"), [((700 << 20) - 3, 3, 0)]),
+        content=without_holes(Sparse(InMemory(b"end"), [((700 << 20) - 3, 3, 0)]), 700 << 20),
     )
     many = folder_of({b"%d" % number: new_file(b"") for number in range(9000)})
     format_ext4("disk", 2, {b"large": large, b"many": many, **awkward_tree.children})
@@ -147,7 +151,7 @@ def test_ext4_holds_awkward_files_and_many_and_large_ones(awkward_tree):
 
 
 def test_files_that_do_not_fit_are_refused():
-    large = Node(stat.S_IFREG, size=GIB, content=Sparse(InMemory(b""), []))
+    large = Node(stat.S_IFREG, size=GIB, content=without_holes(Sparse(InMemory(b""), []), GIB))
     with pytest.raises(BuildError, match="do not fit"):
         format_ext4("disk", 1, {b"large": large})
 

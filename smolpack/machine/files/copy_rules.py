@@ -40,7 +40,7 @@ def copy(source: Place, destination: Place) -> None:
     if top.kind == "special":
         raise Error(f"{shown(source.path)} is a device, a FIFO or a socket, and cannot be copied")
     inside = _landing(source.path, top, destination)
-    items = _without_special(source.path, items)
+    items = without_special(source.path, items)
     files = [item for item in items if item.entry.kind == "file"]
     with report.progress("Copying", sum(each.entry.size for each in files)) as advance:
         contents = (report.counted(blocks, advance) for blocks in source.read(files))
@@ -60,7 +60,7 @@ def _landing(source: str, top: Entry, destination: Place) -> tuple[str, ...] | N
     return None
 
 
-def _without_special(source: str, items: list[Item]) -> list[Item]:
+def without_special(source: str, items: list[Item]) -> list[Item]:
     special = [item for item in items if item.entry.kind == "special"]
     for names, _ in special[:_MAX_NOTES]:
         path = shown(posixpath.join(source, *names))

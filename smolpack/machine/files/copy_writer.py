@@ -76,8 +76,11 @@ class TreeWriter:
         self._draft = to_bytes(draft_name())
         self._room = 0
 
-    def add(self, names: Names, entry: Entry, blocks: Iterable[bytes] = ()) -> None:
-        """Merges folders, and replaces a file or a symlink whole or not at all."""
+    def add(self, names: Names, entry: Entry, blocks: Iterable[bytes | int] = ()) -> None:
+        """Merges folders, and replaces a file or a symlink whole or not at all.
+
+        A number among the blocks stands for that many zeros.
+        """
         if not names or not all(map(is_plain_name, names)) or entry.kind == "special":
             raise DamagedError(f"'{shown('/'.join(names))}' cannot be written to the host")
         with naming(self._top, names):
@@ -115,7 +118,7 @@ class TreeWriter:
         return old
 
     def _replace(
-        self, folder: int, name: bytes, entry: Entry, blocks: Iterable[bytes], *, sync: bool
+        self, folder: int, name: bytes, entry: Entry, blocks: Iterable[bytes | int], *, sync: bool
     ) -> None:
         try:
             if entry.kind == "symlink":
@@ -137,9 +140,12 @@ class TreeWriter:
                 os.unlink(self._draft, dir_fd=folder)
             raise
 
-    def _fill(self, file: int, blocks: Iterable[bytes]) -> None:
+    def _fill(self, file: int, blocks: Iterable[bytes | int]) -> None:
         size = 0
         for block in blocks:
+            if isinstance(block, int):
+                size += block
+                continue
             if not is_zero(block):
                 self._claim_space(file, len(block))
                 write_at(file, block, size)

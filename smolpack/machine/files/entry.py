@@ -1,13 +1,11 @@
 """What is known of a file, wherever it lies."""
 
-import stat
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-Kind = Literal["file", "folder", "symlink", "special"]
-
-_KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "symlink"}
+from smolpack.fs.kinds import Kind as Kind
+from smolpack.fs.kinds import kind_of as kind_of
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -32,10 +30,6 @@ class Item(NamedTuple):
 
     names: tuple[str, ...]
     entry: Entry
-
-
-def kind_of(mode: int) -> Kind:
-    return _KINDS.get(mode & 0o170000, "special")
 
 
 def is_plain_name(name: str) -> bool:

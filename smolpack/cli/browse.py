@@ -1,0 +1,105 @@
+import posixpath
+import stat
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+import smolpack
+from smolpack.cli import options
+from smolpack.cli.output import print_json, print_log
+from smolpack.support.text import printable, timestamp
+
+if TYPE_CHECKING:
+    from smolpack.machine.files.entry import Entry
+
+_KIND_LETTERS = {"file": "-", "folder": "d", "symlink": "l", "special": "?"}
+_LATEST_SECOND = 253_402_300_799  # the end of the year 9999
+
+
+@click.command()
+@click.argument("bundle")
+@click.argument("path", default="/")
+@click.option("-r", "--recursive", is_flag=True, help="List all below it, by absolute path.")
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def files(bundle: str, path: str, recursive: bool, as_json: bool, **rest: Any) -> None:
+    """List a bundle's files, without booting it.
+
+    They are as its guest sees them: the rootfs, the delta and the workspace, merged. PATH is / by
+    default.
+    """
+    found = smolpack.open(bundle, **rest).walk(path, recursive=recursive)
+    if as_json:
+        print_json([{"path": where, **msgspec.structs.asdict(entry)} for where, entry in found])
+        return
+    for where, entry in found:
+        print(_line(where if recursive else posixpath.basename(where), entry))
+
+
+@click.command()
+@click.argument("bundle")
+@click.argument("path")
+@options.bundle_options
+@options.debug_option
+def cat(bundle: str, path: str, **rest: Any) -> None:
+    """Print one of a bundle's files, without booting it.
+
+    A pipe or a file gets the exact bytes. A terminal gets no control characters.
+    """
+    print_log(smolpack.open(bundle, **rest).stream_file(path))
+
+
+@click.command()
+@click.argument("bundle")
+@click.argument("path")
+@click.option(
+    "-o", "--output", metavar="DIR", required=True, help="The folder to copy into. It is made."
+)
+@options.bundle_options
+@options.debug_option
+def extract(bundle: str, path: str, output: str, **rest: Any) -> None:
+    """Copy a file or a folder out of a bundle.
+
+    Nothing outside DIR is altered. End PATH with /. to copy only what a folder holds.
+
+    \b
+    smolpack extract step1.smolcheckpoint /workspace/report.md -o results
+    smolpack extract step1.smolcheckpoint /workspace/. -o results
+    """
+    smolpack.open(bundle, **rest).extract(path, output)
+
+
+@click.command()
+@click.argument("old", metavar="BUNDLE")
+@click.argument("new", metavar="BUNDLE")
+@click.argument("path", default="/")
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def diff(old: str, new: str, path: str, as_json: bool, **rest: Any) -> None:
+    """List the files that differ between two bundles.
+
+    Each is added, removed or changed, from the first bundle to the second. The exit code is 0
+    whether or not any differ.
+    """
+    changes = smolpack.open(old, **rest).diff(smolpack.open(new, **rest), path)
+    if as_json:
+        print_json(changes)
+        return
+    for change in changes:
+        name = change.path.rstrip("/") + "/" if change.kind == "folder" else change.path
+        aspects = f"  ({', '.join(change.aspects)})" if change.aspects else ""
+        print(f"{change.status:<8} {_one_line(name)}{aspects}")
+
+
+def _line(name: str, entry: "Entry") -> str:
+    mode = _KIND_LETTERS[entry.kind] + stat.filemode(entry.mode)[1:]
+    time = timestamp(max(0, min(entry.mtime_ns // 10**9, _LATEST_SECOND)))
+    text = _one_line(name if entry.target is None else f"{name} -> {entry.target}")
+    return f"{mode} {entry.uid:>5} {entry.gid:>5} {entry.size:>11} {time} {text}"
+
+
+def _one_line(text: str) -> str:
+    return printable(text.encode(errors="surrogateescape")).replace("\n", "\\n")

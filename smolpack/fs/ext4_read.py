@@ -1,0 +1,150 @@
+"""Reads the ext4 of spec/machine.md, as Linux leaves it, touching only what is asked for."""
+
+import stat
+import struct
+from collections.abc import Iterator
+
+from smolpack.fs import ext4_layout as ext4
+from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, INODE_SIZE, INODES_PER_GROUP
+from smolpack.fs.ext4_read_htree import half_md4, leaf_for
+from smolpack.fs.ext4_read_xattrs import decode_xattrs
+from smolpack.fs.inode_read import DataRun, Disk, Filesystem, Inode, Status, decode_device
+
+_ROOT_INODE = 2
+_INODE = struct.Struct("<HHI8xI4xHH4xI4x60s4xII8xHH4xH6xI")
+_ENTRY = struct.Struct("<IHBx")
+_ROOM_OFFSET, _ROOM = 40, 60  # for extents, a short link's target or a device's number
+_OLD_INODE_SIZE = 128
+_INDEXED = 0x1000
+_UNSIGNED_HASH = 2
+_LONGEST_EXTENT = 32768  # a greater length marks one that is reserved, and reads as zeros
+_DEEPEST_TREE = 5
+_DIRECT_BLOCKS = 12
+
+
+class Ext4(Filesystem):
+    def __init__(self, disk: Disk, label: str) -> None:
+        super().__init__(disk, label)
+        superblock = self.read(ext4.SUPERBLOCK_OFFSET, 1024)
+        # A journal that still needs replaying shows as one more incompatible feature.
+        shape = struct.unpack_from("<I4xI4xI12xH30xH6xI", superblock, 0x18)
+        if shape != (2, BLOCKS_PER_GROUP, INODES_PER_GROUP, ext4.MAGIC, INODE_SIZE, ext4.INCOMPAT):
+            raise self.damaged("it is not the cleanly stopped ext4 that a bundle has")
+        self._inode_count = int.from_bytes(superblock[:4], "little")
+        self._hash_seed = superblock[0xEC:0xFC]
+        self._hash_is_signed = not superblock[0x160] & _UNSIGNED_HASH
+        self.root = self.open_root(_ROOT_INODE)
+
+    def locate(self, number: int) -> int:
+        if number != _ROOT_INODE and not ext4.FIRST_INODE <= number <= self._inode_count:
+            raise self.damaged(f"there can be no inode {number}")
+        group, index = divmod(number - 1, INODES_PER_GROUP)
+        position = group % ext4.GROUPS_PER_DESCRIPTOR_BLOCK
+        start = ext4.descriptor_block(group - position) * BLOCK + position * ext4.DESCRIPTOR_SIZE
+        table: int = ext4.DESCRIPTOR.unpack(self.read(start, ext4.DESCRIPTOR.size))[2]
+        offset = table * BLOCK + index * INODE_SIZE
+        self.check_range(offset, INODE_SIZE)
+        return offset
+
+    def inode(self, number: int) -> Inode:
+        return _Ext4Inode(self, number)
+
+    def hash_name(self, name: bytes) -> int:
+        return half_md4(name, self._hash_seed, signed=self._hash_is_signed)
+
+
+class _Ext4Inode(Inode):
+    filesystem: Ext4
+
+    def __init__(self, filesystem: Ext4, number: int) -> None:
+        self._offset = filesystem.locate(number)
+        self._raw = filesystem.read(self._offset, INODE_SIZE)
+        fields = _INODE.unpack_from(self._raw)
+        mode, uid, size, seconds, gid, links, self._flags, self._room = fields[:8]
+        self._xattr_block, high_size, high_uid, high_gid, self._extra_size, fine_time = fields[8:]
+        if not links:
+            raise filesystem.damaged(f"a folder names inode {number}, which is deleted")
+        if self._extra_size < 12:
+            fine_time = 0
+        seconds += ((fine_time & 3) - (seconds >> 31)) << 32
+        device = (0, 0)
+        if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
+            short, long = struct.unpack_from("<II", self._room)
+            device = decode_device(short & 0xFFFF or long)
+        owner = high_uid << 16 | uid, high_gid << 16 | gid
+        mtime_ns = seconds * 10**9 + (fine_time >> 2)
+        status = Status(mode, *owner, mtime_ns, high_size << 32 | size, device)
+        super().__init__(filesystem, number, status)
+
+    def xattrs(self) -> dict[bytes, bytes]:
+        spare = self._raw[_OLD_INODE_SIZE + self._extra_size :]
+        block = self.filesystem.read(self._xattr_block * BLOCK, BLOCK) if self._xattr_block else b""
+        try:
+            return decode_xattrs(spare, block)
+        except (ValueError, struct.error):
+            raise self.filesystem.damaged(f"inode {self.number} has malformed attributes") from None
+
+    def find(self, name: bytes) -> int | None:
+        """A large folder's blocks lie far apart, so its index saves fetching a chunk for each."""
+        if self._flags & _INDEXED and "entries" not in vars(self):
+            leaf = leaf_for(self.filesystem.hash_name(name), self._folder_block)
+            if leaf is not None:
+                return dict(self._entries(self._folder_block(leaf))).get(name)
+        return super().find(name)
+
+    def _folder_block(self, position: int) -> bytes:
+        return self.content.read(position * BLOCK, BLOCK)
+
+    def _entries(self, block: bytes) -> Iterator[tuple[bytes, int]]:
+        """The blocks of an index look like unused entries, so they need no care here."""
+        at = 0
+        while at < BLOCK:
+            fits = at + _ENTRY.size <= len(block)
+            number, length, name_size = _ENTRY.unpack_from(block, at) if fits else (0, 0, 0)
+            if length % 4 or not _ENTRY.size + name_size <= length <= len(block) - at:
+                raise self.filesystem.damaged(f"folder {self.number} is malformed")
+            if number:
+                yield block[at + _ENTRY.size : at + _ENTRY.size + name_size], number
+            at += length
+
+    def _runs(self) -> Iterator[DataRun]:
+        mode = self.status.mode
+        if stat.S_ISLNK(mode) and self.status.size < _ROOM:
+            yield 0, self.status.size, self._offset + _ROOM_OFFSET
+        elif self._flags & ext4.USES_EXTENTS:
+            yield from self._extents(self._room, None, ())
+        elif stat.S_ISREG(mode) or stat.S_ISLNK(mode) or self.is_folder:  # after `chattr -e`
+            position = 0
+            for slot, block in enumerate(struct.unpack("<15I", self._room)):
+                depth = max(slot - _DIRECT_BLOCKS + 1, 0)
+                yield from self._mapped(block, depth, position)
+                position += (BLOCK // 4) ** depth
+
+    def _extents(self, node: bytes, wanted: int | None, way: tuple[int, ...]) -> Iterator[DataRun]:
+        magic, count, _, depth = ext4.EXTENT_HEADER.unpack_from(node)
+        end = (count + 1) * ext4.EXTENT.size
+        is_sound = magic == ext4.EXTENT_MAGIC and end <= len(node) and depth <= _DEEPEST_TREE
+        if not is_sound or wanted not in (None, depth):
+            raise self.filesystem.damaged(f"inode {self.number} has a malformed extent tree")
+        entries = node[ext4.EXTENT.size : end]
+        if depth == 0:
+            for position, length, high, low in ext4.EXTENT.iter_unpack(entries):
+                if length <= _LONGEST_EXTENT:
+                    yield position * BLOCK, length * BLOCK, (high << 32 | low) * BLOCK
+            return
+        for slot, (low, high) in enumerate(struct.iter_unpack("<4xIH2x", entries)):
+            below = self._tree_block(high << 32 | low, (*way, slot))
+            yield from self._extents(below, depth - 1, (*way, slot))
+
+    def _mapped(self, block: int, depth: int, position: int) -> Iterator[DataRun]:
+        if block and depth == 0:
+            yield position * BLOCK, BLOCK, block * BLOCK
+        elif block:
+            pointers = struct.iter_unpack("<I", self._tree_block(block, (depth, position)))
+            step = (BLOCK // 4) ** (depth - 1)
+            for slot, (below,) in enumerate(pointers):
+                yield from self._mapped(below, depth - 1, position + slot * step)
+
+    def _tree_block(self, block: int, place: tuple[int, ...]) -> bytes:
+        self.filesystem.claim("block of a file's map", block, (self.number, place))
+        return self.filesystem.read(block * BLOCK, BLOCK)

@@ -1,0 +1,164 @@
+"""What the readers of EROFS and ext4 share. A guest or a stranger wrote all that they read."""
+
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from smolpack.errors import DamagedError
+from smolpack.fs.content import Sparse
+from smolpack.fs.tree import XATTR_NAMESPACES
+from smolpack.limits import MAX_FILES, MAX_LINK_TARGET, MAX_NAME, MIB
+
+BLOCK = 4096
+MAX_FOLDER = 1024 * MIB  # room for MAX_FILES names of a usual length
+
+XATTR_PREFIXES = {number: prefix for prefix, number in XATTR_NAMESPACES.items()}
+_TYPES = {
+    *(stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK),
+    *(stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO, stat.S_IFSOCK),
+}
+
+Range = tuple[int, int]  # offset and size
+DataRun = tuple[int, int, int]  # offset in the file, size, offset on the disk
+
+
+class Disk(Protocol):
+    size: int
+
+    def read(self, offset: int, size: int) -> bytes:
+        """The range is within the disk."""
+
+    def prefetch(self, ranges: Iterable[Range]) -> None:
+        """These will soon be read, so a disk that is far away can get them together."""
+
+
+class Status(NamedTuple):
+    mode: int
+    uid: int
+    gid: int
+    mtime_ns: int
+    size: int = 0
+    device: tuple[int, int] = (0, 0)
+
+
+class Filesystem(ABC):
+    def __init__(self, disk: Disk, label: str) -> None:
+        self.disk = disk
+        self.label = label
+        self._owners: dict[Hashable, Hashable] = {}
+
+    @abstractmethod
+    def locate(self, number: int) -> int:
+        """Where an inode lies on the disk."""
+
+    @abstractmethod
+    def inode(self, number: int) -> "Inode": ...
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.check_range(offset, size)
+        return self.disk.read(offset, size)
+
+    def check_range(self, offset: int, size: int) -> None:
+        if offset + size > self.disk.size:
+            raise self.damaged("something points outside the disk")
+
+    def claim(self, what: str, number: int, owner: Hashable) -> None:
+        """A folder or a block of metadata has one owner, so no walk can loop or multiply."""
+        if self._owners.setdefault((what, number), owner) != owner:
+            raise self.damaged(f"a {what} is used twice, or is part of a loop")
+
+    def open_root(self, number: int) -> "Inode":
+        root = self.inode(number)
+        if not root.is_folder:
+            raise self.damaged("its root is not a folder")
+        self.claim("folder", number, None)
+        return root
+
+    def damaged(self, problem: str) -> DamagedError:
+        return DamagedError(f"the bundle's {self.label} is damaged: {problem}")
+
+
+class Inode(ABC):
+    def __init__(self, filesystem: Filesystem, number: int, status: Status) -> None:
+        self.filesystem = filesystem
+        self.number = number
+        self.status = status
+        kind = stat.S_IFMT(status.mode)
+        self.is_folder = kind == stat.S_IFDIR
+        limit = MAX_FOLDER if self.is_folder else MAX_LINK_TARGET if kind == stat.S_IFLNK else None
+        if kind not in _TYPES or status.size > (limit or 1 << 44):
+            raise filesystem.damaged(f"inode {number} has an impossible type or size")
+
+    @abstractmethod
+    def xattrs(self) -> dict[bytes, bytes]: ...
+
+    @abstractmethod
+    def _runs(self) -> Iterable[DataRun]: ...
+
+    @abstractmethod
+    def _entries(self, block: bytes) -> Iterable[tuple[bytes, int]]: ...
+
+    @cached_property
+    def content(self) -> Sparse:
+        """Its runs are in order, within the file and within the disk."""
+        runs: list[DataRun] = []
+        end = stored = 0
+        for offset, size, start in self._runs():
+            self.filesystem.check_range(start, size)
+            stored += size
+            if offset < end or stored > self.filesystem.disk.size:
+                raise self.filesystem.damaged(f"the blocks of inode {self.number} overlap")
+            end = offset + size
+            if size and offset < self.status.size:
+                runs.append((offset, min(size, self.status.size - offset), start))
+        return Sparse(self.filesystem.disk, runs)
+
+    def ranges(self) -> list[Range]:
+        return [(start, size) for _, size, start in self.content.runs]
+
+    def target(self) -> bytes:
+        target = self.content.read(0, self.status.size)
+        if not target or b"\0" in target:
+            raise self.filesystem.damaged(f"symlink {self.number} has no proper target")
+        return target
+
+    @cached_property
+    def entries(self) -> Mapping[bytes, int]:
+        """A folder's names, with their inodes' numbers."""
+        filesystem, entries = self.filesystem, dict[bytes, int]()
+        filesystem.disk.prefetch(self.ranges())
+        for offset, size, start in self.content.runs:
+            for at in range(0, size, BLOCK):
+                filesystem.claim("folder's block", start + at, (self.number, offset + at))
+                block = filesystem.read(start + at, min(BLOCK, size - at))
+                for name, number in self._entries(block):
+                    if name in entries or not _is_name(name) or len(entries) > MAX_FILES:
+                        raise filesystem.damaged(f"folder {self.number} has a bad or repeated name")
+                    entries[name] = number
+        return {name: number for name, number in entries.items() if name not in (b".", b"..")}
+
+    def find(self, name: bytes) -> int | None:
+        return self.entries.get(name)
+
+    def child(self, name: bytes) -> "Inode | None":
+        number = self.find(name)
+        if number is None:
+            return None
+        child = self.filesystem.inode(number)
+        if child.is_folder:
+            self.filesystem.claim("folder", number, (self.number, name))
+        return child
+
+    def prefetch_children(self, names: Iterable[bytes]) -> None:
+        numbers = (self.entries[name] for name in names if name in self.entries)
+        self.filesystem.disk.prefetch((self.filesystem.locate(each), 1) for each in numbers)
+
+
+def decode_device(number: int) -> tuple[int, int]:
+    return number >> 8 & 0xFFF, number & 0xFF | number >> 12 & ~0xFF
+
+
+def _is_name(name: bytes) -> bool:
+    return 0 < len(name) <= MAX_NAME and b"/" not in name and b"\0" not in name

@@ -1,0 +1,208 @@
+"""The guest's view of its three disks, merged as spec/machine.md says."""
+
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+
+from smolpack.errors import NotFoundError, UnsupportedError
+from smolpack.fs.content import InMemory, Sparse
+from smolpack.fs.inode_read import Disk, Inode, Status
+from smolpack.fs.tree import FIXED_TIME, TreePath, show
+from smolpack.limits import MAX_FILES, MAX_SYMLINK_HOPS
+
+OVERLAY_XATTRS = b"trusted.overlay."
+OPAQUE, REDIRECT = OVERLAY_XATTRS + b"opaque", OVERLAY_XATTRS + b"redirect"
+WORKSPACE = b"workspace"
+# What the launcher mounts, with the permissions. Only the workspace has anything that lasts.
+_MOUNTS = {
+    b"proc": 0o555,
+    b"sys": 0o555,
+    b"dev": 0o755,
+    b"tmp": 0o1777,
+    b"run": 0o755,
+    WORKSPACE: 0o755,
+}
+
+MAX_DEPTH = 2048  # no path that Linux accepts is deeper
+_NO_CONTENT = Sparse(InMemory(b""), [])
+
+
+class File:
+    """Of any type. `upper` is its inode on the delta or the workspace, `lower` on the rootfs.
+
+    `mount` names the mount that it is in. It is None for a file of the overlay.
+    """
+
+    def __init__(
+        self,
+        view: "View",
+        path: TreePath,
+        upper: Inode | None,
+        lower: Inode | None = None,
+        mount: bytes | None = None,
+    ) -> None:
+        self.view, self.path, self.upper, self.lower, self.mount = view, path, upper, lower, mount
+        # The overlay's root is the delta's, even if that is blank.
+        self.inode = upper or (lower if path else None)
+        blank = stat.S_IFDIR | (_MOUNTS[mount] if mount else 0o755)
+        self.status = self.inode.status if self.inode else Status(blank, 0, 0, FIXED_TIME)
+        self.is_folder = stat.S_ISDIR(self.status.mode)
+        self.is_file = stat.S_ISREG(self.status.mode)
+        self.is_symlink = stat.S_ISLNK(self.status.mode)
+
+    @property
+    def content(self) -> Sparse:
+        return self.inode.content if self.inode else _NO_CONTENT
+
+    def target(self) -> bytes | None:
+        return self.inode.target() if self.inode and self.is_symlink else None
+
+    def xattrs(self) -> dict[bytes, bytes]:
+        stored = self.inode.xattrs() if self.inode else {}
+        if self.mount:
+            return stored
+        return {name: each for name, each in stored.items() if not name.startswith(OVERLAY_XATTRS)}
+
+    def names(self) -> set[bytes]:
+        """Those that may be in the folder. `child` tells which are."""
+        lower = self.lower.entries if self.lower and self.is_folder else ()
+        return {*self.upper_names(), *lower}
+
+    def upper_names(self) -> set[bytes]:
+        upper = self.upper.entries if self.upper and self.is_folder else ()
+        return {*upper, *self.ways_to_mounts()}
+
+    def ways_to_mounts(self) -> set[bytes]:
+        depth = len(self.path)
+        return {each[depth] for each in self.view.mounts if each[:depth] == self.path != each}
+
+    def child(self, name: bytes) -> "File | None":
+        path = (*self.path, name)
+        if not self.is_folder:
+            return None
+        if len(path) > MAX_DEPTH:
+            raise UnsupportedError(f"the bundle has folders more than {MAX_DEPTH} deep")
+        if mount := self.view.mounts.get(path):
+            top = self.view.workspace() if mount == WORKSPACE else None
+            return File(self.view, path, top, mount=mount)
+        upper = self.upper.child(name) if self.upper else None
+        if self.mount:
+            return File(self.view, path, upper, mount=self.mount) if upper else None
+        if upper is None:
+            lower = self.lower.child(name) if self.lower else None
+        else:
+            lower = self._merging_with(upper, name) if upper.is_folder else None
+        top = upper or lower
+        if top is None or is_whiteout(top):
+            return None
+        if lower and lower.is_folder:
+            lower.filesystem.claim("renamed folder", lower.number, hash(path))
+        return File(self.view, path, upper, lower)
+
+    def children(self, names: Iterable[bytes] | None = None) -> dict[bytes, "File"]:
+        """In order of name. Their inodes are fetched together."""
+        wanted = sorted(self.names() if names is None else names) if self.is_folder else []
+        for layer in (self.upper, self.lower):
+            if layer and wanted:
+                layer.prefetch_children(wanted)
+        return {name: child for name in wanted if (child := self.child(name))}
+
+    def _merging_with(self, upper: Inode, name: bytes) -> Inode | None:
+        xattrs = upper.xattrs()
+        if xattrs.get(OPAQUE) == b"y":
+            return None
+        way = xattrs.get(REDIRECT, name)
+        lower = self.view.root.lower if way.startswith(b"/") else self.lower
+        names = way[1:].split(b"/") if way.startswith(b"/") else [way]
+        if not all(names) or b"/" in names[0]:
+            raise upper.filesystem.damaged(f"folder {upper.number} has a malformed redirect")
+        for each in names:
+            lower = lower.child(each) if lower and lower.is_folder else None
+        return lower if lower and lower.is_folder else None
+
+
+class View:
+    """Give each view filesystems of its own. The workspace is opened only if a path leads there."""
+
+    def __init__(
+        self, lower: Inode, upper: Inode | None, workspace: Callable[[], Inode | None]
+    ) -> None:
+        self.workspace = cache(workspace)
+        self.root = File(self, (), upper, lower)
+        self.mounts: dict[TreePath, bytes] = {}
+        for name in _MOUNTS:
+            # In some images a mount point is a symlink, and Linux mounts where that leads.
+            point = self.find(name)
+            is_usable = point and point.is_folder and point.path and not point.mount
+            self.mounts[point.path if point and is_usable else (name,)] = name
+
+    def find(self, path: bytes, *, follow: bool = True) -> File | None:
+        """Symlinks are resolved inside the view. Without `follow`, one at the very end is not.
+
+        A loop of them leads to nothing.
+        """
+        trail, hops = [self.root], 0
+        remaining = path.split(b"/")[::-1]
+        while remaining:
+            name = remaining.pop()
+            if not trail[-1].is_folder:
+                return None
+            if name == b"..":
+                del trail[max(len(trail) - 1, 1) :]
+            elif name not in (b"", b"."):
+                file = trail[-1].child(name)
+                if file is None:
+                    return None
+                target = file.target() if remaining or follow else None
+                if target is None:
+                    trail.append(file)
+                    continue
+                hops += 1
+                if hops > MAX_SYMLINK_HOPS:
+                    return None
+                if target.startswith(b"/"):
+                    del trail[1:]
+                remaining += target.split(b"/")[::-1]
+        return trail[-1]
+
+    def get(self, path: bytes, *, follow: bool = True) -> File:
+        file = self.find(path, follow=follow)
+        if file is None:
+            raise NotFoundError(f"{shown_path([path.lstrip(b'/')])} is not in the bundle")
+        return file
+
+
+def is_whiteout(inode: Inode) -> bool:
+    return stat.S_ISCHR(inode.status.mode) and inode.status.device == (0, 0)
+
+
+def walk(top: File) -> Iterator[File]:
+    """The top and all below it, in order, each folder just before what it holds."""
+    pending, count = [top], 0
+    while pending:
+        yield (file := pending.pop())
+        children = list(file.children().values())
+        count = checked_count(count + len(children))
+        prefetch_folders(children)
+        pending += reversed(children)
+
+
+def checked_count(count: int) -> int:
+    if count > MAX_FILES:
+        raise UnsupportedError(f"the bundle has more than {MAX_FILES} files")
+    return count
+
+
+def prefetch_folders(files: Iterable[File]) -> None:
+    folders = [file for file in files if file.is_folder]
+    by_disk: dict[Disk, list[Inode]] = {}
+    for inode in (each for folder in folders for each in (folder.upper, folder.lower) if each):
+        by_disk.setdefault(inode.filesystem.disk, []).append(inode)
+    for disk, inodes in by_disk.items():
+        disk.prefetch(each for inode in inodes for each in inode.ranges())
+
+
+def shown_path(path: Sequence[bytes]) -> str:
+    """For a message: one line, and of a length that can be read."""
+    text = show(path).replace("\n", "\\n")
+    return text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}"
