@@ -42,7 +42,7 @@ class Erofs(Filesystem):
         self.check_range(offset, _INODE.size)
         return offset
 
-    def inode(self, number: int) -> Inode:
+    def _read_inode(self, number: int) -> Inode:
         return _ErofsInode(self, number)
 
 

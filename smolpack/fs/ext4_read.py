@@ -46,7 +46,7 @@ class Ext4(Filesystem):
         self.check_range(offset, INODE_SIZE)
         return offset
 
-    def inode(self, number: int) -> Inode:
+    def _read_inode(self, number: int) -> Inode:
         return _Ext4Inode(self, number)
 
     def hash_name(self, name: bytes) -> int:

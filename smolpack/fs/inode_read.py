@@ -2,8 +2,9 @@
 
 import stat
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 from smolpack.errors import DamagedError
@@ -13,6 +14,10 @@ from smolpack.limits import MAX_FILES, MAX_LINK_TARGET, MAX_NAME, MIB
 
 BLOCK = 4096
 MAX_FOLDER = 1024 * MIB  # room for MAX_FILES names of a usual length
+# Chunks can repeat, so a small bundle could otherwise describe metadata without end.
+_MAX_RUNS = 1 << 22  # of one file
+_MAX_SPARE_BLOCKS = 1 << 20  # of one kind of metadata, beyond one for each folder
+_CACHED_INODES = 4096  # so that a folder which many paths pass through is decoded once
 
 XATTR_PREFIXES = {number: prefix for prefix, number in XATTR_NAMESPACES.items()}
 _TYPES = {
@@ -47,14 +52,16 @@ class Filesystem(ABC):
     def __init__(self, disk: Disk, label: str) -> None:
         self.disk = disk
         self.label = label
+        self.inode = lru_cache(_CACHED_INODES)(self._read_inode)
         self._owners: dict[Hashable, Hashable] = {}
+        self._claimed: Counter[str] = Counter()
 
     @abstractmethod
     def locate(self, number: int) -> int:
         """Where an inode lies on the disk."""
 
     @abstractmethod
-    def inode(self, number: int) -> "Inode": ...
+    def _read_inode(self, number: int) -> "Inode": ...
 
     def read(self, offset: int, size: int) -> bytes:
         self.check_range(offset, size)
@@ -66,6 +73,9 @@ class Filesystem(ABC):
 
     def claim(self, what: str, number: int, owner: Hashable) -> None:
         """A folder or a block of metadata has one owner, so no walk can loop or multiply."""
+        self._claimed[what] += (what, number) not in self._owners
+        if self._claimed[what] > self._claimed["folder"] + _MAX_SPARE_BLOCKS:
+            raise self.damaged("it has more metadata than any real disk")
         if self._owners.setdefault((what, number), owner) != owner:
             raise self.damaged(f"a {what} is used twice, or is part of a loop")
 
@@ -110,6 +120,8 @@ class Inode(ABC):
             stored += size
             if offset < end or stored > self.filesystem.disk.size:
                 raise self.filesystem.damaged(f"the blocks of inode {self.number} overlap")
+            if len(runs) == _MAX_RUNS:
+                raise self.filesystem.damaged(f"inode {self.number} has too many extents")
             end = offset + size
             if size and offset < self.status.size:
                 runs.append((offset, min(size, self.status.size - offset), start))

@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import stat
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import smolpack
-from downloads import NATIVE
-from helpers import cli, cli_json, fake_kernel, make_tar, noise, tar_file, tar_symlink
+from downloads import NATIVE, PROJECT
+from helpers import cli, cli_json, fake_kernel, make_tar, noise, run, tar_file, tar_symlink
 from smolpack.bundle.view import changes
 from smolpack.fs.content import InMemory, Sparse
 from smolpack.fs.tree import Node, new_symlink
@@ -253,3 +255,16 @@ def test_only_what_is_read_is_fetched(tiny, new_home):
     _, moved = cost(lambda old, _: old.extract("/workspace", "out"))
     assert (Path("out/workspace/large").read_bytes(), moved < 7 << 20) == (data["large"], True)
     assert smolpack.bundles() == []
+
+
+def test_the_manuals_examples(tiny, monkeypatch):
+    for step in "12":
+        with_disks(tiny(), workspace={"notes.md": step.encode()}).save(f"step{step}.smolcheckpoint")
+    page = (PROJECT / "docs/browsing.md").read_text()
+    commands, program = re.findall(r"```(?:sh|python)\n(.*?)```", page, re.S)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    assert run("sh", "-ec", commands).endswith(b"2changed  /workspace/notes.md  (content)\n")
+    assert Path("results/workspace/notes.md").read_bytes() == b"2"
+    results = {"smolpack": smolpack}
+    exec(program, results)
+    assert (b"".join(results["blocks"]), results["paths"]) == (b"2", ["/workspace/notes.md"])

@@ -235,6 +235,17 @@ def test_loops_and_pointers_outside_are_damage():
         read_all(rootfs.patched(to_root), delta)
 
 
+def test_a_folder_of_endless_empty_blocks_is_given_up(monkeypatch):
+    monkeypatch.setattr("smolpack.fs.inode_read._MAX_SPARE_BLOCKS", 100)
+    rootfs, delta = small_disks()
+    _, folder_at = inode_at(view_of(rootfs, delta), b"a")
+    empty = [((20000 + at) * BLOCK, struct.pack("<IH", 0, BLOCK)) for at in range(200)]
+    size = (folder_at + 4, struct.pack("<I", 200 * BLOCK))
+    extent = (folder_at + 52, struct.pack("<IHHI", 0, 200, 0, 20000))
+    with pytest.raises(DamagedError, match="more metadata"):
+        read_all(rootfs, delta.patched(size, extent, *empty))
+
+
 def test_one_lower_folder_cannot_be_shown_many_times():
     upper = {name: tree({}, xattrs=redirect(b"/a")) for name in "xy"}
     with pytest.raises(DamagedError, match="used twice"):
