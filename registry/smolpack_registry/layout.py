@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,12 @@ def _listed(index: Any) -> list[oci.Descriptor]:
     if isinstance(index, dict) and index.get("manifests", ()) is None:
         index["manifests"] = []  # Go writes an empty list as null
     return list(oci.convert(index, oci.Index, INDEX_FILE).manifests)
+
+
+@lru_cache(4)
+def _decode_index(data: bytes) -> tuple[oci.Descriptor, ...]:
+    """Cached, since reading every tag in turn would otherwise parse it once for each."""
+    return tuple(_listed(oci.parse_json(data, INDEX_FILE)))
 
 
 def read_range(descriptor: int, start: int, end: int, what: str) -> Iterator[bytes]:
@@ -85,7 +92,7 @@ class Layout(ABC):
 
     def listed(self) -> list[oci.Descriptor]:
         """The entries of index.json."""
-        return _listed(oci.parse_json(self._read_document(INDEX_FILE), INDEX_FILE))
+        return list(_decode_index(self._read_document(INDEX_FILE)))
 
     def tags(self) -> list[str]:
         return [tag for tag in self._entries() if tag]
@@ -97,15 +104,20 @@ class Layout(ABC):
         # Anyone who can add an entry can add a bad one, and that must hide no other.
         for entry in {each.digest: each for each in entries.get("", ())}.values():
             with suppress(MissingError, CorruptError):
-                found += (
-                    [entry] if oci.subject_of(self.get_manifest(entry.digest)) == digest else []
-                )
+                if entry.digest not in self._subjects:
+                    self._subjects[entry.digest] = oci.subject_of(self.get_manifest(entry.digest))
+                found += [entry] if self._subjects[entry.digest] == digest else []
         for index in entries.get(oci.referrers_tag(digest), ())[:1]:
             with suppress(MissingError, CorruptError):
                 found += oci.decode(
                     self.get_manifest(index.digest), oci.Index, "the referrers"
                 ).manifests
         return found
+
+    @cached_property
+    def _subjects(self) -> dict[str, str | None]:
+        """By the digest of each manifest that `referrers` has read."""
+        return {}
 
     def _read_document(self, path: str) -> bytes:
         size = self.file_size(path)
@@ -175,11 +187,16 @@ class LayoutFolder(Layout):
 
     def file_size(self, path: str) -> int | None:
         file = self.root / path
-        return file.stat().st_size if file.is_file() else None
+        with suppress(FileNotFoundError):  # a sweep may take it at any moment
+            return file.stat().st_size if file.is_file() else None
+        return None
 
     def read_file(self, path: str, start: int, end: int) -> Iterator[bytes]:
-        with (self.root / path).open("rb", buffering=0) as file:
-            yield from read_range(file.fileno(), start, end, path)
+        try:
+            with (self.root / path).open("rb", buffering=0) as file:
+                yield from read_range(file.fileno(), start, end, path)
+        except FileNotFoundError:
+            raise MissingError(f"{self.name} has no {path}") from None
 
     def _read_document(self, path: str) -> bytes:
         if path != INDEX_FILE or self.file_size(path) is None:
@@ -201,21 +218,34 @@ class LayoutFolder(Layout):
         self._write(blob_path(blob.digest), oci.verified(blob, content()))
 
     def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None:
+        """Raises MissingError if a sweep has taken a blob that the manifest lists."""
         self.put_blob(manifest, lambda: [data])
         if tag is None and oci.subject_of(data) is None:
             return
+
+        def check() -> None:
+            for blob in (manifest, *oci.contents(oci.decode_manifest(data))):
+                if self.file_size(blob_path(blob.digest)) is None:
+                    raise MissingError(f"{self.name} lacks blob {blob.digest[:19]}")
+
         self.edit_index(
             lambda entry: tag_of(entry) == tag and (bool(tag) or entry.digest == manifest.digest),
             lambda _: [tagged(manifest, tag) if tag else manifest],
+            check,
         )
 
     def edit_index(
         self,
         drop: Callable[[oci.Descriptor], bool],
         add: Callable[[list[oci.Descriptor]], Iterable[oci.Descriptor]] = lambda _: (),
+        check: Callable[[], None] = lambda: None,
     ) -> None:
-        """Changes index.json in one step. `add` is given the entries as they were."""
+        """Changes index.json in one step. `add` is given the entries as they were.
+
+        `check` may raise. No sweep comes between it and the change.
+        """
         with locked(self.root):
+            check()
             # Edited as plain JSON, to keep the fields of other tools.
             index = oci.parse_json(self._read_document(INDEX_FILE), INDEX_FILE)
             entries = _listed(index)

@@ -121,6 +121,13 @@ def decode_manifest(data: bytes) -> Manifest | Index:
     return convert(document, Manifest, "the manifest")
 
 
+def contents(document: Manifest | Index) -> tuple[Descriptor, ...]:
+    """What it lists. A subject is not among that."""
+    if isinstance(document, Index):
+        return document.manifests
+    return (document.config, *(document.layers or ()))
+
+
 def subject_of(data: bytes) -> str | None:
     """The digest that a manifest refers to, if any."""
     manifest = decode_manifest(data)

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -24,9 +25,14 @@ from smolpack_registry.upload import Uploader
 
 _MAX_LISTING = 32 << 20  # over all its pages; about a million tags
 _MAX_PAGES = 10_000
+_TAG_DIGITS = 16
 _ACCEPT_MANIFESTS = ", ".join(oci.MANIFEST_TYPES)
 # There is no error code for it. The last is how a schema's list of types is reported.
 _ABOUT_TYPES = r"(?i)(media|artifact|config)[ _-]?type|application/\S+ is not one of"
+_HOW_TO_DELETE = (
+    "Log in as a user who may delete. Distribution needs `storage: {delete: {enabled: true}}` in "
+    "its config, and some hosted registries delete only through their own site or API."
+)
 
 
 class _Tags(msgspec.Struct):
@@ -49,6 +55,7 @@ class Repository:
         self._http = Transport(
             reference.host, f"{reference.repository}/", (scope,), plain_http=plain_http
         )
+        self._delete_scope = f"repository:{reference.repository}:delete"
         self._downloader = Downloader(self._http, self.name)
         self._uploader = Uploader(self._http, self.name)
         self._referrers_lock = threading.Lock()
@@ -84,6 +91,10 @@ class Repository:
         listed = (oci.decode(page, _Tags, "the list of tags").tags or () for page in pages)
         return list(dict.fromkeys(tag for tags in listed for tag in tags if is_tag(tag)))
 
+    def exists(self) -> bool:
+        """`tags` gives none for an empty repository and an absent one alike."""
+        return self._http.call("GET", "tags/list?n=1").status != 404
+
     def referrers(self, digest: str) -> list[oci.Descriptor]:
         first, data = retrying(partial(self._page, f"referrers/{digest}", oci.INDEX))
         # Without the API, the answer should be 404, but may be any refusal or a web page.
@@ -110,6 +121,29 @@ class Repository:
         if subject and "OCI-Subject" not in answer.headers:
             with self._referrers_lock:
                 retrying(partial(self._tag_referrer, subject, _as_referrer(manifest, data)))
+            if tag is None:
+                # Distribution 2's collector can be told to delete what has no tag of its own.
+                own_tag = f"{oci.referrers_tag(subject)}.{manifest.digest[-_TAG_DIGITS:]}"
+                with suppress(RefusedError):
+                    retrying(partial(self._put_manifest_once, manifest, data, own_tag))
+
+    def delete_manifest(self, digest: str) -> None:
+        """All its tags go with it. One that is gone already is no error."""
+        answer = self._http.call("DELETE", f"manifests/{digest}", more_scopes=(self._delete_scope,))
+        if answer.status in (200, 202, 204) or (answer.status == 404 and not self._has(digest)):
+            return
+        raise RefusedError(
+            f"{self._http.host} refused to delete from {self.name}: {answer.explanation()}",
+            _HOW_TO_DELETE,
+        )
+
+    def _has(self, digest: str) -> bool:
+        """A 404 may also mean that the registry has no way to delete."""
+        try:
+            self.get_manifest(digest)
+        except MissingError:
+            return False
+        return True
 
     def _put_manifest_once(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> Answer:
         headers = {"Content-Type": manifest.media_type}

@@ -5,8 +5,8 @@ The layouts are the only state, so other tools may read and write them while the
 
 import os
 import re
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
 
 from smolpack_registry import oci
@@ -90,8 +90,8 @@ class StoredRepository:
         return self._confined(self._folder / blob_path(digest))
 
     def blob_size(self, digest: str) -> int | None:
-        file = self.blob_file(digest)
-        return file.stat().st_size if file.is_file() else None
+        self.blob_file(digest)  # refuses a link that leads out
+        return self._layout.file_size(blob_path(digest))
 
     def adopt_blob(self, digest: str, file: Path) -> None:
         """Takes over a file that has been checked against the digest."""
@@ -135,12 +135,14 @@ class StoredRepository:
         self._layout.put_blob(own, lambda: [data])
         # Its own annotations stay out of index.json, where one of them could pass for a tag.
         entry = oci.Descriptor(own.media_type, own.digest, own.size, own.artifact_type)
+        check = partial(self._check_references, manifest)  # again, in case of a sweep meanwhile
         if tag:
-            self._move_tag(tag, entry)
+            self._move_tag(tag, entry, check)
         else:
             self._layout.edit_index(
                 lambda _: False,
                 lambda old: [] if any(each.digest == own.digest for each in old) else [entry],
+                check,
             )
 
     def delete_manifest(self, reference: str) -> None:
@@ -171,7 +173,7 @@ class StoredRepository:
                 problem = f"{each.digest} has {size} bytes, not {each.size}"
                 raise RefusalError(400, "MANIFEST_INVALID", problem)
 
-    def _move_tag(self, tag: str, manifest: oci.Descriptor | None) -> None:
+    def _move_tag(self, tag: str, manifest: oci.Descriptor | None, check: Callable[[], None] = lambda: None) -> None:
         """What had the tag stays listed without it, since a digest may be pinned somewhere."""
         digest = manifest.digest if manifest else None
 
@@ -188,7 +190,7 @@ class StoredRepository:
             if manifest:
                 yield tagged(manifest, tag)
 
-        self._layout.edit_index(drop, add)
+        self._layout.edit_index(drop, add, check)
 
     def _listed(self) -> list[oci.Descriptor]:
         return self._layout.listed() if _is_layout(self._folder) else []

@@ -1,0 +1,77 @@
+"""Removes manifests from a layout folder, and frees the blobs that nothing lists.
+
+A blob that nothing lists may belong to a push in progress, so it goes only once it is old. Those
+of a removed manifest are backdated first: they go at once, or after a kill, at the next sweep.
+A push that counted on one of them has its manifest refused, and sends the blob again.
+"""
+
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from smolpack_registry import oci
+from smolpack_registry.durable import PARTIAL_SUFFIX, locked
+from smolpack_registry.errors import CorruptError, MissingError
+from smolpack_registry.layout import LayoutFolder, blob_path
+
+_GRACE = 3600  # as long as zot and Quay give a push
+
+Doomed = Callable[[oci.Descriptor], bool]
+
+
+def remove_entries(layout: LayoutFolder, doomed: Doomed) -> None:
+    """Takes them out of index.json, all or none."""
+
+    def backdate() -> None:
+        entries = layout.listed()
+        with suppress(CorruptError):  # `sweep` says so
+            staying = _reached(layout, (each for each in entries if not doomed(each)))
+            for digest in _reached(layout, filter(doomed, entries)) - staying:
+                with suppress(FileNotFoundError, PermissionError):  # only its owner may
+                    os.utime(layout.root / blob_path(digest), (0, 0), follow_symlinks=False)
+
+    layout.edit_index(doomed, check=backdate)
+
+
+def sweep(layout: LayoutFolder) -> int:
+    """Returns the bytes freed. Raises CorruptError, and frees none, unless it can tell what to."""
+    folder = layout.root / "blobs" / "sha256"
+    if folder.is_symlink() or folder.parent.is_symlink():
+        raise CorruptError("its blobs lie behind a link, so another layout may share them")
+    with locked(layout.root):
+        needed = _reached(layout, layout.listed())
+        unlisted = [
+            path
+            for path in folder.glob("*")
+            if re.fullmatch("[0-9a-f]{64}", path.name) and f"sha256:{path.name}" not in needed
+        ]
+        return sum(map(_remove_if_old, [*unlisted, *layout.root.glob(f".*{PARTIAL_SUFFIX}")]))
+
+
+def _reached(layout: LayoutFolder, entries: Iterable[oci.Descriptor]) -> set[str]:
+    # Kept apart, since a signature may carry a manifest as a plain blob.
+    manifests: set[str] = set()
+    blobs: set[str] = set()
+    for entry in (queue := list(entries)):
+        if entry.digest not in manifests:
+            manifests.add(entry.digest)
+            with suppress(MissingError):  # a layout may hold only some of an index's platforms
+                document = oci.decode_manifest(layout.get_manifest(entry.digest))
+                if isinstance(document, oci.Index):
+                    queue.extend(document.manifests)
+                else:
+                    blobs.update(each.digest for each in oci.contents(document))
+    return manifests | blobs
+
+
+def _remove_if_old(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        status = path.lstat()
+        if stat.S_ISREG(status.st_mode) and status.st_mtime < time.time() - _GRACE:
+            path.unlink()
+            return status.st_size
+    return 0
