@@ -55,7 +55,8 @@ class Repository:
         self._http = Transport(
             reference.host, f"{reference.repository}/", (scope,), plain_http=plain_http
         )
-        self._delete_scope = f"repository:{reference.repository}:delete"
+        # Registries differ in which of the two a delete needs.
+        self._delete_scope = f"repository:{reference.repository}:push,delete"
         self._downloader = Downloader(self._http, self.name)
         self._uploader = Uploader(self._http, self.name)
         self._referrers_lock = threading.Lock()

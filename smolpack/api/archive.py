@@ -75,7 +75,9 @@ def history(
     else:
         tags = (tag for tag in store.tags() if not tag.startswith(ATTACHMENT_PREFIX))
         every = store_checkpoints(library, store, name, read_tags(store, tags))
-    found = [each for each in every if (start or each.created) <= each.created <= (end or each.created)]
+    found = [
+        each for each in every if (start or each.created) <= each.created <= (end or each.created)
+    ]
     return [CheckpointInfo(**_facts(each)) for each in found]
 
 
@@ -146,7 +148,9 @@ def _open(
             raise NotFoundError(f"{folder} is not an OCI layout folder")
         return LayoutFolder(folder), text
     if text and stores.is_layout_folder(Path(text)):
-        raise UsageError(f"there is no machine called {text!r}", f"For the folder, write oci:{text}")
+        raise UsageError(
+            f"there is no machine called {text!r}", f"For the folder, write oci:{text}"
+        )
     if not names_a_host(text):
         raise NotFoundError(
             f"there is no machine called {text!r}, and no checkpoint of one",

@@ -25,7 +25,7 @@ def test_a_repositorys_cost_no_packs_and_open_by_their_references(
     checkpoint, tiny, tmp_path, new_home
 ):
     with quirky_registry(tmp_path / "served", auth="bearer", public=True) as server:
-        repository, folder = f"{server.address}/a", f"oci:{tmp_path}/served/a"
+        repository, folder = f"{server.address}/a", f"oci:{tmp_path}/served/root/a"
         old, new = checkpoint(1, folder), checkpoint(2, folder)
         old.push(f"{folder}:good")
         tiny().push(f"{folder}:plain")
@@ -33,7 +33,7 @@ def test_a_repositorys_cost_no_packs_and_open_by_their_references(
         found = history(repository)
         assert server.bytes_out < 20_000
         assert [each.tags for each in found] == [[new.stamp, "latest"], [old.stamp, "good"]]
-        for each in (*found, *history(folder), *history(tmp_path / "served/a")):
+        for each in (*found, *history(folder), *history(tmp_path / "served/root/a")):
             assert smolpack.open(each.reference).id == each.id
 
 

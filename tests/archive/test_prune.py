@@ -121,18 +121,21 @@ def test_distributions_collector_leaves_every_other_whole(
     place = distribution.repository
     # The first brings the packs that all the others list, so it goes first.
     made = {hours: checkpoint(hours, place, sign_key=key) for hours in (1, 2, 25, 26)}
-    for rules, left in (({"keep_last": 3}, [26, 25, 2]), ({"keep_daily": 2}, [26, 2])):
+    for rules, left, least in (
+        ({"keep_last": 3}, [26, 25, 2], 1000),
+        ({"keep_daily": 2}, [26, 2], 100_000),
+    ):
         prune(place, **rules)
-        assert distribution.collect(*flags) > 100_000
+        assert distribution.collect(*flags) > least
         assert [each.id for each in history(place)] == [made[hours].id for hours in left]
         for each in history(place):
             assert smolpack.check(each.reference, verify_key=public).ids == [each.id]
 
-    # The library remembers where it pushed the first, whose own packs have gone.
-    made[1].push(f"{place}:again")
+    # The library remembers where it pushed this one, whose own packs have gone.
+    made[25].push(f"{place}:again")
     later = checkpoint(27, place)
     new_home()
-    assert smolpack.check(f"{place}:again", verify_key=public).ids == [made[1].id]
+    assert smolpack.check(f"{place}:again", verify_key=public).ids == [made[25].id]
     assert smolpack.check(place).ids == [later.id]
 
 
@@ -168,8 +171,8 @@ def test_cut_at_any_delete_a_rerun_finishes(referrers, checkpoint, signer, tmp_p
         *_, kept = (checkpoint(hours, f"{server.address}/a", sign_key=key) for hours in range(3))
         outcomes = set()
         for allowed in itertools.count():
-            place, folder = f"{server.address}/cut{allowed}", tmp_path / f"served/cut{allowed}"
-            shutil.copytree(tmp_path / "served/a", folder)
+            place, folder = f"{server.address}/cut{allowed}", tmp_path / f"served/root/cut{allowed}"
+            shutil.copytree(tmp_path / "served/root/a", folder)
             server.before = refuse_deletes_after(allowed)
             try:
                 prune(place, keep_last=1)

@@ -105,7 +105,7 @@ def test_dates():
     assert moment("2024-06-01") == moment(date(2024, 6, 1)) == moment("2024-06-01T02:00+02:00")
     assert NOW - moment("2024-05-31", end_of_day=True) == timedelta(microseconds=1)
     assert moment("20240601T000000.000Z", end_of_day=True) == NOW
-    assert (datetime.now(UTC) - moment("3d")).days == 3
+    assert (moment("1s") - moment("3d1h")).days == 3
     for text in ("2024", "2024-13-01", "soon", "", "999999999d"):
         with pytest.raises(UsageError, match="not a date"):
             moment(text)

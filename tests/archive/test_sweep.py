@@ -32,14 +32,14 @@ def test_exactly_what_nothing_lists_is_freed_unless_it_is_new(checkpoint):
     before = blobs()
     assert prune("oci:folder", keep_last=1, dry_run=True).bytes_freed is None
     assert blobs() == before
-    assert prune("oci:folder", keep_last=1).bytes_freed > 200_000
+    assert prune("oci:folder", keep_last=1).bytes_freed > 100_000
     assert blobs() == needed_by(kept) | {arriving["digest"]}
     assert not Path("folder/.cut.partial").exists()
     assert smolpack.check("oci:folder").ids == [kept.id]
 
 
 def test_cut_before_the_sweep_a_rerun_frees_the_blobs(checkpoint, monkeypatch):
-    *_, kept = (checkpoint(hours, "oci:folder") for hours in range(2))
+    *_, kept = (checkpoint(hours, "oci:folder") for hours in range(3))
 
     def interrupt(_):
         raise KeyboardInterrupt

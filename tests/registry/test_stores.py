@@ -87,9 +87,9 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
 
 def test_writers_of_one_folder_lose_no_tag(tmp_path):
     def tag(name):
-        LayoutFolder.create(tmp_path / "l").put_manifest(
-            oci.describe(oci.MANIFEST, MANIFEST), MANIFEST, name
-        )
+        layout = LayoutFolder.create(tmp_path / "l")
+        layout.put_blob(oci.decode_manifest(MANIFEST).config, lambda: [b"{}"])
+        layout.put_manifest(oci.describe(oci.MANIFEST, MANIFEST), MANIFEST, name)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(tag, [f"t{number % 20}" for number in range(40)]))

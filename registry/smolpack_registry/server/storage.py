@@ -173,7 +173,9 @@ class StoredRepository:
                 problem = f"{each.digest} has {size} bytes, not {each.size}"
                 raise RefusalError(400, "MANIFEST_INVALID", problem)
 
-    def _move_tag(self, tag: str, manifest: oci.Descriptor | None, check: Callable[[], None] = lambda: None) -> None:
+    def _move_tag(
+        self, tag: str, manifest: oci.Descriptor | None, check: Callable[[], None] = lambda: None
+    ) -> None:
         """What had the tag stays listed without it, since a digest may be pinned somewhere."""
         digest = manifest.digest if manifest else None
 
