@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from smolpack.api.archive_arguments import Span, When, make_policy, moment
+from smolpack.api.encryption import IdentityLike, unwrapper
 from smolpack.api.keys import StrPath
 from smolpack.bundle import stores
 from smolpack.bundle.catalog import Archived, by_machine, machine_checkpoints
@@ -60,6 +61,7 @@ def history(
     since: When | None = None,
     until: When | None = None,
     path: str | None = None,
+    identity: IdentityLike | None = None,
     plain_http: bool = False,
 ) -> list[CheckpointInfo]:
     """The checkpoints of a machine or a repository, newest first.
@@ -74,10 +76,15 @@ def history(
         every = machine_checkpoints(library, name)
     else:
         tags = (tag for tag in store.tags() if not tag.startswith(ATTACHMENT_PREFIX))
-        every = store_checkpoints(library, store, name, read_tags(store, tags))
+        every = store_checkpoints(library, store, name, read_tags(store, tags), unwrapper(identity))
     found = [
         each for each in every if (start or each.created) <= each.created <= (end or each.created)
     ]
+    if path is not None:
+        from smolpack.bundle.catalog_path import changed_in  # the file readers are slow to import
+
+        with library.in_use():
+            found = changed_in(found, every, path)
     return [CheckpointInfo(**_facts(each)) for each in found]
 
 
@@ -91,6 +98,7 @@ def prune(
     keep_within: Span | None = None,
     dry_run: bool = False,
     by_tag: bool = False,
+    identity: IdentityLike | None = None,
     plain_http: bool = False,
 ) -> Pruned:
     """Removes the checkpoints that no rule keeps. Each machine's are counted apart.
@@ -104,7 +112,8 @@ def prune(
         every, pruner = machine_checkpoints(library, name), None
     else:
         tagged = read_tags(store, store.tags())
-        every, pruner = store_checkpoints(library, store, name, tagged), Pruner(store, tagged)
+        every = store_checkpoints(library, store, name, tagged, unwrapper(identity))
+        pruner = Pruner(store, tagged)
 
     reasons: dict[str, list[str]] = {}
     for group in by_machine(every) if pruner else [every]:

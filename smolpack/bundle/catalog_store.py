@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from smolpack.bundle.catalog import Archived, newest_first, time_in_tag, time_of
 from smolpack.bundle.library import Library
-from smolpack.bundle.manifest import ID_ANNOTATION, real_type, require_bundle
+from smolpack.bundle.manifest import ID_ANNOTATION, key_blob, real_type, require_bundle
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
-from smolpack.errors import DamagedError, UnsupportedError
+from smolpack.bundle.sealing import Sealing, Unwrap
+from smolpack.errors import DamagedError, Error, IdentityError, UnsupportedError
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack.support.parallel import map_ordered
@@ -59,28 +60,29 @@ def _decode(data: bytes) -> oci.Manifest | oci.Index | None:
 
 
 def store_checkpoints(
-    library: Library, source: Source, name: str, tagged: dict[str, Tagged]
+    library: Library, source: Source, name: str, tagged: dict[str, Tagged], unwrap: Unwrap
 ) -> list[Archived]:
     """Newest first. With a tag, `name` makes a reference."""
+    origins = {
+        digest: Origin(source, manifest, f"{name}:{min(tags, key=_rank)}")
+        for digest, (manifest, tags) in tagged.items()
+        if isinstance(manifest, oci.Manifest) and real_type(manifest.config).startswith(_OUR_TYPES)
+    }
+    sealings = _unlock(origins.values(), unwrap)
 
     def read(digest: str) -> Archived | str | None:
-        manifest, tags = tagged[digest]
-        if not isinstance(manifest, oci.Manifest):
-            return None
-        if not real_type(manifest.config).startswith(_OUR_TYPES):
-            return None
-        tags = sorted(tags, key=_rank)
+        origin, tags = origins[digest], sorted(tagged[digest].tags, key=_rank)
         try:
             with translated_errors():
-                found = _open(library, Origin(source, manifest, f"{name}:{tags[0]}"), tags)
-        except (DamagedError, UnsupportedError) as error:
+                found = _open(library, origin, sealings[_key_of(origin)], tags[0])
+        except (DamagedError, IdentityError, UnsupportedError) as error:
             return f"the tag {tags[0]} is passed over: {error.message}"
         if found:
             found.tags, found.digests = tags, [digest]
         return found
 
     copies: dict[str, list[Archived]] = defaultdict(list)
-    for found in map_ordered(read, tagged, CONNECTIONS, abandon=True):
+    for found in map_ordered(read, origins, CONNECTIONS, abandon=True):
         if isinstance(found, str):
             report.note(found)  # here, since other threads have no reporter
         elif found:
@@ -88,11 +90,33 @@ def store_checkpoints(
     return newest_first(map(_merged, copies.values()))
 
 
-def _open(library: Library, origin: Origin, tags: list[str]) -> Archived | None:
+def _key_of(origin: Origin) -> str | None:
+    blob = key_blob(origin.manifest)
+    return blob.digest if blob else None
+
+
+def _unlock(origins: Iterable[Origin], unwrap: Unwrap) -> dict[str | None, Sealing | Error]:
+    """Each data key once, and on this thread, since a password may be asked for."""
+    sealings: dict[str | None, Sealing | Error] = {}
+    for key, origin in {_key_of(each): each for each in origins}.items():
+        try:
+            with translated_errors():
+                sealings[key] = origin.unlocked(unwrap).sealing
+        except (DamagedError, IdentityError) as error:
+            sealings[key] = error
+    return sealings
+
+
+def _open(library: Library, origin: Origin, sealing: Sealing | Error, tag: str) -> Archived | None:
     require_bundle(origin.manifest, origin.address)
+    if isinstance(sealing, IdentityError) and (created := time_in_tag(tag)):
+        return Archived(created, None, origin.address, encrypted=True)
+    if isinstance(sealing, Error):
+        raise sealing
+    origin = Origin(origin.source, origin.manifest, origin.address, sealing)
     opened = OpenedBundle(library, origin.read_config(), origin)
     created = time_of(opened)
-    return Archived(created, opened, origin.address) if created else None
+    return Archived(created, opened, origin.address, bool(sealing.wrapped_key)) if created else None
 
 
 def _identity(found: Archived, tagged: dict[str, Tagged]) -> str:

@@ -20,6 +20,7 @@ _source_argument = click.argument("source", metavar="NAME|REPOSITORY")
 @click.option("--since", metavar="DATE", help="From 2026-01-02, 2026-01-02T15:04, or 3d ago.")
 @click.option("--until", metavar="DATE", help="Up to that time, or to the end of that day.")
 @click.option("--path", metavar="PATH", help="Only those in which this file or folder changed.")
+@options.identity_option
 @options.plain_http_option
 @options.json_option
 @options.debug_option
@@ -56,6 +57,7 @@ def history(source: str, as_json: bool, **rest: Any) -> None:
     is_flag=True,
     help="With no identity, take encrypted checkpoints as one machine's, dated by their tags.",
 )
+@options.identity_option
 @options.plain_http_option
 @options.json_option
 @options.debug_option

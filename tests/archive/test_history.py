@@ -37,6 +37,22 @@ def test_a_repositorys_cost_no_packs_and_open_by_their_references(
             assert smolpack.open(each.reference).id == each.id
 
 
+@pytest.mark.parametrize("source", ["agent", "oci:a"])
+def test_a_path_keeps_those_in_which_it_changed(source, checkpoint, new_home):
+    notes = [None, b"one", b"one", b"two", None, None]
+    for hours, text in enumerate(notes):
+        checkpoint(2 * hours, "oci:a", files={"etc/notes": text} if text else {})
+        if hours == 1:
+            checkpoint(3, "oci:a", machine="other")
+    if source == "oci:a":
+        new_home()
+    assert messages(source, path="/etc/notes") == messages(source, path="/etc")
+    assert messages(source, path="/etc/notes") == ["at 8", "at 6", "at 2"]
+    assert messages(source, path="/etc/notes", since="2024-01-01T03:00") == ["at 8", "at 6"]
+    assert messages(source, path="/shared")[-1:] == ["at 0"]
+    assert messages(source, path="/absent") == []
+
+
 def test_the_table_and_the_json(checkpoint):
     old = checkpoint(1, "oci:a", message="red\x1b[31m\nmore", lineage={"memory": {"qemu": "7"}})
     new = checkpoint(2, "oci:a", machine="other", lineage={"parent": old.id})

@@ -86,9 +86,11 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
 
 
 def test_writers_of_one_folder_lose_no_tag(tmp_path):
+    for blob in oci.contents(oci.decode_manifest(MANIFEST)):
+        (LayoutFolder.create(tmp_path / "l").root / "blobs/sha256" / blob.digest[7:]).touch()
+
     def tag(name):
         layout = LayoutFolder.create(tmp_path / "l")
-        layout.put_blob(oci.decode_manifest(MANIFEST).config, lambda: [b"{}"])
         layout.put_manifest(oci.describe(oci.MANIFEST, MANIFEST), MANIFEST, name)
 
     with ThreadPoolExecutor(8) as pool:

@@ -1,0 +1,32 @@
+import os
+import re
+import sys
+from pathlib import Path
+
+import smolpack
+from downloads import PROJECT
+from helpers import run
+from smolpack.api.archive import history, prune
+
+
+def test_the_tour(kits, monkeypatch):
+    os.symlink(PROJECT / "examples", "examples")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    monkeypatch.setenv("SMOLPACK_PASSWORD", "correct horse")
+    tour = re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/archive.md").read_text(), re.S)
+    try:
+        shown = run("sh", "-ec", "".join(tour)).decode()
+        rolled_back = smolpack.Machine.get("notes").read_file("/workspace/plan.md")
+    finally:
+        for each in smolpack.machines():
+            smolpack.Machine.get(each.name).delete(force=True)
+
+    assert re.search(r" final +oci:archive:\d+T\S+\n.* draft +oci:archive:", shown)
+    assert shown.count("first draft\n") == 2
+    assert "Would keep 2 and remove 0\n" in shown
+    assert "Kept 1 and removed 1; freed" in shown
+    assert [path.read_text() for path in Path("recovered").rglob("plan.md")] == ["first draft\n"]
+    assert rolled_back == b"first draft\n"
+    assert [each.message for each in history("oci:archive", identity="owner.key")] == ["final"]
+    smolpack.check("oci:archive", identity="owner.key", verify_key="signer.pub")
+    assert len(prune("notes", keep_last=0).removed) == 1
