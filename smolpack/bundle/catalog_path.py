@@ -45,14 +45,15 @@ def changed_in(wanted: Sequence[Archived], every: Sequence[Archived], path: str)
     """Each is compared with its machine's one before, which after a rollback is not its parent."""
     by_id = {each.opened.id: each.opened for each in every if each.opened}
     references = {each.reference for each in wanted}
-    shared = lru_cache(_SharedTables)
+    shared: dict[Source, Source] = {}
 
     @lru_cache(2)
     def reopened(bundle: OpenedBundle) -> OpenedBundle:
         """A copy, so that the places of only two bundles' chunks are in memory at once."""
         if (old := bundle.origin) is None:
             return bundle
-        origin = Origin(shared(old.source), old.manifest, old.address, old.sealing)
+        source = shared.setdefault(old.source, _SharedTables(old.source))
+        origin = Origin(source, old.manifest, old.address, old.sealing)
         return OpenedBundle(bundle.library, bundle.config_data, origin)
 
     changed = set()

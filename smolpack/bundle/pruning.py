@@ -4,6 +4,7 @@ Every manifest lists all the blobs that it needs, so removing one harms no other
 is that a manifest is deleted by its digest, and takes all its tags along.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ from smolpack_registry.sweep import remove_entries, sweep
 if TYPE_CHECKING:
     from smolpack_registry.remote import Repository
 
+_WORTH_A_WORD = 20
 _CARRIER_ROLE = "vnd.smolpack.signature.role"  # it marks a carrier even in disguise
 
 
@@ -32,6 +34,10 @@ class Pruner:
         self._store, self._tagged = store, tagged
         self._digests = {tag: digest for digest, each in tagged.items() for tag in each.tags}
         self._indexed = self._find_indexed()
+        self._attached: dict[str, set[str]] = defaultdict(set)  # by the start of their tags
+        for tag, digest in self._digests.items():
+            if tag.startswith(ATTACHMENT_PREFIX) and "." in tag:
+                self._attached[tag.partition(".")[0]].add(digest)
 
     def holds(self, checkpoint: Archived, *, spare_latest: bool) -> list[str]:
         """Why it must stay, whatever the rules say."""
@@ -51,6 +57,8 @@ class Pruner:
         digests = dict.fromkeys(digest for group in groups for digest in group)
         if isinstance(self._store, LayoutFolder):
             return self._remove_from_folder(self._store, set(digests))
+        if len(digests) > _WORTH_A_WORD:
+            report.step(f"Deleting {len(digests)} manifests from {self._store.name}")
         for digest in digests:
             self._store.delete_manifest(digest)
         return None
@@ -77,7 +85,7 @@ class Pruner:
             return digest not in self._indexed and all(tag.startswith(prefix) for tag in tags)
 
         # The fallback index can lose an entry, and then only the entry's own tag leads to it.
-        candidates = {each for tag, each in self._digests.items() if tag.startswith(f"{prefix}.")}
+        candidates = set(self._attached.get(prefix, ()))
         with suppress(CorruptError):
             candidates.update(each.digest for each in self._store.referrers(subject))
         gone = set()
