@@ -12,8 +12,9 @@ import smolpack
 from helpers import SMALL_MACHINE, make_tar, need, run, save_part, tar_file, tar_folder, tar_symlink
 from smolpack.builder.graft import graft
 from smolpack.bundle.view import open_view
+from smolpack.fs.ext4_layout import GROUPS_PER_DESCRIPTOR_BLOCK, INODES_PER_GROUP
 from smolpack.fs.overlay import walk
-from views import describe_view
+from views import describe_view, with_disks
 
 STEPS = r"""
 set -e
@@ -105,3 +106,20 @@ def test_the_view_is_what_the_guest_sees_and_a_graft_of_it_boots(worked):
     assert [each.path for each in worked.diff(grafted, "/root")][-1:] == ["/root/.profile"]
     need("e2fsck")
     assert b"?" not in run("e2fsck", "-fn", save_part(grafted, "delta", "delta"))
+
+
+def test_a_checkpoint_of_a_grown_disk_is_read(warm):
+    small = with_disks(smolpack.open("busybox"), workspace={"old": b"old"})
+    # Linux spreads the folders at a disk's root over its groups, so one of these lands far out.
+    scatter = "cd /proc/1/cwd/disks/workspace; for n in $(seq 12); do mkdir $n; echo $n > $n/f; mv $n workspace; done"
+    with smolpack.boot(small, storage=40) as machine:
+        assert machine.exec(scatter).exit_code == 0
+        saved = machine.checkpoint()
+    assert [saved.read_file(f"/workspace/{n}/f") for n in range(1, 13)] == [
+        b"%d\n" % n for n in range(1, 13)
+    ]
+    numbers = [each.inode.number for each in walk(open_view(saved._opened).get(b"workspace"))]
+    assert max(numbers) > GROUPS_PER_DESCRIPTOR_BLOCK * INODES_PER_GROUP
+    assert [each.path for each in small.diff(saved) if "workspace" not in each.path] == [
+        "/etc/hosts"
+    ]
