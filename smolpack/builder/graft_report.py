@@ -33,7 +33,7 @@ def left_behind(base: View, donor: View, homes: list[Home], delta: GraftedDelta)
     programs = [file.path for file in examined if is_program_for(delta.foreign, file)]
     if programs := sorted(programs + delta.foreign_brought):
         lines.append(
-            f"programs for {delta.foreign} came along, but must be rebuilt: {_some(programs)}"
+            f"the use of {delta.foreign} programs, which came but need a rebuild: {_some(programs)}"
         )
     return lines
 

@@ -99,7 +99,7 @@ def test_foreign_programs_are_named_and_replace_no_native_one(tiny):
     assert contents(bundle, "/root") == {"/root/both": elf("amd64"), "/root/new": elf("arm64")}
     assert lines == [
         "programs for arm64 that the new bundle has too: /root/both",
-        "programs for arm64 came along, but must be rebuilt: /root/new, /workspace/a.so",
+        "the use of arm64 programs, which came but need a rebuild: /root/new, /workspace/a.so",
     ]
 
 
