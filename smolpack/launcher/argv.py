@@ -139,6 +139,8 @@ def qemu_arguments(
         ("-smp", str(hardware.cpus)),
         ("-m", f"{hardware.memory_mib}M"),
         ("-display", "none"),
+        # A save of the devices alone has no such section, and must load like any other.
+        ("-global", "migration.send-configuration=off"),
         ("-global", "virtio-mmio.force-legacy=false"),
         *(("-chardev", f"socket,id={name},fd={fd}") for name, fd in sockets._asdict().items()),
         ("-mon", "chardev=monitor,mode=control"),

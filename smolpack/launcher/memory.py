@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from smolpack.launcher.argv import Devices, Drive, RamFile
 from smolpack.launcher.nic import Nic
+from smolpack.launcher.ram_pages import RamPages
+from smolpack.support.files import copy_data
 from smolpack.launcher.saved import DEVICES, RAM
 from smolpack.launcher.vm import Vm
 
@@ -34,10 +36,34 @@ class Memory(NamedTuple):
 
 @contextmanager
 def saving_memory(vm: Vm, folder: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that pauses the guest and copies it. The files are whole after the block.
+    """Gives a function that pauses the guest and copies it. The files are whole after the block."""
+    with ExitStack() as stack:
+        try:
+            pages = RamPages(vm.pid, vm.hardware.memory_mib << 20, stack)
+        except OSError:
+            pages = None
+        yield stack.enter_context(_directly(vm, pages, folder) if pages else _by_migrating(vm, folder))
 
-    A guest's RAM is private, so it migrates into a second QEMU, whose RAM is the file.
-    """
+
+@contextmanager
+def _directly(vm: Vm, pages: RamPages, folder: Path) -> Iterator[Callable[[], None]]:
+    with (folder / RAM).open("xb") as file:
+        file.truncate(vm.hardware.memory_mib << 20)
+        if vm.ram_file is not None:
+            copy_data(vm.ram_file, file.fileno())
+
+        def copy() -> None:
+            with vm.paused():
+                # Despite its name, it needs no Xen. It is the one way to save the devices alone.
+                vm.execute("xen-save-devices-state", filename=str(folder / DEVICES), live=False)
+                pages.copy_written(file.fileno())
+
+        yield copy
+
+
+@contextmanager
+def _by_migrating(vm: Vm, folder: Path) -> Iterator[Callable[[], None]]:
+    """Into a second QEMU, whose RAM is the file."""
     with ExitStack() as stack:
         nic = None
         if vm.devices.nic:

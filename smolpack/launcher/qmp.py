@@ -58,23 +58,19 @@ class Monitor:
         self.execute("cont")
 
     def copy_to(self, other: "Monitor") -> None:
-        """RAM and all. Ours is paused meanwhile, and the other's stays paused."""
+        """RAM and all, of a paused guest."""
         self.execute("migrate-set-parameters", **{"max-bandwidth": _UNLIMITED})
-        self.execute("stop")
-        try:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                other._start_migration("migrate-incoming", theirs, with_ram=True)
-                self._start_migration("migrate", ours, with_ram=True)
-            self._await_migration(_MIGRATION_TIMEOUT)
-        finally:
-            self._resume()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            other._start_migration("migrate-incoming", theirs, with_ram=True)
+            self._start_migration("migrate", ours, with_ram=True)
+        self._await_migration(_MIGRATION_TIMEOUT)
         try:
             other._await_migration(_MIGRATION_TIMEOUT)
         except OSError:
             raise LaunchError("QEMU could not take a copy of the guest") from None
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         # A migration reports its end just before it lets go of the guest.
         while self.execute("query-status")["status"] == "finish-migrate":
             pass

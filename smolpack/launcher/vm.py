@@ -5,8 +5,8 @@ import socket
 import subprocess
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Self, TypeVar
 
 from smolpack.errors import GuestError, LaunchError
@@ -58,10 +58,12 @@ class Vm:
     ) -> None:
         """QEMU inherits `locks`, so they are held for as long as it can touch its disks."""
         self.qemu, self.hardware, self.devices = qemu, hardware, devices
-        self.layers = LiveLayers(self._execute, devices.drives)
+        self.layers = LiveLayers(self.execute, devices.drives)
         self._console, self._complaints = Tail(CONSOLE_TAIL), Tail(CONSOLE_TAIL)
         self._ending = threading.Lock()
         with ExitStack() as stack:
+            # Kept open, since a later save needs it, and by then it may have been deleted.
+            self.ram_file = stack.enter_context(open(ram.path, "rb")).fileno() if ram and not ram.shared else None
             with ExitStack() as handed_over:
                 pairs = [socket.socketpair() for _ in range(4)]
                 monitor, channel, console, log = (stack.enter_context(pair[0]) for pair in pairs)
@@ -93,6 +95,7 @@ class Vm:
                     env=bare_environment(),
                     process_group=watchdog.pid,
                 )
+            self.pid = self._process.pid
             writers = {
                 console.fileno(): [self._console.write, on_console],
                 log.fileno(): [self._complaints.write],
@@ -113,7 +116,16 @@ class Vm:
         self._with_monitor(lambda: self._monitor.load_devices(state))
 
     def copy_to(self, other: "Vm") -> None:
-        self._with_monitor(lambda: self._monitor.copy_to(other._monitor))
+        with self.paused():
+            self._with_monitor(lambda: self._monitor.copy_to(other._monitor))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.execute("stop")
+        try:
+            yield
+        finally:
+            self._with_monitor(self._monitor.resume)
 
     def close(self) -> None:
         """Pulls the plug."""
@@ -125,7 +137,7 @@ class Vm:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _execute(self, command: str, **arguments: object) -> object:
+    def execute(self, command: str, **arguments: object) -> object:
         return self._with_monitor(lambda: self._monitor.execute(command, **arguments))
 
     def _with_monitor(self, action: Callable[[], Outcome]) -> Outcome:

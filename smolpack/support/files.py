@@ -71,13 +71,18 @@ def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
+def copy_data(source: int, destination: int) -> None:
+    """Holes and zeros are not written."""
+    for start, end in data_ranges(source):
+        for offset in range(start, end, len(_ZEROS)):
+            block = os.pread(source, min(len(_ZEROS), end - offset), offset)
+            if not is_zero(block):
+                write_at(destination, block, offset)
+
+
 def copy_sparse(source: Path, destination: Path) -> None:
     with source.open("rb") as reader, destination.open("wb") as writer:
-        for start, end in data_ranges(reader.fileno()):
-            for offset in range(start, end, len(_ZEROS)):
-                block = os.pread(reader.fileno(), min(len(_ZEROS), end - offset), offset)
-                if not is_zero(block):
-                    write_at(writer.fileno(), block, offset)
+        copy_data(reader.fileno(), writer.fileno())
         writer.truncate(source.stat().st_size)
 
 

@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 import smolpack
-from helpers import cli, cli_json, eventually
+from downloads import FOREIGN
+from helpers import SMALL_MACHINE, cli, cli_json, eventually
 from smolpack.bundle.config import encode_config
 from smolpack.bundle.library import Library
 from smolpack.bundle.opened import OpenedBundle
@@ -150,6 +151,24 @@ def test_processes_carry_on_in_every_fork_and_each_goes_its_own_way():
         each.close()
     assert forks[1].read_file("/mine") == b"b"
     assert cli("boot", taken.id, "--", "cat", "/mine").stdout == names[3]
+
+
+@pytest.mark.parametrize("how", ["booted cold", "by migrating", "foreign"])
+def test_memory_is_saved_however_the_guest_came_to_be(how, monkeypatch):
+    def refuse(*_):
+        raise OSError
+
+    if how == "by migrating":  # as on a host with no /proc
+        monkeypatch.setattr("smolpack.launcher.memory.RamPages", refuse)
+    Path("Smolfile").write_text(SMALL_MACHINE)
+    options = {"booted cold": {"cold": True}, "by migrating": {"allow_loopback": [9]}, "foreign": {"platform": FOREIGN}}
+    with smolpack.boot(**options[how]) as machine:
+        machine.exec(f"({COUNTER}) &")
+        eventually(lambda: machine.exec("test -s /workspace/log").exit_code == 0)
+        token = machine.read_file("/tmp/token").strip()
+        with machine.fork(1)[0] as fork:
+            assert fork.resumed
+            assert carries_on(fork, token) != carries_on(machine, token)
 
 
 def test_forks_of_a_stopped_machine_are_stopped_and_all_are_made_or_none():
