@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 import smolpack
 from bench import network
-from bench.harness import MB, Row
-from bench.machines import cold_boot, create, median_seconds, run_true
+from bench.harness import Row
+from bench.machines import cold_boot, create, median_seconds
 from tests.downloads import DEBIAN
 
 _EDITS, _FORKS = 9, 8

@@ -11,6 +11,7 @@ from smolpack.errors import (
     DamagedError,
     Error,
     GuestError,
+    IdentityError,
     LaunchError,
     NotFoundError,
     SmolfileError,
@@ -27,6 +28,7 @@ __version__ = VERSION
 __all__ = [
     "BuildError",
     "Bundle",
+    "Change",
     "Checked",
     "Checkpoint",
     "Collected",
@@ -35,6 +37,8 @@ __all__ = [
     "Error",
     "Finding",
     "GuestError",
+    "Identity",
+    "IdentityError",
     "KeyPair",
     "LaunchError",
     "Listing",
@@ -94,6 +98,7 @@ _HOMES = {
     "api.bundle": ("Bundle", "Transfer", "open", "open_all", "pull", "push", "save"),
     "api.checkpoints": ("Checkpoint",),
     "api.diagnosis": ("Finding", "doctor"),
+    "api.encryption": ("Identity",),
     "api.keys": ("KeyPair", "keygen", "load_key"),
     "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
     "api.logins": ("login", "logout"),
@@ -111,6 +116,7 @@ _HOMES = {
         "trust_remove",
         "trust_require",
     ),
+    "bundle.view_change": ("Change",),
     "machine.process": ("Output", "Process"),
     "support.report": ("Reporter", "reporting"),
     "trust.keys": ("SigningKey",),
@@ -122,6 +128,8 @@ if TYPE_CHECKING:
     from smolpack.api.bundle import Bundle, Transfer, open, open_all, pull, push, save
     from smolpack.api.checkpoints import Checkpoint
     from smolpack.api.diagnosis import Finding, doctor
+    from smolpack.api.encryption import Identity
+    from smolpack.bundle.view_change import Change
     from smolpack.api.keys import KeyPair, keygen, load_key
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles
     from smolpack.api.logins import login, logout

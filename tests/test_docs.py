@@ -50,6 +50,11 @@ def test_the_agents_workspace_is_edited_idles_out_and_wakes_with_its_files(as_in
     assert shown.endswith(b"- [ ] Say hello\n- [x] Said hello\n")
 
 
+def test_the_guide_to_checkpoints(as_in_a_clone):
+    (commands,) = blocks("docs/checkpoints.md", "sh")
+    assert run("sh", "-ec", commands).endswith(b"plan A\n" * 3)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

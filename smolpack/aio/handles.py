@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 import smolpack
 from smolpack.aio.threads import awaited_as, in_thread, iterate, method, method_as
 from smolpack.api.bundle import BundleHandle
+from smolpack.api.bundle_files import AnyPath
 from smolpack.machine.named.logs import Source
 from smolpack.support.cancel import on_cancel
 
@@ -20,6 +21,31 @@ class Bundle(BundleHandle):
     inspect = method(smolpack.Bundle.inspect)
     push = method(smolpack.Bundle.push)
     save = method(smolpack.Bundle.save)
+    read_file = method(smolpack.Bundle.read_file)
+    list_dir = method(smolpack.Bundle.list_dir)
+    extract = method(smolpack.Bundle.extract)
+    diff = method(smolpack.Bundle.diff)
+
+    async def stream_file(
+        self, path: AnyPath, offset: int = 0, size: int | None = None
+    ) -> AsyncIterator[bytes]:
+        async for block in iterate(await in_thread(lambda: self.blocking.stream_file(path, offset, size))):
+            yield block
+
+    async def walk(
+        self, path: AnyPath = ".", *, recursive: bool = True
+    ) -> AsyncIterator[tuple[str, smolpack.Entry]]:
+        async for each in iterate(await in_thread(lambda: self.blocking.walk(path, recursive=recursive))):
+            yield each
+
+
+class Checkpoint(Bundle):
+    def __init__(self, blocking: smolpack.Checkpoint) -> None:
+        super().__init__(blocking)
+        self.created, self.parent, self.message = blocking.created, blocking.parent, blocking.message
+        self.has_memory, self.changed = blocking.has_memory, blocking.changed
+        self.held_ms = blocking.held_ms
+        self.reference, self.transfer = blocking.reference, blocking.transfer
 
 
 class Process:
@@ -69,6 +95,14 @@ def _machine(blocking: smolpack.Machine) -> "Machine":
     return Machine(blocking)
 
 
+def _machines(blocking: list[smolpack.Machine]) -> "list[Machine]":
+    return list(map(Machine, blocking))
+
+
+def _checkpoint_if_any(blocking: smolpack.Checkpoint | None) -> Checkpoint | None:
+    return Checkpoint(blocking) if blocking else None
+
+
 class Machine:
     """`blocking` is the same machine, for code that cannot await."""
 
@@ -89,6 +123,10 @@ class Machine:
     logs = method(smolpack.Machine.logs)
     delete = method(smolpack.Machine.delete)
     close = method(smolpack.Machine.close)
+
+    checkpoint = method_as(smolpack.Machine.checkpoint, Checkpoint)
+    fork = method_as(smolpack.Machine.fork, _machines)
+    rollback = method_as(smolpack.Machine.rollback, _checkpoint_if_any)
 
     read_file = method(smolpack.Machine.read_file)
     write_file = method(smolpack.Machine.write_file)
@@ -125,6 +163,10 @@ class Machine:
     @property
     def warm(self) -> bool:
         return self.blocking.warm
+
+    @property
+    def resumed(self) -> bool:
+        return self.blocking.resumed
 
     @property
     def accelerator(self) -> str | None:

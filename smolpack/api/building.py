@@ -11,6 +11,7 @@ from smolpack.api.arguments import (
     read_smolfile,
 )
 from smolpack.api.bundle import Bundle, BundleLike, check_output, check_recipients, deliver, find
+from smolpack.api.encryption import IdentityLike, RecipientsLike
 from smolpack.api.keys import KeyLike, StrPath, signing_key
 from smolpack.api.machine_options import Choices, MachineOptions
 from smolpack.builder.assemble import build_bundles
@@ -50,9 +51,9 @@ class BuildOptions(TypedDict, total=False):
     accel: Accel | None
     plain_http: bool
     sign_key: "KeyLike | None"
-    encrypt_to: Sequence[str]
+    encrypt_to: RecipientsLike | None
     """For `output`."""
-    identity: StrPath | None
+    identity: IdentityLike | None
     """To read `kit`."""
     verify_key: StrPath | None
     """The key that must have signed `kit`."""
@@ -76,9 +77,8 @@ def build_all(
         check_name(name)
     if output is not None:
         check_output(output)
-    key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to", ())
-    check_recipients(recipients)
-    if recipients and output is None:
+    key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to")
+    if check_recipients(recipients) and output is None:
         raise UsageError("only a file can be encrypted", "Add -o, or encrypt when you push.")
     library = Library()
     with library.in_use():

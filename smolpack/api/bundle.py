@@ -115,6 +115,7 @@ class Bundle(BundleHandle, BundleFiles):
             "settings": settings,
             "signatures": describe_signatures(Library(), self._located),
             "smolfile": config.smolfile,
+            "checkpoint": config.checkpoint and msgspec.structs.asdict(config.checkpoint),
         }
 
     def push(self, destination: str, **options: Unpack[PushOptions]) -> Transfer:

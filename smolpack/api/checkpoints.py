@@ -17,6 +17,7 @@ from smolpack.api.bundle import (
     deliver,
     save,
 )
+from smolpack.api.encryption import IdentityLike, RecipientsLike
 from smolpack.api.keys import KeyLike, StrPath, signing_key
 from smolpack.bundle import history, stores
 from smolpack.bundle.config import MEMORY, Lineage, encode_config
@@ -44,7 +45,9 @@ class CheckpointOptions(TypedDict, total=False):
     push: str | None
     """With no tag, it gets a time stamp, and `latest`."""
     sign_key: "KeyLike | None"
-    encrypt_to: Sequence[str]
+    encrypt_to: RecipientsLike | None
+    identity: IdentityLike | None
+    """Lets an encrypted push build on earlier ones that another library made."""
     plain_http: bool
 
 
@@ -65,10 +68,9 @@ class Checkpoint(Bundle):
 def checkpoint(ledger: Ledger, freeze: Freeze, options: CheckpointOptions) -> Checkpoint:
     check_options(options, CheckpointOptions)
     output, destination = options.get("output"), options.get("push")
-    key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to", ())
+    key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to")
     plain_http = options.get("plain_http", False)
-    check_recipients(recipients)
-    if recipients and output is None and destination is None:
+    if check_recipients(recipients) and output is None and destination is None:
         raise UsageError("only a file or a push can be encrypted", "Add -o or --push.")
     if output is not None:
         check_output(output)
@@ -76,7 +78,7 @@ def checkpoint(ledger: Ledger, freeze: Freeze, options: CheckpointOptions) -> Ch
         stores.open_destination(destination, plain_http=plain_http)
     with ledger.turn():
         taken = take(ledger, freeze, options)
-    how = WriteOptions(sign_key=key, encrypt_to=recipients, plain_http=plain_http)
+    how = WriteOptions(sign_key=key, encrypt_to=recipients, identity=options.get("identity"), plain_http=plain_http)
     if output is not None:
         save(taken, output, **how)
     if destination is not None:

@@ -22,6 +22,7 @@ _FIELDS = ("id", "created", "parent", "message", "has_memory", "changed", "held_
 @click.option("--if-changed", is_flag=True, help="If nothing has changed, use the last one.")
 @options.sign_key_option
 @options.encrypt_to_option
+@options.identity_option
 @options.plain_http_option
 @options.json_option
 @options.debug_option

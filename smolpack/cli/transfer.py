@@ -4,7 +4,7 @@ import click
 
 import smolpack
 from smolpack.cli import options
-from smolpack.cli.output import print_json, say
+from smolpack.cli.output import print_json, say, transfer_summary
 from smolpack.support.text import format_size
 
 
@@ -62,7 +62,5 @@ def _report(done: "smolpack.Transfer", what: str, verb: str, as_json: bool, resu
     if as_json:
         print_json(done)
         return
-    reused = max(done.bytes_total - done.bytes_moved, 0)
-    tidying = f" ({format_size(done.bytes_compacted)} to compact)" if done.bytes_compacted else ""
-    say(f"{what}: {format_size(done.bytes_moved)} {verb}{tidying}, {format_size(reused)} reused")
+    say(transfer_summary(done, what, verb))
     print(result)

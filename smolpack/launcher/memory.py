@@ -9,9 +9,9 @@ from typing import NamedTuple
 from smolpack.launcher.argv import Devices, Drive, RamFile
 from smolpack.launcher.nic import Nic
 from smolpack.launcher.ram_pages import RamPages
-from smolpack.support.files import copy_data
 from smolpack.launcher.saved import DEVICES, RAM
 from smolpack.launcher.vm import Vm
+from smolpack.support.files import copy_data
 
 NIC_NEED = "network device"
 
@@ -42,7 +42,9 @@ def saving_memory(vm: Vm, folder: Path) -> Iterator[Callable[[], None]]:
             pages = RamPages(vm.pid, vm.hardware.memory_mib << 20, stack)
         except OSError:
             pages = None
-        yield stack.enter_context(_directly(vm, pages, folder) if pages else _by_migrating(vm, folder))
+        yield stack.enter_context(
+            _directly(vm, pages, folder) if pages else _by_migrating(vm, folder)
+        )
 
 
 @contextmanager

@@ -26,12 +26,15 @@ class RamPages:
         self._size = size
         folder = Path("/proc", str(pid))
         mappings = re.findall(rb"^(\w+)-(\w+) rw-p ", (folder / "maps").read_bytes(), re.M)
-        starts = [int(start, 16) for start, end in mappings if int(end, 16) - int(start, 16) == size]
+        starts = [
+            int(start, 16) for start, end in mappings if int(end, 16) - int(start, 16) == size
+        ]
         if len(starts) != 1:
             raise OSError("cannot tell which mapping is the guest's RAM")
         self._start = starts[0]
         self._map, self._memory = (
-            stack.enter_context((folder / name).open("rb", 0)).fileno() for name in ("pagemap", "mem")
+            stack.enter_context((folder / name).open("rb", 0)).fileno()
+            for name in ("pagemap", "mem")
         )
         if next(self._written(), None) is None:  # some sandboxes report nothing
             raise OSError("the host does not say which pages have been written")

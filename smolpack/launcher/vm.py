@@ -63,7 +63,11 @@ class Vm:
         self._ending = threading.Lock()
         with ExitStack() as stack:
             # Kept open, since a later save needs it, and by then it may have been deleted.
-            self.ram_file = stack.enter_context(open(ram.path, "rb")).fileno() if ram and not ram.shared else None
+            self.ram_file = (
+                stack.enter_context(open(ram.path, "rb")).fileno()
+                if ram and not ram.shared
+                else None
+            )
             with ExitStack() as handed_over:
                 pairs = [socket.socketpair() for _ in range(4)]
                 monitor, channel, console, log = (stack.enter_context(pair[0]) for pair in pairs)

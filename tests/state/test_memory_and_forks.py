@@ -161,7 +161,11 @@ def test_memory_is_saved_however_the_guest_came_to_be(how, monkeypatch):
     if how == "by migrating":  # as on a host with no /proc
         monkeypatch.setattr("smolpack.launcher.memory.RamPages", refuse)
     Path("Smolfile").write_text(SMALL_MACHINE)
-    options = {"booted cold": {"cold": True}, "by migrating": {"allow_loopback": [9]}, "foreign": {"platform": FOREIGN}}
+    options = {
+        "booted cold": {"cold": True},
+        "by migrating": {"allow_loopback": [9]},
+        "foreign": {"platform": FOREIGN},
+    }
     with smolpack.boot(**options[how]) as machine:
         machine.exec(f"({COUNTER}) &")
         eventually(lambda: machine.exec("test -s /workspace/log").exit_code == 0)
