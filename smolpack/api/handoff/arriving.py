@@ -1,0 +1,97 @@
+"""Makes the destination's machine, or replaces its old self, once every chunk is there."""
+
+from typing import cast
+
+from msgspec.structs import replace
+
+from smolpack.api.bundle import Bundle
+from smolpack.api.handoff import granting, kinship
+from smolpack.api.handoff.exchange import Inbox
+from smolpack.api.handoff.leaving import current_checkpoint
+from smolpack.api.handoff.messages import MAX_SEEN, Arrive, Arrived, Plan
+from smolpack.api.handoff.travels import (
+    Arrival,
+    Travels,
+    existing,
+    identity_of,
+    read_travels,
+    turn,
+    write_travels,
+)
+from smolpack.api.handoff.volumes import with_folders
+from smolpack.api.machine import Machine
+from smolpack.api.machine_updates import UpdateOptions
+from smolpack.api.preparing import BootOptions
+from smolpack.builder.graft import graft
+from smolpack.bundle.admission import admit
+from smolpack.bundle.history import add_checkpoint
+from smolpack.bundle.library import Library
+from smolpack.errors import UnsupportedError
+from smolpack.launcher.guest import WORKSPACE
+from smolpack.machine.host_paths import is_within
+from smolpack.machine.named.stored import StoredMachine, find_machine
+from smolpack.machine.state.capture import add_made
+from smolpack.smolfile.settings import overlay_settings
+
+
+def arrive(library: Library, inbox: Inbox, request: Arrive) -> Arrived:
+    plan = request.plan
+    bundle = received = inbox.keep(request.bundle)
+    if received._opened.config.architecture != plan.source.architecture:
+        raise UnsupportedError("the machine is no longer of the architecture that was checked")
+    admit(library, received._located)
+    left_behind: list[str] = []
+    if plan.onto:
+        bundle, left_behind = _onto(library, inbox.keep(plan.onto.id), received, plan)
+    with turn(library):
+        old = existing(library, plan.name)
+        if old:
+            kinship.check_replaceable(old, plan.source)  # again, since copying took a while
+        arrival = Arrival(plan.source.identity, bundle.id, old.status().started if old else None)
+        travels = read_travels(old) if old else Travels()
+        write_travels(library, plan.name, replace(travels, arriving=arrival))
+        if old:
+            _replace(old, bundle, plan)
+        else:
+            options = cast(BootOptions, granting.options_for(plan, None))
+            Machine.create(bundle, name=plan.name, **options)
+        _record_arrival(find_machine(library, plan.name), request, received)
+    return Arrived(left_behind)
+
+
+def _onto(library: Library, base: Bundle, donor: Bundle, plan: Plan) -> tuple[Bundle, list[str]]:
+    admit(library, base._located)
+    grafted = graft(base._opened, donor._opened)
+    config, own = grafted.bundle.config, plan.source.settings
+    # What the user chose for the machine still holds. Above all, no network is opened unasked.
+    settings = replace(overlay_settings(config.settings, own), network=own.network)
+    bundle = Bundle(add_made(library, replace(config, settings=settings), base.id))
+    copied = [each for each in plan.copied if not is_within(each, WORKSPACE)]
+    if copied:
+        with library.scratch() as scratch:
+            folders = {path: str(scratch / str(number)) for number, path in enumerate(copied)}
+            for path, folder in folders.items():
+                donor.extract(f"{path}/.", folder)
+            bundle = with_folders(bundle, folders)
+    left = (path for path in grafted.left_behind if not any(is_within(path, c) for c in copied))
+    return bundle, list(left)
+
+
+def _replace(old: StoredMachine, bundle: Bundle, plan: Plan) -> None:
+    machine, before = Machine.get(old.name), old.record().setup
+    machine.rollback(bundle)
+    options = cast(UpdateOptions, granting.options_for(plan, before.grants))
+    held = {each.name for each in before.grants.secrets}
+    options["remove_secrets"] = [each for each in plan.remove_secrets if each in held]
+    options["remove_ports"] = [each for each in plan.remove_ports if each in before.grants.ports]
+    machine.update(**options)
+
+
+def _record_arrival(stored: StoredMachine, request: Arrive, received: Bundle) -> None:
+    source = request.plan.source
+    if received.kind == "checkpoint":
+        add_checkpoint(stored.library, stored.name, received.id)
+    earlier = [(key, value) for key, value in source.seen.items() if key != source.identity]
+    seen = dict([*earlier, (source.identity, request.checkpoint)][-MAX_SEEN:])
+    landed = current_checkpoint(stored, "arrived by a handoff").id
+    write_travels(stored.library, stored.name, Travels(identity_of(stored), seen, landed=landed))

@@ -1,0 +1,43 @@
+"""Whether the machine that already has the destination's name may be replaced."""
+
+from smolpack.api.handoff.leaving import current_checkpoint
+from smolpack.api.handoff.messages import Description
+from smolpack.api.handoff.travels import identity_of, read_travels
+from smolpack.errors import Error, UsageError
+from smolpack.machine.named.client import NamedMachine
+from smolpack.machine.named.stored import StoredMachine
+
+
+def has_arrived(stored: StoredMachine, source: Description) -> bool:
+    """An earlier run has put the source here, as it now is."""
+    travels = read_travels(stored)
+    is_same = source.checkpoint and travels.seen.get(source.identity) == source.checkpoint
+    return bool(is_same) and travels.arriving is None
+
+
+def check_replaceable(stored: StoredMachine, source: Description) -> None:
+    """It may be, if it is stopped and holds nothing that the source has not had."""
+    name, travels = stored.name, read_travels(stored)
+    if identity_of(stored) == source.identity:
+        raise UsageError(f"FROM and TO are the same machine, {name}")
+    is_running = NamedMachine(stored).is_running()
+    arriving = travels.arriving
+    was_cut = arriving is not None and arriving.sender == source.identity
+    if arriving and was_cut and arriving.started == stored.status().started and not is_running:
+        return
+    left_as = source.seen.get(identity_of(stored))
+    landed_as = travels.landed if source.identity in travels.seen else None
+    if not (left_as or landed_as or was_cut):
+        raise Error(
+            f"the destination has a machine called {name}, which is not the one being handed off",
+            f"Choose another name, or remove that one with `smolpack rm {name}`.",
+        )
+    if current_checkpoint(stored).id not in (left_as, landed_as):
+        last = (left_as or landed_as or "").removeprefix("sha256:")[:12]
+        undo = f"smolpack rollback {name} {last}" if last else f"smolpack rm {name}"
+        raise Error(
+            f"the destination's {name} has changed since the last handoff",
+            f"Choose another name, to keep both; or give up its changes with `{undo}` there.",
+        )
+    if is_running:
+        raise Error(f"the destination's {name} is running", f"Run `smolpack stop {name}` there.")

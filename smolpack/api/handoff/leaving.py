@@ -1,0 +1,133 @@
+"""The source's steps. None of them changes what is on its disks, beyond stopping it."""
+
+import os
+import socket
+
+from msgspec.structs import replace
+
+from smolpack.api.bundle import Bundle
+from smolpack.api.handoff import volumes
+from smolpack.api.handoff.messages import (
+    CopyVolumes,
+    Describe,
+    Description,
+    Failed,
+    Finish,
+    Mark,
+    Marked,
+    Save,
+)
+from smolpack.api.handoff.travels import identity_of, read_travels, turn, write_travels
+from smolpack.api.machine import Machine
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import open_record
+from smolpack.bundle.signatures import kept_signatures
+from smolpack.limits import MAX_SIGNATURES
+from smolpack.machine.grants import private_ranges
+from smolpack.machine.host_paths import check_unmoved, is_within
+from smolpack.machine.named.client import NamedMachine
+from smolpack.machine.named.stored import HandOff, StoredMachine, find_machine
+from smolpack.smolfile.settings import NO_REQUESTS, Secret
+from smolpack.support import report
+from smolpack.support.text import timestamp
+
+
+def current_checkpoint(stored: StoredMachine, message: str = "found by a handoff") -> Bundle:
+    return Machine(NamedMachine(stored)).checkpoint(message=message, if_changed=True)
+
+
+def describe(library: Library, request: Describe) -> Description:
+    stored = find_machine(library, request.name)
+    record, travels, running = stored.record(), read_travels(stored), _is_running(stored)
+    grants, config = record.setup.grants, stored.bundle().config
+    is_signed = record.head and kept_signatures(library, record.head)
+    # Otherwise the destination has no use for it, and a dry run need not make one.
+    is_known = not running and (travels.has_left or is_signed)
+    checkpoint = current_checkpoint(stored).id if is_known else None
+    copied = grants.volumes if request.volumes == "copy" else ()
+    mounts = [each for each in copied if each.guest not in request.omitted]
+    return Description(
+        identity_of(stored),
+        socket.gethostname(),
+        config.architecture,  # type: ignore[arg-type]
+        running or _was_interrupted(stored),
+        travels.seen,
+        checkpoint,
+        kept_signatures(library, checkpoint)[:MAX_SIGNATURES] if checkpoint else [],
+        [each.guest for each in grants.volumes],
+        list(map(_portable, grants.secrets)),
+        list(grants.ports),
+        grants.ssh_agent,
+        [
+            *(f"--allow-loopback {port}" for port in grants.loopback_ports),
+            *(f"--allow-cidr {each}" for each in private_ranges(record.setup.settings.network)),
+        ],
+        replace(record.setup.settings, init=(), requests=NO_REQUESTS),
+        list(map(Failed.of, volumes.obstacles(mounts, record.setup.over(config.settings)))),
+    )
+
+
+def save(library: Library, request: Save) -> Bundle:
+    with turn(library):
+        stored = find_machine(library, request.name)
+        machine = Machine(NamedMachine(stored))
+        if request.stop:
+            travels = replace(read_travels(stored), has_left=True)
+            if machine.running:
+                travels = replace(travels, interrupted=stored.status().started)
+                report.step(f"Stopping {stored.name}")
+            write_travels(library, stored.name, travels)
+            machine.stop()
+        message = f"handoff to {request.to}"
+        checkpoint = current_checkpoint(stored, message)
+        lineage = checkpoint._opened.config.checkpoint
+        # Saved RAM may hold secrets.
+        return machine.checkpoint(message=message) if lineage and lineage.memory else checkpoint
+
+
+def copy_volumes(library: Library, request: CopyVolumes) -> Bundle:
+    mounts = find_machine(library, request.name).record().setup.grants.volumes
+    wanted = [each for each in mounts if each.guest in request.paths]
+    for mount in wanted:
+        check_unmoved(mount)
+    folders = {each.guest: each.host for each in wanted}
+    return volumes.with_folders(Bundle(open_record(library, request.checkpoint)), folders)
+
+
+def mark(library: Library, request: Mark) -> Marked:
+    """The mark comes first, so any start that the check misses is told of it."""
+    with turn(library):
+        stored = find_machine(library, request.name)
+        before = stored.record().handed_off
+        handed_off = HandOff(request.to, request.checkpoint, timestamp())
+        stored.change(lambda record: replace(record, handed_off=handed_off))
+        if not _is_running(stored) and current_checkpoint(stored).id == request.checkpoint:
+            return Marked(True)
+        stored.change(lambda record: replace(record, handed_off=before))
+        return Marked(False)
+
+
+def finish(library: Library, request: Finish) -> None:
+    with turn(library):
+        stored = find_machine(library, request.name)
+        if request.restart and _was_interrupted(stored):
+            Machine(NamedMachine(stored)).start()
+            report.note(f"the handoff failed, so {stored.name} has been started again")
+        write_travels(library, stored.name, replace(read_travels(stored), interrupted=None))
+
+
+def _is_running(stored: StoredMachine) -> bool:
+    return NamedMachine(stored).is_running()
+
+
+def _was_interrupted(stored: StoredMachine) -> bool:
+    interrupted = read_travels(stored).interrupted
+    return interrupted is not None and interrupted == stored.status().started
+
+
+def _portable(secret: Secret) -> Secret:
+    """A file in this user's home is looked for in the other's."""
+    home = os.path.expanduser("~")
+    if secret.source == "file" and home != "/" and is_within(secret.key, home):
+        return replace(secret, key=f"~/{os.path.relpath(secret.key, home)}")
+    return secret

@@ -1,0 +1,73 @@
+"""One end of a handoff, in this process: a source, a destination, or both."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TypeVar
+
+from smolpack.api import bundle as bundles
+from smolpack.api.handoff import arriving, checks, leaving, messages, wire
+from smolpack.api.handoff.exchange import Inbox, Outbox
+from smolpack.api.handoff.messages import Done, Fetch, Frames, Message
+from smolpack.api.machine import Machine
+from smolpack.bundle.library import Library
+from smolpack.platforms import host_architecture
+
+Answer = TypeVar("Answer", bound=Message)
+
+
+class LocalEnd:
+    """Holds `gc` off until it is closed."""
+
+    def __init__(self) -> None:
+        self._library = Library()
+        self._outbox = Outbox()
+        with ExitStack() as stack:
+            stack.enter_context(self._library.in_use())
+            self._inbox = Inbox(self._library, stack.enter_context(self._library.chunks.writer()))
+            self._resources = stack.pop_all()
+
+    def ask(self, request: Message, kind: type[Answer]) -> Answer:
+        answer = self._answer(request) or Done()
+        assert isinstance(answer, kind)
+        return answer
+
+    def fetch(self, request: Fetch) -> Iterator[Frames]:
+        return self._outbox.frames(request)
+
+    def put(self, frames: Frames) -> None:
+        self._inbox.take(frames)
+
+    def offer(self, bundle: bundles.BundleHandle) -> messages.Offer:
+        return self._outbox.offer(bundle)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _answer(self, request: Message) -> Message | None:
+        library, offer = self._library, self._outbox.offer
+        match request:
+            case messages.Greet():
+                return messages.Host(host_architecture())  # type: ignore[arg-type]
+            case messages.Describe():
+                return leaving.describe(library, request)
+            case messages.Find(text, options):
+                return offer(bundles.open(text, **options))
+            case messages.Plan():
+                return checks.check(library, request)
+            case messages.Save():
+                return offer(leaving.save(library, request))
+            case messages.CopyVolumes():
+                return offer(leaving.copy_volumes(library, request))
+            case messages.Expect():
+                return self._inbox.lacking(request.offer)
+            case messages.Arrive():
+                return arriving.arrive(library, self._inbox, request)
+            case messages.Mark():
+                return leaving.mark(library, request)
+            case messages.Start(name):
+                Machine.get(name).start()
+            case messages.Finish():
+                leaving.finish(library, request)
+            case _:
+                raise wire.broken(f"{type(request).__name__} is not a request")
+        return None

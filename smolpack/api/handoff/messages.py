@@ -1,0 +1,201 @@
+"""What the side that drives a handoff says to each end, and hears. spec/handoff.md has the rules.
+
+The ends may be of different releases, so add fields with defaults, and change none.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from smolpack import errors
+from smolpack.limits import MAX_SIGNATURES, MAX_VOLUMES
+from smolpack.smolfile.settings import Secret, Settings, Text
+from smolpack.support.text import printable
+from smolpack.trust.signature import Signature
+from smolpack_registry import oci
+
+MAX_NAMES = 1 << 16  # of chunks, asked for at once
+MAX_SEEN = 64
+
+Volumes = Literal["copy", "omit"]
+Identity = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+GuestPath = Annotated[str, Meta(pattern=r"^/[^\x00]+\Z")]
+Names = Annotated[
+    list[Annotated[bytes, Meta(min_length=32, max_length=32)]], Meta(max_length=MAX_NAMES)
+]
+Signatures = Annotated[list[Signature], Meta(max_length=MAX_SIGNATURES)]
+# For each machine that one descends from, the checkpoint that it was last handed off as.
+Seen = Annotated[dict[Identity, oci.Digest], Meta(max_length=MAX_SEEN)]
+
+
+class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Done(Message, frozen=True):
+    pass
+
+
+class Report(Message, frozen=True):
+    """Any number may come before an answer."""
+
+    kind: str  # note, step or output
+    text: str
+
+
+class Failed(Message, frozen=True):
+    kind: str
+    message: str
+    hint: str | None = None
+
+    @classmethod
+    def of(cls, error: errors.Error) -> "Failed":
+        return cls(type(error).__name__, error.message, error.hint)
+
+    def error(self, prefix: str = "") -> errors.Error:
+        kind = getattr(errors, self.kind, None)
+        if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
+            kind = errors.Error
+        return kind(prefix + printable(self.message), self.hint and printable(self.hint))
+
+
+# To the source.
+
+
+class Describe(Message, frozen=True):
+    name: str
+    volumes: Volumes | None = None
+    omitted: list[str] = []  # guest paths that need no copy
+
+
+class Description(Message, frozen=True):
+    identity: Identity
+    host: str
+    architecture: Literal["amd64", "arm64"]
+    running: bool  # or it was, until a handoff that did not finish
+    seen: Seen = {}
+    checkpoint: oci.Digest | None = None  # what it now is, if that is known
+    signatures: Signatures = []  # of that
+    volumes: Annotated[list[GuestPath], Meta(max_length=MAX_VOLUMES)] = []
+    secrets: list[Secret] = []
+    ports: list[Text] = []
+    ssh_agent: bool = False
+    neighbours: list[str] = []  # the loopback ports and private ranges that it may reach
+    settings: Settings = Settings()  # those that were chosen over its bundle's
+    problems: list[Failed] = []
+
+
+class Save(Message, frozen=True):
+    name: str
+    to: str
+    stop: bool = False
+
+
+class CopyVolumes(Message, frozen=True):
+    name: str
+    checkpoint: oci.Digest
+    paths: list[GuestPath]
+
+
+class Find(Message, frozen=True):
+    """To either end, for the bundle that the machine is to go onto."""
+
+    bundle: str
+    options: dict[str, Any] = {}
+
+
+class Offer(Message, frozen=True):
+    """An end gives the chunks of what it has offered, and no others."""
+
+    config: bytes
+    signatures: Signatures = []
+
+    @property
+    def id(self) -> str:
+        return oci.digest_of(self.config)
+
+
+class Fetch(Message, frozen=True):
+    """Frames follow, and then Done."""
+
+    bundle: oci.Digest
+    names: Names
+
+
+class Mark(Message, frozen=True):
+    name: str
+    to: str
+    checkpoint: oci.Digest
+
+
+class Marked(Message, frozen=True):
+    unchanged: bool  # if not, it has no mark
+
+
+class Finish(Message, frozen=True):
+    name: str
+    restart: bool = False  # the handoff has failed
+
+
+# To the destination.
+
+
+class Greet(Message, frozen=True):
+    pass
+
+
+class Host(Message, frozen=True):
+    architecture: Literal["amd64", "arm64"]
+
+
+class Plan(Message, frozen=True):
+    """Asks what would fail."""
+
+    name: str
+    source: Description
+    carry_grants: bool = False  # only ever for a source on the side that drives
+    same_library: bool = False
+    options: dict[str, Any] = {}
+    remove_secrets: list[str] = []
+    remove_ports: list[str] = []
+    copied: list[GuestPath] = []
+    onto: Offer | None = None
+    emulate: bool = False
+    signer: str | None = None  # the fingerprint of the key that will sign
+    signs_onto: bool = False
+
+
+class Verdict(Message, frozen=True):
+    problems: list[Failed] = []
+    has_arrived: bool = False
+
+
+class Expect(Message, frozen=True):
+    """Asked again after each round of Frames, which have no answer, until nothing is Lacking."""
+
+    offer: Offer
+
+
+class Lacking(Message, frozen=True):
+    names: Names = []
+    size: Annotated[int, Meta(ge=0, lt=1 << 62)] = 0  # unpacked; pages count for nothing
+
+
+class Arrive(Message, frozen=True):
+    plan: Plan
+    checkpoint: oci.Digest  # as the source left
+    bundle: oci.Digest  # the same, or with its volumes copied
+
+
+class Arrived(Message, frozen=True):
+    left_behind: list[str] = []
+
+
+class Start(Message, frozen=True):
+    name: str
+
+
+class Frames(Message, frozen=True):
+    """The one message that is not JSON."""
+
+    frames: list[tuple[bytes, bytes]]  # each after its chunk's name

@@ -1,0 +1,92 @@
+"""`--volumes copy`. A throwaway machine takes the files, so the source stays as it is."""
+
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from smolpack.api.booting import boot
+from smolpack.api.bundle import Bundle
+from smolpack.api.machine import Machine
+from smolpack.bundle.config import WRITABLE_DISKS
+from smolpack.errors import Error, NotFoundError
+from smolpack.launcher.guest import WORKSPACE
+from smolpack.machine.disks import wanted_size
+from smolpack.machine.files.copy_host import HostPlace
+from smolpack.machine.files.protocol import shown
+from smolpack.machine.grants import guest_path, valid_volumes
+from smolpack.machine.host_paths import check_unmoved, is_within
+from smolpack.machine.setup import Mount
+from smolpack.machine.state.capture import add_made
+from smolpack.smolfile.settings import Requests, Settings
+from smolpack.support import report
+from smolpack.support.text import format_size
+
+_MEMORY_MIB = 512
+
+
+def obstacles(mounts: Sequence[Mount], settings: Settings) -> Iterator[Error]:
+    for mount in mounts:
+        try:
+            _check_copyable(mount, settings)
+        except Error as error:
+            yield error
+
+
+def _check_copyable(mount: Mount, settings: Settings) -> None:
+    check_unmoved(mount)
+    size = 0
+    for names, entry in HostPlace(mount.host).scan():
+        if entry.kind == "file":
+            path = os.path.join(mount.host, *names)
+            if not os.access(path, os.R_OK):
+                raise Error(f"{shown(path)} cannot be read, so {mount.guest} cannot be copied")
+            size += min(entry.size, 512 * os.lstat(path).st_blocks)
+    disk = "workspace" if is_within(mount.guest, WORKSPACE) else "delta"
+    if size > wanted_size(disk, settings):
+        flag = "--storage" if disk == "workspace" else "--overlay"
+        raise Error(
+            f"the volume {mount.guest} holds {format_size(size)}, more than the {disk} can",
+            f"Grow the source's disk with `smolpack update NAME {flag} GIB`.",
+        )
+
+
+def with_folders(bundle: Bundle, folders: Mapping[str, str]) -> Bundle:
+    """The same, but each guest path holds just what its host folder does."""
+    library, config = bundle._opened.library, bundle._opened.config
+    settings, paths = config.settings, tuple(sorted(folders))
+    # It runs nothing. A volume with no host folder is made on its own disk, and given to its user.
+    quiet = Settings(
+        user=None if settings.init else settings.user,
+        cpus=1,
+        memory=_MEMORY_MIB,
+        storage=settings.storage,
+        overlay=settings.overlay,
+        requests=Requests(paths),
+    )
+    with boot(Bundle(add_made(library, replace(config, settings=quiet), bundle.id))) as machine:
+        for path in paths:
+            report.step(f"Copying the volume {path}")
+            _empty(machine, path)
+            machine.copy_in(os.path.join(folders[path], "."), path)
+        filled = machine.checkpoint()
+    library.remove(filled.id)  # only its chunks are wanted, and `gc` is held off
+    parts = config.parts | {name: filled._opened.config.parts[name] for name in WRITABLE_DISKS}
+    others = tuple(
+        text
+        for text in settings.requests.volumes
+        if not any(guest_path(each) in folders for each in valid_volumes([text]))
+    )
+    settings = replace(settings, requests=replace(settings.requests, volumes=others + paths))
+    return Bundle(add_made(library, replace(config, parts=parts, settings=settings), bundle.id))
+
+
+def _empty(machine: Machine, folder: str) -> None:
+    """The volume hid whatever is there, such as an earlier copy."""
+    try:
+        machine.list_dir(folder, user="0")
+    except NotFoundError:  # it lay in a volume that has just been emptied
+        machine.write_file(posixpath.join(folder, "placeholder"), b"")
+    for entry in machine.list_dir(folder, user="0"):
+        machine.remove(posixpath.join(folder, entry.name), recursive=True, user="0")

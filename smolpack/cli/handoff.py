@@ -1,0 +1,65 @@
+from typing import Any
+
+import click
+
+from smolpack.cli import options
+from smolpack.cli.machine_options import machine_options, repeatable
+from smolpack.cli.output import print_json, say
+from smolpack.support.text import format_size
+
+
+def _serve(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from smolpack.api.handoff.peer import serve_standard_streams
+
+        serve_standard_streams()
+        context.exit()
+
+
+@click.command()
+@click.argument("source", metavar="FROM")
+@click.argument("destination", metavar="TO")
+@click.option(
+    "--volumes",
+    "volume_contents",
+    type=click.Choice(["copy", "omit"]),
+    help="Put the contents of its volumes on its own disk, or leave them.",
+)
+@click.option("--onto", metavar="BUNDLE", help="Take only its workspace and homes, to this bundle.")
+@click.option("--emulate", is_flag=True, help="Run it as it is on another architecture.")
+@click.option("--dry-run", is_flag=True, help="Only check what would fail.")
+@machine_options
+@repeatable("--remove-secret", "remove_secrets", metavar="NAME", help="Go without this secret.")
+@repeatable("--remove-port", "remove_ports", metavar="HOST:GUEST", help="Go without this port.")
+@options.sign_key_option
+@options.plain_http_option
+@options.json_option
+@options.debug_option
+@click.option("--peer", is_flag=True, hidden=True, expose_value=False, callback=_serve)
+def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
+    """Move a machine to another host over SSH, or back.
+
+    FROM and TO are a name here, or ssh://[USER@]HOST[:PORT]/NAME. The source is kept, stopped. If
+    it was running, the destination is started. The machine's flags apply at the destination, and
+    name its paths and variables. If it is cut, run it again.
+
+    \b
+    smolpack handoff agent ssh://server/agent --secret TOKEN=file:~/token
+    smolpack handoff ssh://server/agent agent
+    """
+    from smolpack.api.handoff import handoff  # slow to import
+
+    done = handoff(source, destination, **rest)
+    if as_json:
+        print_json(done)
+    elif done.checkpoint is None:
+        print(f"Nothing stands in the way of handing {source} off to {destination}")
+    else:
+        for line in done.left_behind:
+            say(f"note: stays behind: {line}")
+        state = "running" if done.started else "not started"
+        print(f"{source} is now {destination}, {state}; {format_size(done.bytes_moved)} moved")
+
+
+# The workspace is the machine's own; --onto is the flag for another system beneath it.
+handoff.params = [each for each in handoff.params if each.name != "workspace_from"]

@@ -1,0 +1,210 @@
+"""What a handoff refuses, and what it grants. No machine here boots."""
+
+import os
+import socket
+from pathlib import Path
+
+import pytest
+
+import smolpack
+from downloads import NATIVE
+from helpers import cli, cli_json, free_port, need, noise
+from smolpack.api.handoff import handoff, leaving
+from smolpack.bundle.library import Library
+from smolpack.machine.named.stored import find_machine
+
+THERE = "ssh://server/agent"
+FOREIGN = "arm64" if NATIVE == "amd64" else "amd64"
+
+
+@pytest.fixture(autouse=True)
+def _qemu():
+    need("qemu-system-x86_64", "qemu-system-aarch64")
+
+
+def mark(name="agent"):
+    return find_machine(Library(), name).record().handed_off
+
+
+def test_all_that_would_fail_is_said_at_once_and_nothing_changes(server, tiny, monkeypatch):
+    os.mkdir("data")
+    monkeypatch.setenv("TOKEN", "hunter2")
+    with server.there():
+        cli("trust", "require", "on")
+    server.on_login("PATH=${PATH%%:*}")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        grants = [
+            "--secret",
+            "KEY=env:TOKEN",
+            "--ssh-agent",
+            "-v",
+            "data:/data",
+            "-p",
+            f"{port}:80",
+        ]
+        cli("create", tiny(architecture=FOREIGN).id, "--name", "agent", *grants)
+        before = smolpack.bundles()
+        said = cli("handoff", "agent", THERE, code=1).stderr.decode()
+        emulated = cli("handoff", "agent", THERE, "--emulate", "--dry-run", code=1).stderr.decode()
+    assert "6 things" in said
+    for problem in ("$TOKEN", "SSH agent", "--volumes", "in use", "--onto", "trust require"):
+        assert problem in said
+    assert "is not installed" in emulated
+    assert (smolpack.bundles(), mark()) == (before, None)
+    with server.there():
+        assert smolpack.bundles() == smolpack.machines() == []
+
+
+def test_a_dry_run_moves_nothing(server, tiny):
+    smolpack.Machine.create(tiny(), name="agent")
+    assert cli_json("handoff", "agent", THERE, "--dry-run")["checkpoint"] is None
+    assert (server.machines(), mark(), len(smolpack.bundles())) == ({}, None, 1)
+
+
+def test_grants_go_out_by_name_and_the_old_self_keeps_its_own(server, tiny, monkeypatch):
+    for folder in ("ours", "theirs"):
+        os.mkdir(folder)
+    monkeypatch.setenv("TOKEN", "hunter2")
+    port, other = free_port(), free_port()
+    old = smolpack.Machine.create(
+        tiny(),
+        name="agent",
+        secrets=["KEY=env:TOKEN", "SPARE=env:TOKEN"],
+        ports=[f"{port}:80", f"{free_port()}:81"],
+        volumes=["ours:/data"],
+        allow_hosts=["example.com"],
+        allow_cidrs=["10.1.0.0/16"],
+        allow_loopback=[5432],
+    ).info()
+    server.on_login("export TOKEN=theirs")
+    flags = ["-v", f"{Path('theirs').resolve()}:/data", "-p", f"{other}:81", "--cpus", 3]
+    said = cli("handoff", "agent", THERE, *flags, "--remove-secret", "SPARE").stderr
+    assert b"--allow-loopback 5432 stays behind" in said
+    there = server.machines()["agent"]
+    assert there.grants == {
+        "secrets": [{"name": "KEY", "source": "env", "key": "TOKEN"}],
+        "ports": [f"{port}:80", f"{other}:81"],
+        "volumes": [{"host": str(Path("theirs").resolve()), "guest": "/data"}],
+    }
+    assert there.settings["network"] == {"allow_hosts": ["example.com"], "allow_cidrs": []}
+    assert (there.settings["cpus"], there.state, mark().to) == (3, "stopped", THERE)
+
+    with server.there():
+        server.machine("agent").update(allow_hosts=["example.org"], allow_loopback=[22])
+    handoff(THERE, "agent", volume_contents="omit")
+    (back,) = smolpack.machines()
+    assert (back.grants, back.settings["network"]) == (old.grants, old.settings["network"])
+    assert mark() is None
+    with server.there():
+        assert mark().to.startswith("agent on ")
+
+
+def test_a_machine_from_a_server_grants_itself_nothing(server, tiny):
+    Path("private").write_text("ours")
+    with server.there():
+        smolpack.Machine.create(
+            tiny(),
+            name="agent",
+            secrets=["KEY=file:private"],
+            volumes=[".:/data"],
+            ports=[f"{free_port()}:80"],
+            ssh_agent=True,
+            allow_loopback=[22],
+            allow_cidrs=["192.168.0.0/16"],
+        )
+    with pytest.raises(smolpack.NotFoundError, match="--secret KEY="):
+        handoff(THERE, "agent", volume_contents="omit")
+    handoff(THERE, "agent", volume_contents="omit", remove_secrets=["KEY"])
+    (here,) = smolpack.machines()
+    assert (here.grants, here.settings["network"]) == ({}, {"allow_cidrs": []})
+
+
+def test_a_return_onto_a_changed_or_unrelated_machine_is_refused(server, tiny):
+    bundle = tiny()
+    agent = smolpack.Machine.create(bundle, name="agent")
+    handoff("agent", THERE)
+    agent.update(env={"EDITED": "here"})
+    with pytest.raises(smolpack.Error, match="has changed since") as refusal:
+        handoff(THERE, "agent")
+    assert "smolpack rollback agent " in refusal.value.hint
+    handoff(THERE, "both")
+    agent.delete()
+    smolpack.Machine.create(bundle, name="agent")
+    with pytest.raises(smolpack.Error, match="not the one being handed off"):
+        handoff(THERE, "agent")
+    with pytest.raises(smolpack.UsageError, match="the same machine"):
+        handoff("agent", "agent")
+
+
+def test_a_stale_source_cannot_undo_the_destinations_work(server, tiny):
+    agent = smolpack.Machine.create(tiny(), name="agent")
+    handoff("agent", THERE)
+    with server.there():
+        server.machine("agent").update(env={"EDITED": "there"})
+    assert handoff("agent", THERE).bytes_moved == 0
+    agent.update(env={"EDITED": "here"})
+    with pytest.raises(smolpack.Error, match="has changed since"):
+        handoff("agent", THERE)
+    assert "EDITED=there" in server.machines()["agent"].settings["env"]
+
+
+def test_only_what_the_other_library_lacks_is_sent(server, tiny):
+    shared = {"shared": noise(2 << 20)}
+    smolpack.Machine.create(tiny(shared), name="first")
+    smolpack.Machine.create(tiny({**shared, "z": noise(100_000, 1)}), name="second")
+    assert handoff("first", "ssh://server/first").bytes_moved > 2 << 20
+    assert 100_000 < handoff("second", "ssh://server/second").bytes_moved < 200_000
+    assert handoff("ssh://server/second", "ssh://server/third").bytes_moved == 0
+    with server.there():
+        assert smolpack.gc().bundles_removed == 0
+        assert smolpack.check().chunks
+
+
+def test_trust_require_takes_a_signature_made_on_this_side(server, tiny, monkeypatch):
+    monkeypatch.setenv("SMOLPACK_PASSWORD", "")
+    trusted, other = (smolpack.load_key(smolpack.keygen(name).private) for name in ("a", "b"))
+    agent = smolpack.Machine.create(tiny(), name="agent")
+    smolpack.trust_add("a.pub")
+    with server.there():
+        smolpack.trust_add("a.pub")
+        smolpack.trust_require(True)
+    with pytest.raises(smolpack.UntrustedError, match="does not trust the key"):
+        handoff("agent", THERE, sign_key=other)
+    signed = agent.checkpoint(sign_key=trusted)
+    assert handoff("agent", THERE).checkpoint == signed.id
+
+    with server.there():
+        server.machine("agent").update(cpus=2)
+    smolpack.trust_require(True)
+    with pytest.raises(smolpack.UntrustedError, match="needs a signature"):
+        handoff(THERE, "agent")
+    assert smolpack.verify(handoff(THERE, "agent", sign_key=trusted).checkpoint)
+
+
+def test_a_bundle_that_the_peer_chose_is_not_signed(server, tiny, monkeypatch):
+    monkeypatch.setenv("SMOLPACK_PASSWORD", "")
+    key = smolpack.keygen("key").private
+    smolpack.Machine.create(tiny(architecture=FOREIGN), name="agent")
+    with server.there():
+        tiny(name="native")
+    handoff("agent", THERE, onto="native", sign_key=key)
+    assert server.machines()["agent"].platform == f"linux/{NATIVE}"
+    with server.there():
+        assert smolpack.open("native").inspect()["signatures"] == []
+
+
+def test_a_source_that_keeps_changing_is_not_marked(server, tiny, monkeypatch):
+    agent, real_mark = smolpack.Machine.create(tiny(), name="agent"), leaving.mark
+
+    def change_first(library, request):
+        agent.update(env={"AFTER": request.checkpoint})
+        return real_mark(library, request)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(leaving, "mark", change_first)
+        with pytest.raises(smolpack.Error, match="keeps starting"):
+            handoff("agent", THERE)
+    assert mark() is None
+    handoff("agent", THERE)
+    assert server.machines()["agent"].settings["env"] == agent.info().settings["env"]
