@@ -84,9 +84,15 @@ def read_recipients(given: RecipientsLike | None) -> "Recipients | None":
 
 def _read(source: StrPath) -> tuple[bytes, str]:
     """With a name for messages."""
-    is_text = isinstance(source, str) and not os.path.exists(source)
-    if is_text and os.fspath(source).startswith(_LITERAL_PREFIXES):
-        return os.fsencode(source), f"the recipient {os.fspath(source)[:20]!r}..."
+    from smolpack.trust.recipients import is_recipient
+
+    # A key is never a file's name, or whoever can write in this folder could replace it.
+    if (
+        isinstance(source, str)
+        and source.startswith(_LITERAL_PREFIXES)
+        and (not os.path.exists(source) or is_recipient(source))
+    ):
+        return os.fsencode(source), f"the recipient {source[:20]!r}..."
     try:
         return read_key(source), os.fspath(source)
     except FileNotFoundError:

@@ -49,6 +49,10 @@ def parse_recipients(data: bytes, name: str) -> list[str]:
     return spellings
 
 
+def is_recipient(text: str) -> bool:
+    return _spelling(text.partition("\n")[0].strip()) is not None
+
+
 def _spelling(line: str) -> str | None:
     with suppress(ValueError, pyrage.RecipientError, pyrage.EncryptError), panics_as_value_errors():
         if line.startswith("ssh-"):

@@ -170,3 +170,10 @@ def test_an_rsa_stanza_that_holds_no_file_key_is_a_typed_error():
     bad = b"\n".join([version, stanza, *body, rest[rest.index(b"--- ") :]])
     with pytest.raises((smolpack.DamagedError, IdentityError)):
         unwrapper("id.key")(bad, "it")
+
+
+def test_a_file_cannot_stand_in_for_a_recipient_that_is_spelt_out(bob, carol):
+    for name in (bob.fingerprint, "age1.txt"):
+        Path(name).write_text(carol.fingerprint)
+    assert read_recipients(bob.fingerprint).audience == read_recipients(bob.public).audience
+    assert read_recipients("age1.txt").audience == read_recipients(carol.public).audience
