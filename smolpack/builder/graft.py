@@ -12,6 +12,7 @@ from smolpack.builder.graft_tree import GraftedDelta
 from smolpack.bundle.config import KIT_PARTS, Lineage, PartRef, encode_config
 from smolpack.bundle.ingest import disk_spans, store_part
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.secrecy import pass_on_secrecy
 from smolpack.bundle.trust_store import record_made
 from smolpack.bundle.view import open_view
 from smolpack.bundle.view_disk import fetch_pieces, pieces_of
@@ -54,6 +55,7 @@ def graft(base: OpenedBundle, donor: OpenedBundle) -> Grafted:
     config = replace(base.config, kind="checkpoint", parts=parts, checkpoint=lineage)
     grafted = OpenedBundle(library, encode_config(config))
     lines = left_behind(ours, theirs, homes, delta)
+    pass_on_secrecy(grafted, base, donor)
     record_made(library, grafted.id, base.id)
     library.add(grafted.config_data, origin=None)
     return Grafted(grafted, lines)

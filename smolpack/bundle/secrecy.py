@@ -16,11 +16,17 @@ def refuse_if_confidential(bundle: OpenedBundle) -> None:
 
 def note_if_it_came_encrypted(bundle: OpenedBundle) -> None:
     if (came := _encrypted_ancestor(bundle)) is not None:
-        what = "arrived" if came == bundle.id else f"descends from {came[:19]}, which arrived"
+        what = "holds what" if came == bundle.id else f"descends from {came[:19]}, which"
         report.note(
-            f"{bundle.id[:19]} {what} encrypted, and is now written in the clear, "
+            f"{bundle.id[:19]} {what} arrived encrypted, and is now written in the clear, "
             "since --encrypt-to was not given"
         )
+
+
+def pass_on_secrecy(made: OpenedBundle, *sources: OpenedBundle) -> None:
+    """For a bundle that is made of others, which its lineage may not lead back to."""
+    if any(map(_encrypted_ancestor, sources)):
+        made.library.mark_decrypted(made.id)
 
 
 def _encrypted_ancestor(bundle: OpenedBundle) -> str | None:

@@ -15,6 +15,7 @@ from downloads import FOREIGN, NATIVE, PROJECT
 from helpers import SMALL_MACHINE, LayoutMaker, cli, flip, noise, part_bytes, run
 from quirks import quirky_registry
 from smolpack.api.bundle import Bundle
+from smolpack.builder.graft import graft
 from smolpack.bundle import lazy, packs
 from smolpack.bundle.config import Lineage, encode_config
 from smolpack.bundle.opened import OpenedBundle
@@ -205,3 +206,14 @@ def test_a_boot_is_lazy_and_passes_the_policy(warm, kit_template, alice, bob, mo
     imported = cli("boot", "busybox", "--", "true").stderr
     assert b"smolpack.api.encryption" in imported
     assert not re.search(rb"pyrage|cryptography|requests", imported)
+
+
+@pytest.mark.parametrize("encrypted", ["base", "donor"])
+def test_writing_in_the_clear_a_graft_of_what_arrived_encrypted_gets_a_note(
+    tiny, new_home, bob, notes, encrypted
+):
+    tiny(FILES).save("file", encrypt_to=bob.public)
+    new_home()
+    pair = [smolpack.open("file", identity=bob.private)._opened, tiny()._opened]
+    Bundle(graft(*(pair if encrypted == "base" else pair[::-1])).bundle).save("plain")
+    assert ["in the clear" in each for each in notes] == [True]
