@@ -8,7 +8,7 @@ from smolpack.bundle.view_disk import BATCH, PartDisk, Piece, fetch_pieces, piec
 from smolpack.fs.content import Sparse
 from smolpack.fs.inode_read import BLOCK, Inode
 from smolpack.fs.kinds import kind_of
-from smolpack.fs.overlay import File, checked_count, prefetch_folders
+from smolpack.fs.overlay import File, prefetch_folders
 from smolpack.fs.tree import TreePath
 from smolpack.support.files import is_zero
 
@@ -16,7 +16,6 @@ from smolpack.support.files import is_zero
 def compare(old: File | None, new: File | None) -> Iterator[Change]:
     top = new or old
     pending: list[tuple[TreePath, File | None, File | None]] = [(top.path, old, new)] if top else []
-    count = 0
     while pending:
         path, old, new = pending.pop()
         if change := _change(path, old, new):
@@ -28,7 +27,6 @@ def compare(old: File | None, new: File | None) -> Iterator[Change]:
             for name in sorted(before.keys() | after.keys(), reverse=True)
             if _identity(before.get(name)) != _identity(after.get(name))
         ]
-        count = checked_count(count + len(below))
         prefetch_folders(each for _, *pair in below for each in pair if each)
         pending += below
 

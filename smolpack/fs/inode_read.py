@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
-from smolpack.errors import DamagedError
+from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.fs.content import Sparse
 from smolpack.fs.tree import XATTR_NAMESPACES
 from smolpack.limits import MAX_FILES, MAX_LINK_TARGET, MAX_NAME, MIB
@@ -55,6 +55,8 @@ class Filesystem(ABC):
         self.inode = lru_cache(_CACHED_INODES)(self._read_inode)
         self._owners: dict[Hashable, Hashable] = {}
         self._claimed: Counter[str] = Counter()
+        self._folders_read: set[int] = set()
+        self._names_read = 0
 
     @abstractmethod
     def locate(self, number: int) -> int:
@@ -78,6 +80,14 @@ class Filesystem(ABC):
             raise self.damaged("it has more metadata than any real disk")
         if self._owners.setdefault((what, number), owner) != owner:
             raise self.damaged(f"a {what} is used twice, or is part of a loop")
+
+    def count_names(self, folder: int, count: int) -> None:
+        """Folders stay cached, and symlinks can lead a single path through thousands of them."""
+        if folder not in self._folders_read:
+            self._folders_read.add(folder)
+            self._names_read += count
+        if self._names_read > MAX_FILES:
+            raise UnsupportedError(f"the bundle's {self.label} has more than {MAX_FILES} files")
 
     def open_root(self, number: int) -> "Inode":
         root = self.inode(number)
@@ -149,7 +159,9 @@ class Inode(ABC):
                     if name in entries or not _is_name(name) or len(entries) > MAX_FILES:
                         raise filesystem.damaged(f"folder {self.number} has a bad or repeated name")
                     entries[name] = number
-        return {name: number for name, number in entries.items() if name not in (b".", b"..")}
+        entries = {name: number for name, number in entries.items() if name not in (b".", b"..")}
+        filesystem.count_names(self.number, len(entries))
+        return entries
 
     def find(self, name: bytes) -> int | None:
         return self.entries.get(name)

@@ -24,6 +24,7 @@ _MOUNTS = {
 }
 
 MAX_DEPTH = 2048  # no path that Linux accepts is deeper
+_PATH_BYTES = 256  # of memory. A file counts as one more for each so many that its path takes
 _NO_CONTENT = Sparse(InMemory(b""), [])
 
 
@@ -102,6 +103,8 @@ class File:
     def children(self, names: Iterable[bytes] | None = None) -> dict[bytes, "File"]:
         """In order of name. Their inodes are fetched together."""
         wanted = sorted(self.names() if names is None else names) if self.is_folder else []
+        weight = 1 + sum(len(name) + 8 for name in self.path) // _PATH_BYTES
+        self.view.listed = checked_count(self.view.listed + weight * len(wanted))
         for layer in (self.upper, self.lower):
             if layer and wanted:
                 layer.prefetch_children(wanted)
@@ -128,6 +131,7 @@ class View:
         self, lower: Inode, upper: Inode | None, workspace: Callable[[], Inode | None]
     ) -> None:
         self.workspace = cache(workspace)
+        self.listed = 0  # whiteouts too, which cost as much to read
         self.root = File(self, (), upper, lower)
         self.mounts: dict[TreePath, bytes] = {}
         for name in _MOUNTS:
@@ -178,18 +182,19 @@ def is_whiteout(inode: Inode) -> bool:
 
 def walk(top: File) -> Iterator[File]:
     """The top and all below it, in order, each folder just before what it holds."""
-    pending, count = [top], 0
+    pending = [top]
     while pending:
         yield (file := pending.pop())
         children = list(file.children().values())
-        count = checked_count(count + len(children))
         prefetch_folders(children)
         pending += reversed(children)
 
 
 def checked_count(count: int) -> int:
     if count > MAX_FILES:
-        raise UnsupportedError(f"the bundle has more than {MAX_FILES} files")
+        raise UnsupportedError(
+            f"the bundle has more than {MAX_FILES} files, or too many with long paths"
+        )
     return count
 
 

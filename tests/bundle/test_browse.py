@@ -13,6 +13,7 @@ import smolpack
 from downloads import NATIVE, PROJECT
 from helpers import cli, cli_json, fake_kernel, make_tar, noise, run, tar_file, tar_symlink
 from smolpack.bundle.view import changes
+from smolpack.fs import inode_read, overlay
 from smolpack.fs.content import InMemory, Sparse
 from smolpack.fs.tree import Node, new_symlink
 from views import OPAQUE, redirect, tree, whiteout, with_disks
@@ -268,3 +269,24 @@ def test_the_manuals_examples(tiny, monkeypatch):
     results = {"smolpack": smolpack}
     exec(program, results)
     assert (b"".join(results["blocks"]), results["paths"]) == (b"2", ["/workspace/notes.md"])
+
+
+@pytest.mark.parametrize("shape", ["deep", "whiteouts"])
+def test_deep_paths_and_whiteouts_count_towards_the_limit_on_files(tiny, monkeypatch, shape):
+    upper = dict.fromkeys(map(str, range(100)), tree(b"") if shape == "deep" else whiteout())
+    for _ in range(20 if shape == "deep" else 1):
+        upper = {"d" * 255: upper}
+    base = tiny()
+    bundle = with_disks(base, upper)
+    monkeypatch.setattr(overlay, "MAX_FILES", 1000 if shape == "deep" else 90)
+    for read in (bundle.walk, lambda path: base.diff(bundle, path)):
+        with pytest.raises(smolpack.UnsupportedError, match="files"):
+            list(read("/"))
+
+
+def test_the_folders_that_one_path_passes_through_share_the_limit_on_files(tiny, monkeypatch):
+    bundle = tiny({f"{folder}/{number}/f": b"" for folder in "abc" for number in range(40)})
+    monkeypatch.setattr(inode_read, "MAX_FILES", 100)
+    assert bundle.read_file("/a/0/../../b/0/f") == b""
+    with pytest.raises(smolpack.UnsupportedError, match="files"):
+        bundle.read_file("/a/0/../../b/0/../../c/0/f")
