@@ -9,7 +9,7 @@ import smolpack
 from bench.harness import Bench
 from tests.downloads import CACHE
 
-BENCHMARKS = ["boot", "machines", "state", "build", "update", "lazy", "bulk"]
+BENCHMARKS = ["boot", "machines", "state", "build", "update", "lazy", "bulk", "archive"]
 
 chosen = sys.argv[1:] or BENCHMARKS
 if not set(chosen) <= set(BENCHMARKS):

@@ -129,7 +129,6 @@ if TYPE_CHECKING:
     from smolpack.api.checkpoints import Checkpoint
     from smolpack.api.diagnosis import Finding, doctor
     from smolpack.api.encryption import Identity
-    from smolpack.bundle.view_change import Change
     from smolpack.api.keys import KeyPair, keygen, load_key
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles
     from smolpack.api.logins import login, logout
@@ -147,6 +146,7 @@ if TYPE_CHECKING:
         trust_remove,
         trust_require,
     )
+    from smolpack.bundle.view_change import Change
     from smolpack.machine.process import Output, Process
     from smolpack.support.report import Reporter, reporting
     from smolpack.trust.keys import SigningKey

@@ -29,20 +29,28 @@ class Bundle(BundleHandle):
     async def stream_file(
         self, path: AnyPath, offset: int = 0, size: int | None = None
     ) -> AsyncIterator[bytes]:
-        async for block in iterate(await in_thread(lambda: self.blocking.stream_file(path, offset, size))):
+        async for block in iterate(
+            await in_thread(lambda: self.blocking.stream_file(path, offset, size))
+        ):
             yield block
 
     async def walk(
         self, path: AnyPath = ".", *, recursive: bool = True
     ) -> AsyncIterator[tuple[str, smolpack.Entry]]:
-        async for each in iterate(await in_thread(lambda: self.blocking.walk(path, recursive=recursive))):
+        async for each in iterate(
+            await in_thread(lambda: self.blocking.walk(path, recursive=recursive))
+        ):
             yield each
 
 
 class Checkpoint(Bundle):
     def __init__(self, blocking: smolpack.Checkpoint) -> None:
         super().__init__(blocking)
-        self.created, self.parent, self.message = blocking.created, blocking.parent, blocking.message
+        self.created, self.parent, self.message = (
+            blocking.created,
+            blocking.parent,
+            blocking.message,
+        )
         self.has_memory, self.changed = blocking.has_memory, blocking.changed
         self.held_ms = blocking.held_ms
         self.reference, self.transfer = blocking.reference, blocking.transfer

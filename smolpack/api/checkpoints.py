@@ -1,7 +1,7 @@
 """Taking a checkpoint, and sending it on."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict, cast
 
@@ -78,7 +78,9 @@ def checkpoint(ledger: Ledger, freeze: Freeze, options: CheckpointOptions) -> Ch
         stores.open_destination(destination, plain_http=plain_http)
     with ledger.turn():
         taken = take(ledger, freeze, options)
-    how = WriteOptions(sign_key=key, encrypt_to=recipients, identity=options.get("identity"), plain_http=plain_http)
+    how = WriteOptions(
+        sign_key=key, encrypt_to=recipients, identity=options.get("identity"), plain_http=plain_http
+    )
     if output is not None:
         save(taken, output, **how)
     if destination is not None:

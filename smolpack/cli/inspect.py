@@ -27,7 +27,11 @@ def inspect(bundle: str, as_json: bool, **rest: Any) -> None:
         return
     rows = [(key, str(facts[key])) for key in ("id", "kind", "platform", "kernel")]
     lineage = facts["checkpoint"] or {}
-    rows += [(key, lineage[key]) for key in ("created", "machine", "message", "parent") if lineage.get(key)]
+    rows += [
+        (key, lineage[key])
+        for key in ("created", "machine", "message", "parent")
+        if lineage.get(key)
+    ]
     rows += [("encrypted", "yes")] if facts["encrypted"] else []
     rows += _listed(
         "parts", [f"{each['name']:<10} {format_size(each['size']):>9}" for each in facts["parts"]]

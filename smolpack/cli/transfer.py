@@ -5,7 +5,6 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, say, transfer_summary
-from smolpack.support.text import format_size
 
 
 @click.command()

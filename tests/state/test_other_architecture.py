@@ -12,7 +12,9 @@ def test_work_moves_to_the_other_architecture_and_back(named):
     Path("Smolfile").write_text(SMALL_MACHINE)
     foreign = smolpack.build(platform=FOREIGN)
     there = smolpack.Machine.create(foreign, name="there")
-    there.exec("echo one > /workspace/work; mkdir -p /root; echo home > /root/.profile; touch /installed")
+    there.exec(
+        "echo one > /workspace/work; mkdir -p /root; echo home > /root/.profile; touch /installed"
+    )
     there.checkpoint(output="foreign.smolcheckpoint")
     there.stop()
     exact = cli("boot", "foreign.smolcheckpoint", "--", "sh", "-c", LOOK)
