@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict, cast
 
-from msgspec.structs import replace
-
 from smolpack.api.arguments import check_options
 from smolpack.api.bundle import (
     Bundle,
@@ -22,7 +20,7 @@ from smolpack.api.keys import KeyLike, StrPath, signing_key
 from smolpack.bundle import history, stores
 from smolpack.bundle.config import MEMORY, Lineage, encode_config
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.errors import UsageError
+from smolpack.errors import DamagedError, UnsupportedError, UsageError
 from smolpack.machine.named.stored import Frozen, Ledger
 from smolpack.machine.state.capture import Captured, capture, keep
 from smolpack.support import report
@@ -126,17 +124,18 @@ def _require_encryption(options: CheckpointOptions) -> None:
 def _same_earlier(captured: Captured) -> OpenedBundle | None:
     """By its files, since mounting or freezing a disk rewrites some of its blocks."""
     head, config = captured.head, captured.config
-    if head is None or head.config.checkpoint is None or MEMORY in config.parts:
+    if head is None or head.config.checkpoint is None or config.settings != head.config.settings:
         return None
-    # Saving memory fixes these two, where they had been left to the host.
-    shape = {"cpus": config.settings.cpus, "memory": config.settings.memory}
-    earlier = head.config.settings
-    if config.settings != (replace(earlier, **shape) if MEMORY in head.config.parts else earlier):
+    # One with memory is never given in place of one without, which may be meant for other eyes.
+    if MEMORY in config.parts or MEMORY in head.config.parts:
         return None
     from smolpack.bundle.view import changes  # slow to import
 
     now = OpenedBundle(head.library, encode_config(config))
-    return None if any(changes(head, now)) else head
+    try:
+        return None if any(changes(head, now)) else head
+    except (DamagedError, UnsupportedError):  # a guest can make trees that are past our readers
+        return None
 
 
 def _push(taken: Checkpoint, destination: str, how: WriteOptions) -> None:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from smolpack.bundle.library import Library
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.secrecy import pass_on_secrecy
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.stored import find_machine
 from smolpack.machine.state.capture import add_made, capture
@@ -14,5 +15,8 @@ def pack_machine(library: Library, name: str) -> OpenedBundle:
     machine = NamedMachine(find_machine(library, name))
     with machine.stored.turn():
         frozen = machine.freeze(None)
-        config = capture(machine.stored, frozen, None, None).config
-    return add_made(library, replace(config, kind="machine", checkpoint=None), frozen.record.bundle)
+        captured = capture(machine.stored, frozen, None, None)
+    config = replace(captured.config, kind="machine", checkpoint=None)
+    packed = add_made(library, config, frozen.record.bundle)
+    pass_on_secrecy(packed, machine.stored.bundle())
+    return packed

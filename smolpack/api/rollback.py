@@ -74,7 +74,7 @@ def _swap(
                 saved = take(
                     stored,
                     lambda _: freeze_stopped(stored, lock),
-                    {"message": message, "if_changed": True},
+                    {"message": message},
                 )
                 report.note(f"what {stored.name} had is in the checkpoint {saved.id[7:19]}")
             _install(stored, choose(saved), resumes)

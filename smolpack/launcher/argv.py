@@ -100,6 +100,8 @@ class BootFiles(NamedTuple):
 class RamFile(NamedTuple):
     path: str
     shared: bool  # whether the guest's writes reach the file
+    # Its devices were saved alone, without the section that a migration opens with.
+    is_direct_copy: bool = False
 
 
 class Sockets(NamedTuple):
@@ -139,8 +141,6 @@ def qemu_arguments(
         ("-smp", str(hardware.cpus)),
         ("-m", f"{hardware.memory_mib}M"),
         ("-display", "none"),
-        # A save of the devices alone has no such section, and must load like any other.
-        ("-global", "migration.send-configuration=off"),
         ("-global", "virtio-mmio.force-legacy=false"),
         *(("-chardev", f"socket,id={name},fd={fd}") for name, fd in sockets._asdict().items()),
         ("-mon", "chardev=monitor,mode=control"),
@@ -165,6 +165,8 @@ def qemu_arguments(
     if ram:
         backend |= {"qom-type": "memory-backend-file", "mem-path": ram.path, "share": ram.shared}
     options.append(("-object", json.dumps(backend)))
+    if ram and ram.is_direct_copy:
+        options.append(("-global", "migration.send-configuration=off"))
     if boot:
         options += [
             ("-kernel", boot.kernel),

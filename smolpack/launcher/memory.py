@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from smolpack.errors import UnsupportedError
 from smolpack.launcher.argv import Devices, Drive, RamFile
 from smolpack.launcher.nic import Nic
 from smolpack.launcher.ram_pages import RamPages
@@ -15,6 +16,7 @@ from smolpack.support.files import copy_data
 
 NIC_NEED = "network device"
 
+_CONFIGURATION = b"\x07"
 _NEVER = 1e5  # the copy's guest does not run, so it must not be asked for a heartbeat
 
 
@@ -32,6 +34,11 @@ class Memory(NamedTuple):
             if (saved := self.needs.get(key)) != offered.get(key):
                 return f"its {key} was {saved}, and here it is {offered.get(key)}"
         return None
+
+
+def is_direct_copy(devices: Path) -> bool:
+    with devices.open("rb") as file:
+        return file.read(9)[8:] != _CONFIGURATION  # after the magic and the version
 
 
 @contextmanager
@@ -66,6 +73,8 @@ def _directly(vm: Vm, pages: RamPages, folder: Path) -> Iterator[Callable[[], No
 @contextmanager
 def _by_migrating(vm: Vm, folder: Path) -> Iterator[Callable[[], None]]:
     """Into a second QEMU, whose RAM is the file."""
+    if vm.ram and vm.ram.is_direct_copy:  # newer QEMUs would abort
+        raise UnsupportedError("this host cannot save memory that was resumed from another's")
     with ExitStack() as stack:
         nic = None
         if vm.devices.nic:

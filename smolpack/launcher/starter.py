@@ -17,7 +17,7 @@ from smolpack.launcher import argv, guest, host, nbd, pausing
 from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, RamFile, Share
 from smolpack.launcher.facts import Facts, fingerprint
 from smolpack.launcher.initramfs import NIC_MODULES, SHARE_MODULES, launcher_archive
-from smolpack.launcher.memory import NIC_NEED, Memory
+from smolpack.launcher.memory import NIC_NEED, Memory, is_direct_copy
 from smolpack.launcher.nic import Nic
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.saved import DEVICES, RAM, SavedGuests
@@ -132,7 +132,8 @@ class Starter:
         if not (reason := memory.mismatch(self.needs())):
             try:
                 ram, devices = memory.files()
-                vm = self._resume(devices, self._drives(self._folder), RamFile(str(ram), False))
+                mapping = RamFile(str(ram), False, is_direct_copy(devices))
+                vm = self._resume(devices, self._drives(self._folder), mapping)
                 with _closed_on_failure(vm):
                     pausing.rejoin(vm.channel)
                 return vm

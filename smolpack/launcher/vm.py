@@ -57,7 +57,7 @@ class Vm:
         on_console: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         """QEMU inherits `locks`, so they are held for as long as it can touch its disks."""
-        self.qemu, self.hardware, self.devices = qemu, hardware, devices
+        self.qemu, self.hardware, self.devices, self.ram = qemu, hardware, devices, ram
         self.layers = LiveLayers(self.execute, devices.drives)
         self._console, self._complaints = Tail(CONSOLE_TAIL), Tail(CONSOLE_TAIL)
         self._ending = threading.Lock()

@@ -117,6 +117,7 @@ def test_memory_that_has_held_a_secret_needs_encryption_or_an_override(monkeypat
     with smolpack.boot(sealed) as resumed, pytest.raises(smolpack.UsageError, match="secrets"):
         resumed.checkpoint(with_memory=True)
     assert machine.checkpoint(with_memory=True, allow_secrets=True, output="plain").has_memory
+    assert not machine.checkpoint(if_changed=True).has_memory
 
 
 def test_with_volumes_only_the_disks_are_offered():
