@@ -57,8 +57,8 @@ def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
     else:
         for line in done.left_behind:
             say(f"note: stays behind: {line}")
-        state = "running" if done.started else "not started"
-        print(f"{source} is now {destination}, {state}; {format_size(done.bytes_moved)} moved")
+        started = ", which has been started" if done.started else ""
+        print(f"{source} is now {destination}{started}; {format_size(done.bytes_moved)} moved")
 
 
 # The workspace is the machine's own; --onto is the flag for another system beneath it.

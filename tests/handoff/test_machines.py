@@ -12,6 +12,7 @@ import smolpack
 from downloads import NATIVE, PROJECT
 from helpers import SMALL_MACHINE, cli, eventually, noise, run
 from smolpack.api.handoff import handoff, leaving
+from smolpack.bundle.part_files import cached_path, matches
 
 THERE = "ssh://server/agent"
 FOREIGN = "arm64" if NATIVE == "amd64" else "amd64"
@@ -36,6 +37,25 @@ def test_a_running_machine_goes_and_comes_back(cloud, monkeypatch):
     assert (agent.running, cloud.machine("agent").running) == (True, False)
     assert agent.read_file("/big") == noise(3 << 20)
     eventually(lambda: b"servers\nthe laptop's\n" in agent.read_file("/workspace/log"))
+
+
+def test_disks_that_were_unpacked_early_end_up_exact(cloud, monkeypatch):
+    agent, save = smolpack.boot("busybox", name="agent"), leaving.save
+    agent.write_file("/workspace/gone", noise(1 << 20, 1))
+
+    def change_before_the_stop(library, request):
+        if request.stop:
+            agent.write_file("/workspace/new", noise(300_000, 2))
+            agent.remove("/workspace/gone")
+        return save(library, request)
+
+    monkeypatch.setattr(leaving, "save", change_before_the_stop)
+    went = handoff("agent", THERE)
+    assert 300_000 < went.bytes_moved_stopped < 1 << 20
+    with cloud.there():
+        opened = smolpack.open(went.checkpoint)._opened
+    assert matches(opened.part("workspace"), cached_path(opened, "workspace"))
+    assert cloud.machine("agent").read_file("/workspace/new") == noise(300_000, 2)
 
 
 def test_a_return_is_refused_for_a_changed_file_until_a_rollback(cloud):

@@ -90,11 +90,14 @@ class Inbox:
             self._asked.remove(name)
             self._held.add(name)
 
+    def opened(self, bundle_id: str) -> OpenedBundle:
+        if bundle_id not in self._whole:
+            raise wire.broken(f"{bundle_id[:19]} has not arrived")
+        return OpenedBundle(self._library, self._whole[bundle_id].config)
+
     def keep(self, bundle_id: str) -> Bundle:
         """Adds a bundle that has arrived whole to the library."""
-        offer = self._whole.get(bundle_id)
-        if offer is None:
-            raise wire.broken(f"{bundle_id[:19]} has not arrived")
+        offer = self._whole[self.opened(bundle_id).id]
         if not self._library.has(bundle_id):
             self._library.add(offer.config, _ORIGIN)
         sound = [each for each in offer.signatures if claim_on(bundle_id, each)]

@@ -8,6 +8,7 @@ from smolpack.api import bundle as bundles
 from smolpack.api.handoff import arriving, checks, leaving, messages, wire
 from smolpack.api.handoff.exchange import Inbox, Outbox
 from smolpack.api.handoff.messages import Done, Fetch, Frames, Message
+from smolpack.api.handoff.unpacking import Drafts
 from smolpack.api.machine import Machine
 from smolpack.bundle.library import Library
 from smolpack.platforms import host_architecture
@@ -24,6 +25,7 @@ class LocalEnd:
         with ExitStack() as stack:
             stack.enter_context(self._library.in_use())
             self._inbox = Inbox(self._library, stack.enter_context(self._library.chunks.writer()))
+            self._drafts = Drafts(stack.enter_context(self._library.scratch()))
             self._resources = stack.pop_all()
 
     def ask(self, request: Message, kind: type[Answer]) -> Answer:
@@ -60,7 +62,10 @@ class LocalEnd:
                 return offer(leaving.copy_volumes(library, request))
             case messages.Expect():
                 return self._inbox.lacking(request.offer)
+            case messages.Unpack(bundle_id, parts):
+                self._drafts.begin(self._inbox.opened(bundle_id), parts)
             case messages.Arrive():
+                self._drafts.finish(self._inbox.opened(request.bundle))
                 return arriving.arrive(library, self._inbox, request)
             case messages.Mark():
                 return leaving.mark(library, request)

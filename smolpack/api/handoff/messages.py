@@ -181,6 +181,13 @@ class Lacking(Message, frozen=True):
     size: Annotated[int, Meta(ge=0, lt=1 << 62)] = 0  # unpacked; pages count for nothing
 
 
+class Unpack(Message, frozen=True):
+    """Parts that the machine will need, or nearly these."""
+
+    bundle: oci.Digest
+    parts: list[str]
+
+
 class Arrive(Message, frozen=True):
     plan: Plan
     checkpoint: oci.Digest  # as the source left

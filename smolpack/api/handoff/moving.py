@@ -11,6 +11,7 @@ from smolpack.api.handoff.local import LocalEnd
 from smolpack.api.handoff.messages import Done, Offer, Plan
 from smolpack.api.handoff.places import Place
 from smolpack.api.handoff.remote import RemoteEnd
+from smolpack.bundle.config import KIT_PARTS, WRITABLE_DISKS
 from smolpack.bundle.library import Library
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signing import canonical_manifest
@@ -55,7 +56,7 @@ class Move:
             self._send(onto_from, plan.onto, sign=plan.signs_onto)
         if plan.source.running:
             report.step(f"Copying {self._name}")
-            self._send(self._source, self._save(stop=False))
+            self._copy_early()
         early = self.bytes_moved
         try:
             self._send_until_marked()
@@ -71,6 +72,13 @@ class Move:
         if not self._mark():
             raise Error(f"{self._name} has been started meanwhile", "Run the same command again.")
         self._start()
+
+    def _copy_early(self) -> None:
+        offer, onto = self._save(stop=False), self._plan.onto
+        self._send(self._source, offer)
+        disks = ["workspace"] if onto else list(WRITABLE_DISKS)
+        self._destination.ask(messages.Unpack(offer.id, disks), Done)
+        self._destination.ask(messages.Unpack((onto or offer).id, [*KIT_PARTS, "rootfs"]), Done)
 
     def _send_until_marked(self) -> None:
         for _ in range(_ATTEMPTS):
