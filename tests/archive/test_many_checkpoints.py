@@ -13,22 +13,26 @@ from quirks import quirky_registry
 from smolpack.api.archive import history, prune
 
 EDITS = 200
-PATHS = [f"{folder}/file{number}" for folder in ("/etc", "/workspace") for number in range(12)]
+SMALL = [f"{folder}/file{number}" for folder in ("/etc", "/workspace") for number in range(6)]
+# These are written once and stay, so that packs pile up in the manifest.
+LARGE = {number: f"/workspace/file-large{number}" for number in range(10, EDITS, 20)}
+PATHS = [*SMALL, *LARGE.values()]
 
 
 def edit(machine, files, number):
     """Writes, overwrites or deletes one file. The second edit and the last are alike."""
     chooser = random.Random(number)
+    # Text, since a chunk is sent whole, and noise would make an edit cost what lies beside it.
+    path, data = chooser.choice(SMALL), (b"edit %03d" % number) * 512
     if number in (1, EDITS - 1):
-        path = "/workspace/file0"
-    elif files and chooser.random() < 0.25:
-        path = chooser.choice(sorted(files))
+        path = "/etc/file0"
+    elif number in LARGE:
+        path, data = LARGE[number], noise(128 * 1024, number)
+    elif path in files and chooser.random() < 0.4:
         machine.remove(path)
         return {each: data for each, data in files.items() if each != path}
-    else:
-        path = chooser.choice(PATHS)
-    machine.write_file(path, noise(4096, number))
-    return files | {path: noise(4096, number)}
+    machine.write_file(path, data)
+    return files | {path: data}
 
 
 def archived_files(bundle):
@@ -54,19 +58,20 @@ def test_two_hundred_edits(named, new_home, tmp_path):
     with quirky_registry(tmp_path / "served") as server:
         repository = f"{server.address}/team/agent"
         machine = smolpack.Machine.create("busybox", name="edited")
-        files, expected, costs = {}, {}, []
+        files, expected, moved, sent = {}, {}, [], []
         for number in range(EDITS):
-            files, before = edit(machine, files, number), server.bytes_in
-            expected[machine.checkpoint(message=str(number), push=repository).id] = files
-            costs.append(server.bytes_in - before)
+            files = edit(machine, files, number)
             server.log.clear()
+            taken = machine.checkpoint(message=str(number), push=repository)
+            expected[taken.id] = files
+            moved.append(taken.transfer.bytes_moved - taken.transfer.bytes_compacted)
+            sent.append(server.bytes_in)  # with the manifests and compaction
         machine.delete(force=True)
         prune("edited", keep_last=0)
-        print("COSTS", costs)
 
-        assert costs[-1] <= 2 * costs[1]
-        assert median(costs[-50:]) <= 2 * median(costs[1:51])
-        assert max(costs[1:]) <= 256 * 1024
+        assert moved[-1] <= 1.5 * moved[1]
+        assert median(sent[-50:]) <= 1.5 * median(sent[1:51])
+        assert max(sent[1:]) <= 256 * 1024
 
         # Saved guests are only a cache of the kit's boot, and hold nothing of a checkpoint.
         shutil.copytree(named / "warm", new_home() / "warm")
