@@ -37,7 +37,7 @@ class CheckpointInfo(msgspec.Struct, frozen=True):
     machine: str | None
     parent: str | None
     platform: str | None
-    with_memory: bool | None
+    has_memory: bool | None
     encrypted: bool
     reference: str  # to open or boot it by
     tags: list[str]
@@ -187,7 +187,7 @@ def _facts(checkpoint: Archived) -> dict[str, Any]:
         "machine": lineage.machine,
         "parent": lineage.parent,
         "platform": opened and str(opened.config.platform),
-        "with_memory": opened and lineage.memory is not None,
+        "has_memory": opened and lineage.memory is not None,
         "encrypted": checkpoint.encrypted,
         "reference": checkpoint.reference,
         "tags": checkpoint.tags,

@@ -36,8 +36,8 @@ def history(source: str, as_json: bool, **rest: Any) -> None:
         print_json(found)
     elif found:
         columns = _columns(found)
-        if any(each.with_memory for each in found):
-            columns["MEMORY"] = ["yes" if each.with_memory else "-" for each in found]
+        if any(each.has_memory for each in found):
+            columns["MEMORY"] = ["yes" if each.has_memory else "-" for each in found]
         if found[0].tags:  # a machine's are booted by their ids
             columns["REFERENCE"] = [each.reference for each in found]
         _print_columns(columns)

@@ -69,7 +69,7 @@ def test_the_table_and_the_json(checkpoint):
             "machine": "other",
             "parent": old.id,
             "platform": new.platform,
-            "with_memory": False,
+            "has_memory": False,
             "encrypted": False,
             "reference": new.id,
             "tags": [],
