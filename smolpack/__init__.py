@@ -31,14 +31,17 @@ __all__ = [
     "Change",
     "Checked",
     "Checkpoint",
+    "CheckpointInfo",
     "Collected",
     "DamagedError",
     "Entry",
     "Error",
     "Finding",
     "GuestError",
+    "HandedOff",
     "Identity",
     "IdentityError",
+    "KeptCheckpoint",
     "KeyPair",
     "LaunchError",
     "Listing",
@@ -48,6 +51,7 @@ __all__ = [
     "NotFoundError",
     "Output",
     "Process",
+    "Pruned",
     "Reporter",
     "Result",
     "Server",
@@ -71,6 +75,8 @@ __all__ = [
     "check",
     "doctor",
     "gc",
+    "handoff",
+    "history",
     "keygen",
     "load_key",
     "login",
@@ -78,6 +84,7 @@ __all__ = [
     "machines",
     "open",
     "open_all",
+    "prune",
     "pull",
     "push",
     "remove_bundles",
@@ -93,12 +100,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.archive": ("CheckpointInfo", "KeptCheckpoint", "Pruned", "history", "prune"),
     "api.booting": ("boot",),
     "api.building": ("build", "build_all"),
     "api.bundle": ("Bundle", "Transfer", "open", "open_all", "pull", "push", "save"),
     "api.checkpoints": ("Checkpoint",),
     "api.diagnosis": ("Finding", "doctor"),
     "api.encryption": ("Identity",),
+    "api.handoff": ("HandedOff", "handoff"),
     "api.keys": ("KeyPair", "keygen", "load_key"),
     "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
     "api.logins": ("login", "logout"),
@@ -123,12 +132,14 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from smolpack.api.archive import CheckpointInfo, KeptCheckpoint, Pruned, history, prune
     from smolpack.api.booting import boot
     from smolpack.api.building import build, build_all
     from smolpack.api.bundle import Bundle, Transfer, open, open_all, pull, push, save
     from smolpack.api.checkpoints import Checkpoint
     from smolpack.api.diagnosis import Finding, doctor
     from smolpack.api.encryption import Identity
+    from smolpack.api.handoff import HandedOff, handoff
     from smolpack.api.keys import KeyPair, keygen, load_key
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles
     from smolpack.api.logins import login, logout

@@ -39,6 +39,8 @@ def fork(source: Backend, forks: int | Sequence[str], *, with_memory: bool) -> S
     with library.scratch() as folder, ledger.turn():
         frozen = source.freeze(folder if with_memory and not grants.volumes else None)
         needs = frozen.memory
+        if is_running and with_memory and not (needs or grants.volumes):
+            report.note(f"{ledger.name} has stopped meanwhile, so its forks boot afresh")
         if isinstance(wanted, int):
             memory = Memory.in_folder(folder, needs, frozen.held_secrets) if needs else None
             return throwaway_forks(ledger, frozen.record, admitted, wanted, memory, credentials)

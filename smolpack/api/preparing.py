@@ -10,7 +10,7 @@ from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
 from smolpack.api.keys import StrPath
 from smolpack.api.machine_commands import Command, words_of
 from smolpack.api.machine_options import Choices, MachineOptions
-from smolpack.api.restoring import find_admitted, with_workspace_of
+from smolpack.api.restoring import find_admitted, find_donor, with_workspace_of
 from smolpack.builder.reuse import build_if_changed
 from smolpack.bundle.admission import Admitted
 from smolpack.bundle.library import Library
@@ -86,7 +86,7 @@ def prepare(
         bundle = Bundle(build_if_changed(library, recipe, architecture, afresh=afresh))
     admitted, resumes = find_admitted(bundle, options)
     if (donor := options.get("workspace_from")) is not None:
-        admitted, resumes = with_workspace_of(admitted, donor, options), False
+        admitted, resumes = with_workspace_of(admitted, find_donor(donor, options)), False
     config = admitted.bundle.config
     setup = choices.for_new(config.settings, config.init_ran)
     note_withheld(

@@ -6,6 +6,7 @@ from typing import Any, cast
 from smolpack.api import bundle as bundles
 from smolpack.api.bundle import BundleLike, OpenOptions
 from smolpack.bundle.admission import Admitted, admit, require_signature
+from smolpack.bundle.library import Library
 from smolpack.bundle.locate import Located
 from smolpack.bundle.trust_store import kit_donors, trusted_keys
 from smolpack.errors import UntrustedError
@@ -16,7 +17,7 @@ from smolpack.support import report
 def find_admitted(bundle: BundleLike, options: Mapping[str, Any]) -> tuple[Admitted, bool]:
     """Also says whether its saved memory, if it has any, may be resumed."""
     located = _locate(bundle, options)
-    admitted = admit(located.opened.library, located)
+    admitted = admit(Library(), located)
     if saved_memory(located.opened) is None:
         return admitted, False
     is_vouched = options.get("trust_memory") or options.get("verify_key") is not None
@@ -29,18 +30,20 @@ def find_admitted(bundle: BundleLike, options: Mapping[str, Any]) -> tuple[Admit
     return admitted, False
 
 
-def with_workspace_of(base: Admitted, donor: BundleLike, options: Mapping[str, Any]) -> Admitted:
+def find_donor(donor: BundleLike, options: Mapping[str, Any]) -> Admitted:
+    """The platform and the key that were named are those of the bundle that it is to join."""
+    shared = {key: options[key] for key in options.keys() - {"platform", "verify_key"}}
+    return admit(Library(), _locate(donor, shared))
+
+
+def with_workspace_of(base: Admitted, donor: Admitted) -> Admitted:
     """The caller holds `gc` off."""
     from smolpack.builder.graft import graft  # slow to import
 
-    # The platform and the key that were named are the base's.
-    shared = {key: options[key] for key in options.keys() - {"platform", "verify_key"}}
-    library = base.bundle.library
-    admitted = admit(library, _locate(donor, shared))
-    grafted = graft(base.bundle, admitted.bundle)
+    grafted = graft(base.bundle, donor.bundle)
     for each in grafted.left_behind:
         report.note(f"stays behind: {each}")
-    return admit(library, Located(grafted.bundle))
+    return admit(Library(), Located(grafted.bundle))
 
 
 def _locate(bundle: BundleLike, options: Mapping[str, Any]) -> Located:
@@ -50,7 +53,7 @@ def _locate(bundle: BundleLike, options: Mapping[str, Any]) -> Located:
 
 def _is_trusted(located: Located) -> bool:
     """Saved memory is input to QEMU's migration code, which is not hardened."""
-    library = located.opened.library
+    library = Library()
     if kit_donors(library, located.opened.id):
         return True
     try:

@@ -1,6 +1,7 @@
 """Replacing a named machine's disks, having first checkpointed them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from smolpack.api.arguments import check_options
 from smolpack.api.bundle import BundleLike, OpenOptions
 from smolpack.api.checkpoints import Checkpoint, take
-from smolpack.api.restoring import find_admitted, with_workspace_of
+from smolpack.api.restoring import find_admitted, find_donor, with_workspace_of
 from smolpack.bundle.admission import Admitted, admit
 from smolpack.machine.credentials import look_up
 from smolpack.machine.named.chains import new_chains, sweep
@@ -48,11 +49,12 @@ def change_bundle(machine: NamedMachine, options: Mapping[str, Any]) -> None:
         if base:
             base.bundle.pull()
 
+        giver = None if donor is None else find_donor(donor, options)
+
         def choose(saved: Checkpoint | None) -> Admitted:
             assert saved is not None
-            return with_workspace_of(
-                base or admit(library, saved._located), donor or saved, options
-            )
+            own = admit(library, saved._located)
+            return with_workspace_of(base or own, giver or own)
 
         _swap(machine, "before a change of bundle", choose, resumes=False)
 
@@ -66,20 +68,15 @@ def _swap(
 ) -> Checkpoint | None:
     """With no `message`, what is replaced is not saved. A machine that was running is restarted."""
     stored, saved = machine.stored, None
-    with stored.turn():
-        if was_running := machine.is_running():
+    with ExitStack() as afterwards, stored.turn():
+        if machine.is_running():
             look_up(stored.library, stored.record().setup.grants)  # or it could not start again
+            afterwards.callback(lambda: machine.start().close())
         with machine.kept_stopped() as lock:
             if message:
-                saved = take(
-                    stored,
-                    lambda _: freeze_stopped(stored, lock),
-                    {"message": message},
-                )
+                saved = take(stored, lambda _: freeze_stopped(stored, lock), {"message": message})
                 report.note(f"what {stored.name} had is in the checkpoint {saved.id[7:19]}")
             _install(stored, choose(saved), resumes)
-    if was_running:
-        machine.start().close()
     return saved
 
 

@@ -54,7 +54,8 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
     machine: str | None = None
     # What a host must match to resume the saved RAM, if there is any.
     memory: dict[str, str] | None = None
-    confidential: bool = False  # its RAM has held secrets, so it leaves a library only encrypted
+    confidential: bool = False  # it leaves a library only encrypted
+    held_secrets: bool = False  # its RAM has
 
 
 class Config(Struct, frozen=True, omit_defaults=True):

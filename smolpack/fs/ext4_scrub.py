@@ -38,6 +38,7 @@ class ScrubbedDisk:
     """Free blocks, unwritten extents, orphans and the body of the journal read as zeros.
 
     To follow an earlier scrub, pass its `watched`, and say which blocks have been written since.
+    A guest that is to be resumed keeps its orphans, and unwritten extents, which may be its swap.
     """
 
     def __init__(
@@ -47,9 +48,9 @@ class ScrubbedDisk:
         *,
         was_written: Callable[[int], bool] = lambda _: True,
         watched: Watched | None = None,
-        keep_orphans: bool = False,
+        for_resume: bool = False,
     ) -> None:
-        self._read, self._was_written, self._keep_orphans = read, was_written, keep_orphans
+        self._read, self._was_written, self._for_resume = read, was_written, for_resume
         superblock = self._block(0)[ext4.SUPERBLOCK_OFFSET :]
         (block_count,) = struct.unpack_from("<I", superblock, 0x04)
         geometry = struct.unpack_from("<I4xI4xI12xH", superblock, 0x18)
@@ -70,7 +71,7 @@ class ScrubbedDisk:
         self._reserving: set[int] = set()
         self._orphans: set[int] = set()
         self._dropped: list[Run] = []
-        self.revived: list[Run] = []  # what the earlier scrub zeroed, and this one keeps
+        self.revived: list[Run] = []  # what the earlier scrub may have zeroed, and this one keeps
         for number, inode in self._inodes():
             self._examine(number, inode)
         self.watched = Watched(tuple(sorted(self._reserving)), tuple(sorted(self._orphans)))
@@ -133,15 +134,18 @@ class ScrubbedDisk:
         if not (stat.S_ISREG(mode) and flags & ext4.USES_EXTENTS):
             return
         for position, length, _, start in self._extents(root):
-            if length > _LONGEST_EXTENT:  # reserved ahead, and still holding what was there
-                self._reserving.add(number)
-                self._drop(start, start + length - _LONGEST_EXTENT)
-            elif number == ext4.JOURNAL_INODE:  # its first block is a header, and stays
+            is_unwritten = length > _LONGEST_EXTENT  # reserved ahead, and holding what was there
+            length -= _LONGEST_EXTENT * is_unwritten
+            if number == ext4.JOURNAL_INODE:  # its first block is a header, and stays
                 self._drop(start + (position == 0), start + length)
-            elif links == 0 and not self._keep_orphans:
+                continue
+            if is_unwritten:
+                self._reserving.add(number)
+            if links == 0:
                 self._orphans.add(number)
+            if (is_unwritten or links == 0) and not self._for_resume:
                 self._drop(start, start + length)
-            elif number in self._earlier.orphans:
+            elif is_unwritten or number in self._earlier.orphans:
                 self.revived.append(Run(start, length))
 
     def _extents(self, root: bytes) -> Iterator[tuple[int, ...]]:

@@ -43,7 +43,7 @@ def is_direct_copy(devices: Path) -> bool:
 
 @contextmanager
 def saving_memory(vm: Vm, folder: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that pauses the guest and copies it. The files are whole after the block."""
+    """Gives a function that copies the paused guest. The files are whole after the block."""
     with ExitStack() as stack:
         try:
             pages = RamPages(vm.pid, vm.hardware.memory_mib << 20, stack)
@@ -62,10 +62,9 @@ def _directly(vm: Vm, pages: RamPages, folder: Path) -> Iterator[Callable[[], No
             copy_data(vm.ram_file, file.fileno())
 
         def copy() -> None:
-            with vm.paused():
-                # Despite its name, it needs no Xen. It is the one way to save the devices alone.
-                vm.execute("xen-save-devices-state", filename=str(folder / DEVICES), live=False)
-                pages.copy_written(file.fileno())
+            # Despite its name, it needs no Xen. It is the one way to save the devices alone.
+            vm.execute("xen-save-devices-state", filename=str(folder / DEVICES), live=False)
+            pages.copy_written(file.fileno())
 
         yield copy
 

@@ -120,8 +120,7 @@ class Vm:
         self._with_monitor(lambda: self._monitor.load_devices(state))
 
     def copy_to(self, other: "Vm") -> None:
-        with self.paused():
-            self._with_monitor(lambda: self._monitor.copy_to(other._monitor))
+        self._with_monitor(lambda: self._monitor.copy_to(other._monitor))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -58,7 +58,7 @@ def saved_memory(bundle: OpenedBundle) -> Memory | None:
     return Memory(
         lineage.memory,
         lambda: (part_file(bundle, MEMORY), part_file(bundle, DEVICES)),
-        lineage.confidential,
+        lineage.held_secrets or lineage.confidential,
     )
 
 

@@ -57,6 +57,7 @@ class Owner(NamedTuple):
     locks: Sequence[int] = ()
     on_console: Callable[[bytes], None] = lambda _: None
     on_refusal: Callable[[str], None] | None = None  # by default, each is a note
+    on_launch: Callable[[], object] = lambda: None  # after this, the disks may change
 
 
 class RunningMachine:
@@ -96,6 +97,7 @@ class RunningMachine:
             self.folder = stack.enter_context(library.scratch())
             saved = SavedGuests(library.folder("warm"), library.folder("tmp"))
             plan = self._plan(disks, wiring)._replace(cold=cold, memory=memory)
+            owner.on_launch()
             launched = launch(plan, self.folder, saved, Facts(library.folder("host")))
             self.vm, self.needs, self.warm, self.restored = launched
             if lazy:

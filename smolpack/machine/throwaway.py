@@ -8,7 +8,7 @@ from pathlib import Path
 from smolpack.bundle.config import WRITABLE_DISKS
 from smolpack.bundle.library import Library
 from smolpack.machine.disks import bundle_disks
-from smolpack.machine.named.chains import share_file
+from smolpack.machine.named.chains import share_file, stored_layer
 from smolpack.machine.named.stored import Chain, Frozen, Ledger, Record
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import DEFAULT_HOST_NAME
@@ -64,6 +64,8 @@ class Throwaway:
             base, top = f"{name}.raw", Path(running.vm.layers.first_layers(name)[0].path).name
             (running.folder / base).unlink(missing_ok=True)
             share_file(disks[name].path, running.folder / base)
-            chains[name] = Chain((top,), base, disks[name].size, disks[name].size, stored=base)
+            chains[name] = Chain(
+                (top,), base, disks[name].size, disks[name].size, stored=stored_layer(bundle, base)
+            )
         record = Record(bundle.id, timestamp(), running.setup, chains, (), True, bundle.id)
         return ScratchLedger(bundle.library, DEFAULT_HOST_NAME, running.folder, record)

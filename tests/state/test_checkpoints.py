@@ -178,6 +178,8 @@ def test_rollback_first_checkpoints_what_it_replaces(machine):
     assert machine.running
     assert shell(machine, "cat /workspace/file; echo $A") == b"one\nkept\n"
     assert machine.checkpoint().parent == first.id
+    cli("update", "agent", "--workspace-from", "absent", code=4)
+    assert machine.running
     machine.stop()
     assert b"no file or bundle" in cli("rollback", "agent", "absent", code=4).stderr
     assert machine.rollback(replaced, discard=True) is None

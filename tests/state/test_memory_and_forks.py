@@ -1,3 +1,4 @@
+import socket
 import time
 from pathlib import Path
 
@@ -52,6 +53,10 @@ def test_a_checkpoint_with_memory_resumes_its_processes_once():
         assert (other.resumed, other.exec("ls /tmp").stdout) == (False, b"")
 
     copy = smolpack.Machine.create("m.smolcheckpoint", name="copy")
+    with socket.create_server(("127.0.0.1", 0)) as busy:  # a start that fails uses nothing up
+        copy.update(ports=[f"{busy.getsockname()[1]}:80"])
+        with pytest.raises(smolpack.Error, match="in use"):
+            copy.start()
     copy.start()
     assert carries_on(copy, token) == b"copy"
     eventually(copy.logs)
@@ -118,6 +123,29 @@ def test_memory_that_has_held_a_secret_needs_encryption_or_an_override(monkeypat
         resumed.checkpoint(with_memory=True)
     assert machine.checkpoint(with_memory=True, allow_secrets=True, output="plain").has_memory
     assert not machine.checkpoint(if_changed=True).has_memory
+
+
+def test_swap_and_open_files_are_kept_with_memory_and_only_with_it():
+    machine = smolpack.boot("busybox", name="agent", workdir="/workspace")
+    made = machine.exec("""set -e; fallocate -l 32M swap; chmod 600 swap; mkswap swap; swapon swap
+        yes ORPHAN | head -c 99999 > open; exec 3< open; rm open; sleep 600 & exec 3<&-; seq 900 | xargs touch
+        cd /sys/fs/cgroup; echo +memory > cgroup.subtree_control; mkdir job
+        sh -c 'echo $$ > job/cgroup.procs; yes SWAPPED | head -c 9000000 > /tmp/data'
+        echo 1M > job/memory.high; sleep 1; echo max > job/memory.high; awk 'NR == 2 {print $4}' /proc/swaps""")
+    assert int(made.stdout.split()[-1]) > 4000, made
+
+    def traces(taken):
+        part = taken._opened.part("workspace")
+        data = b"".join(part.read_extent(each) for _, each in part.extents())
+        return b"ORPHAN" in data, b"SWAPPED" in data
+
+    assert traces(machine.checkpoint()) == (False, False)
+    whole = machine.checkpoint(with_memory=True)
+    assert traces(whole) == (True, True)
+    assert traces(machine.checkpoint()) == (False, False)
+    with smolpack.boot(whole) as resumed:
+        assert resumed.exec("uniq /tmp/data").stdout == b"SWAPPED\n"
+        assert traces(resumed.checkpoint()) == (False, False)
 
 
 def test_with_volumes_only_the_disks_are_offered():

@@ -141,6 +141,25 @@ def test_a_build_is_trusted_for_as_long_as_its_kit_is(foreign, boots):
     assert not boots("second")
 
 
+def test_no_command_gives_a_machine_an_unsigned_bundle_or_its_workspace(foreign):
+    machine = smolpack.Machine.create(SIGNED, name="signed")
+    earlier = smolpack.Machine.create(UNSIGNED, name="earlier")
+    smolpack.trust_require(True)
+    for attempt in (
+        lambda: smolpack.Machine.create(UNSIGNED, name="other"),
+        lambda: smolpack.Machine.create(SIGNED, name="other", workspace_from=UNSIGNED),
+        lambda: machine.rollback(UNSIGNED),
+        lambda: machine.update(bundle=UNSIGNED),
+        lambda: machine.update(workspace_from=UNSIGNED),
+        earlier.start,
+        lambda: earlier.fork(1),
+        lambda: smolpack.Machine.create(earlier.checkpoint(), name="other"),
+    ):
+        with pytest.raises(smolpack.UntrustedError):
+            attempt()
+    machine.rollback(machine.checkpoint())
+
+
 def test_only_the_gate_leads_to_a_machine(tiny):
     with pytest.raises(TypeError):
         Admitted(tiny()._opened, object())

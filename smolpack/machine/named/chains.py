@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from smolpack.bundle.config import WRITABLE_DISKS
+from smolpack.bundle.config import MEMORY, WRITABLE_DISKS
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import part_file
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.starter import Disk
 from smolpack.machine.disks import bundle_disks, wanted_size
-from smolpack.machine.named.stored import Chain, Ledger
+from smolpack.machine.named.stored import Chain, Ledger, Record
 from smolpack.smolfile.settings import Settings
 from smolpack.support.files import copy_sparse
 from smolpack_registry.durable import random_name, sync_path
@@ -26,9 +26,18 @@ def new_chains(folder: Path, bundle: OpenedBundle, settings: Settings) -> dict[s
         # The machine keeps its own link, since `gc` drops the cache.
         share_file(disk.path, folder / base)
         chains[name] = Chain(
-            (new_overlay(folder, name, disk.size),), base, disk.size, disk.stored_size, stored=base
+            (new_overlay(folder, name, disk.size),),
+            base,
+            disk.size,
+            disk.stored_size,
+            stored=stored_layer(bundle, base),
         )
     return chains
+
+
+def stored_layer(bundle: OpenedBundle, base: str) -> str | None:
+    """The disks of a checkpoint with memory are not fully scrubbed, so nothing builds on them."""
+    return None if MEMORY in bundle.config.parts else base
 
 
 def share_file(source: Path, destination: Path) -> None:
@@ -80,9 +89,14 @@ def open_disks(machine: Ledger, bundle: OpenedBundle, settings: Settings) -> dic
 
 def record_growth(machine: Ledger) -> None:
     """Once the guest has grown its filesystems, and synced."""
-    chains = machine.record().disks
-    grown = {name: replace(chain, filesystem_size=chain.size) for name, chain in chains.items()}
-    machine.change(lambda record: replace(record, disks=grown))
+
+    def edit(record: Record) -> Record:
+        disks = {
+            name: replace(each, filesystem_size=each.size) for name, each in record.disks.items()
+        }
+        return replace(record, disks=disks)
+
+    machine.change(edit)
 
 
 def sweep(machine: Ledger) -> None:

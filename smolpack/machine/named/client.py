@@ -156,6 +156,7 @@ class NamedMachine:
                 if connection is None:
                     with self._turn(), suppress(_RunningError):
                         connection, starting = self._start_supervisor(begin)
+                        begin = replace(begin, memory=None)  # it fits the disks only once
                 if connection is None:
                     continue
                 on_failure.enter_context(connection)

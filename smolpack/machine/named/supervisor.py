@@ -117,7 +117,13 @@ class Supervisor:
             bundle = admit(stored.library, Located(stored.bundle())).bundle
             setup = stored.record().setup
             disks = open_disks(stored, bundle, setup.over(bundle.config.settings))
-            owner = Owner(stored.name, [self._lock], self._console.write, self._log_refusal)
+            owner = Owner(
+                stored.name,
+                [self._lock],
+                self._console.write,
+                self._log_refusal,
+                self._use_up_memory,
+            )
             credentials, cold = self._begin.credentials, self._begin.cold
             memory = self._take_memory(bundle)
             running = RunningMachine(
@@ -131,10 +137,11 @@ class Supervisor:
         given, self._begin = self._begin.memory, replace(self._begin, memory=None)
         if given:
             return Memory.in_folder(Path(given.folder), given.needs, given.held_secrets)
-        if not self.stored.record().resumes:
-            return None
-        self.stored.change(lambda record: replace(record, resumes=False))
-        return saved_memory(bundle)
+        return saved_memory(bundle) if self.stored.record().resumes else None
+
+    def _use_up_memory(self) -> None:
+        if self.stored.record().resumes:
+            self.stored.change(lambda record: replace(record, resumes=False))
 
     def _prepare(self, running: RunningMachine) -> None:
         record = self.stored.record()

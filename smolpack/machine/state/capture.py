@@ -52,8 +52,7 @@ def capture(
     parts = {name: base.parts[name] for name in (*KIT_PARTS, "rootfs")}
     watched = {}
     with library.chunks.writer() as writer:
-        # A process that is resumed may go on reading a file that it has deleted.
-        storer = DiskStorer(library, writer, keep_orphans=frozen.memory is not None)
+        storer = DiskStorer(library, writer, for_resume=frozen.memory is not None)
         for name, chain in record.disks.items():
             earlier = head.config.parts.get(name) if head else None
             parts[name], watched[name] = storer.store(ledger.folder, chain, earlier)
@@ -66,7 +65,13 @@ def capture(
         shape = {key: int(frozen.memory[key]) for key in ("cpus", "memory")}
         settings = replace(settings, **shape)
     lineage = Lineage(
-        _now(), record.head, message or None, ledger.history_name, frozen.memory, confidential
+        _now(),
+        record.head,
+        message or None,
+        ledger.history_name,
+        frozen.memory,
+        confidential,
+        bool(frozen.memory) and frozen.held_secrets,
     )
     config = replace(
         base,

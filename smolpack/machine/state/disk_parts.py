@@ -1,5 +1,6 @@
 """Turns a frozen disk into a part, at the cost of what has changed since it last was one."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -26,8 +27,8 @@ _CHUNKS_A_JOB = 32
 
 
 class DiskStorer:
-    def __init__(self, library: Library, writer: ChunkWriter, *, keep_orphans: bool) -> None:
-        self._library, self._writer, self._keep_orphans = library, writer, keep_orphans
+    def __init__(self, library: Library, writer: ChunkWriter, *, for_resume: bool) -> None:
+        self._library, self._writer, self._for_resume = library, writer, for_resume
 
     def store(self, folder: Path, chain: Chain, earlier: PartRef | None) -> tuple[PartRef, Watched]:
         """`earlier` is the part that has the chain's `stored` layer and those below it."""
@@ -36,7 +37,7 @@ class DiskStorer:
                 # The layers are the truth, so an earlier part that will not serve costs only time.
                 with suppress(DamagedError, MisfitError):
                     return self._store_changes(stack, chain, earlier)
-            disk = ScrubbedDisk(stack.read, chain.size, keep_orphans=self._keep_orphans)
+            disk = ScrubbedDisk(stack.read, chain.size, for_resume=self._for_resume)
             changes = self._chunks(disk, stack.clusters_above(None))
             root = build_index(_with_holes(changes, chain.size), self._store_page)
             return PartRef.of(root), disk.watched
@@ -50,12 +51,13 @@ class DiskStorer:
             chain.size,
             was_written=lambda block: block // _BLOCKS in written,
             watched=chain.watched,
-            keep_orphans=self._keep_orphans,
+            for_resume=self._for_resume,
         )
         stale = set(written)
+        held = sorted(stack.clusters_above(None)) if disk.revived else []
         for start, count in disk.revived:
-            end = min(-(-(start + count) // _BLOCKS), chain.size // DISK_CHUNK)
-            stale.update(range(start // _BLOCKS, end))
+            first, end = start // _BLOCKS, -(-(start + count) // _BLOCKS)
+            stale.update(held[bisect_left(held, first) : bisect_left(held, end)])
         for start, count in disk.dropped_since(old.read):
             for offset, extent in old.extents(start * BLOCK, (start + count) * BLOCK):
                 stale.update(range(offset // DISK_CHUNK, -(-(offset + extent.size) // DISK_CHUNK)))

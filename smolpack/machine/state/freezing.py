@@ -61,11 +61,13 @@ def freeze_running(ledger: Ledger, running: RunningMachine, memory: Path | None)
             if copy_memory:
                 held.enter_context(pausing.processes_frozen(channel))
             held.enter_context(pausing.disks_frozen(channel))
+            if copy_memory:
+                held.enter_context(pausing.init_silent(channel))
+                held.enter_context(vm.paused())  # first, since swap is written even when frozen
             switch()
             unless_switched.pop_all()
             if copy_memory:
-                with pausing.init_silent(channel):
-                    copy_memory()
+                copy_memory()
         held_ms = round(1000 * (time.monotonic() - began), 3)
     return Frozen(
         record, held_ms, dict(running.needs) if memory else None, running.has_held_secrets
