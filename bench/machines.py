@@ -35,7 +35,7 @@ def cold_boot():
 
 def create(stack, name, **options):
     machine = smolpack.Machine.create("debian", name=name, **options)
-    stack.callback(machine.delete, force=True)
+    stack.callback(machine.delete, force=True, checkpoints=True)
     return machine
 
 
