@@ -55,7 +55,7 @@ _SECTIONS = {
         "extract": "browse",
         "diff": "browse",
     },
-    "Other tools": {"serve": "serve", "mcp": "mcp"},
+    "Other tools": {"export": "export", "serve": "serve", "mcp": "mcp"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 # These exit with the guest command's own code, so a failure of ours needs one apart.
