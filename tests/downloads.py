@@ -20,6 +20,8 @@ DEBIAN = CACHE / f"debian-{NATIVE}.tar"
 DEBIAN_UPDATED = CACHE / f"debian-curl-jq-{NATIVE}.tar"
 DEBIAN_TOOLS = CACHE / f"debian-tools-{NATIVE}.tar"
 FOREIGN_DEBIAN = CACHE / f"python-{FOREIGN}.tar"
+SMOLVM_VERSION = "1.37.3"
+SMOLVM = CACHE / f"smolvm-{SMOLVM_VERSION}-{NATIVE}"  # empty where its makers publish no wheel
 
 _PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
 _REQUIREMENTS = [
@@ -68,11 +70,20 @@ def _fetch_wheels(folder):
     subprocess.run([*pip, "download", "--quiet", "--dest", folder, *_REQUIREMENTS], check=True)
 
 
+def _fetch_smolvm(folder):
+    folder.mkdir()
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    is_known_to_exist = (sys.platform, NATIVE) == ("linux", "amd64")
+    wanted = f"smolmachines=={SMOLVM_VERSION}"
+    subprocess.run([*pip, "--dest", folder, wanted], check=is_known_to_exist)
+
+
 def main():
     CACHE.mkdir(parents=True, exist_ok=True)
     for each in ARCHITECTURES:
         _once(packages(each).kernel.parent, lambda folder, each=each: _fetch_packages(each, folder))
     _once(WHEELS, _fetch_wheels)
+    _once(SMOLVM, _fetch_smolvm)
     if shutil.which("mmdebstrap"):
         tools = "--include=python3,python3-pip,git,ca-certificates"
         _once(DEBIAN, lambda tar: _bootstrap(tar, "--variant=apt", tools))
