@@ -132,6 +132,9 @@ class Library:
         rows = self.database.run("SELECT id FROM bundles ORDER BY added DESC, rowid DESC")
         return [bundle_id for (bundle_id,) in rows]
 
+    def names(self) -> list[str]:
+        return [name for (name,) in self.database.run("SELECT DISTINCT name FROM names ORDER BY 1")]
+
     def names_of(self, bundle_id: str) -> list[str]:
         rows = self.database.run("SELECT name FROM names WHERE id = ? ORDER BY name", bundle_id)
         return [name for (name,) in rows]

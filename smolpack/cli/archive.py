@@ -28,6 +28,10 @@ def history(source: str, as_json: bool, **rest: Any) -> None:
     """List the checkpoints of a machine or a repository.
 
     The newest comes first, and times are in UTC. A REPOSITORY is HOST/NAME or oci:DIR.
+
+    \b
+    smolpack history agent --path /workspace/plan.md
+    smolpack history registry.example.com/team/agent --since 2026-01-01
     """
     from smolpack.api.archive import history
 
@@ -66,6 +70,9 @@ def prune(source: str, as_json: bool, **rest: Any) -> None:
 
     Each machine's are counted apart. Days and months are in UTC, and count only if they have a
     checkpoint. In a repository, one with a tag that you chose always stays.
+
+    \b
+    smolpack prune agent --keep-last 10 --keep-daily 7 --dry-run
     """
     from smolpack.api.archive import prune
 

@@ -1,5 +1,6 @@
 import posixpath
 import stat
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -7,12 +8,13 @@ import msgspec
 
 import smolpack
 from smolpack.cli import options
-from smolpack.cli.output import print_json, print_log
+from smolpack.cli.output import print_json, print_log, styled
 from smolpack.support.text import printable, timestamp
 
 if TYPE_CHECKING:
     from smolpack.machine.files.entry import Entry
 
+_STATUS_COLOURS = {"added": "green", "removed": "red", "changed": "yellow"}
 _KIND_LETTERS = {"file": "-", "folder": "d", "symlink": "l", "special": "?"}
 _LATEST_SECOND = 253_402_300_799  # the end of the year 9999
 
@@ -29,6 +31,9 @@ def files(bundle: str, path: str, recursive: bool, as_json: bool, **rest: Any) -
 
     They are as its guest sees them: the rootfs, the delta and the workspace, merged. PATH is / by
     default.
+
+    \b
+    smolpack files agent.smolcheckpoint /workspace -r
     """
     found = smolpack.open(bundle, **rest).walk(path, recursive=recursive)
     if as_json:
@@ -47,6 +52,9 @@ def cat(bundle: str, path: str, **rest: Any) -> None:
     """Print one of a bundle's files, without booting it.
 
     A pipe or a file gets the exact bytes. A terminal gets no control characters.
+
+    \b
+    smolpack cat agent.smolcheckpoint /workspace/notes.md
     """
     print_log(smolpack.open(bundle, **rest).stream_file(path))
 
@@ -83,6 +91,9 @@ def diff(old: str, new: str, path: str, as_json: bool, **rest: Any) -> None:
 
     Each is added, removed or changed, from the first bundle to the second. The exit code is 0
     whether or not any differ.
+
+    \b
+    smolpack diff before.smolcheckpoint after.smolcheckpoint /workspace
     """
     changes = smolpack.open(old, **rest).diff(smolpack.open(new, **rest), path)
     if as_json:
@@ -91,7 +102,8 @@ def diff(old: str, new: str, path: str, as_json: bool, **rest: Any) -> None:
     for change in changes:
         name = change.path.rstrip("/") + "/" if change.kind == "folder" else change.path
         aspects = f"  ({', '.join(change.aspects)})" if change.aspects else ""
-        print(f"{change.status:<8} {_one_line(name)}{aspects}")
+        status = styled(f"{change.status:<8}", sys.stdout, fg=_STATUS_COLOURS[change.status])
+        print(f"{status} {_one_line(name)}{aspects}")
 
 
 def _line(name: str, entry: "Entry") -> str:

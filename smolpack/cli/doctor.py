@@ -12,6 +12,9 @@ def doctor(as_json: bool) -> int:
     """Say what this host can do, and how to mend what it cannot.
 
     The exit code is 1 if it cannot boot a guest of its own architecture.
+
+    \b
+    smolpack doctor
     """
     findings = smolpack.doctor()
     if as_json:

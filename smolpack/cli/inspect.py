@@ -1,4 +1,3 @@
-import json
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,10 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_table, short_id
-from smolpack.support.text import format_size
+from smolpack.limits import GIB
+from smolpack.support.text import format_duration, format_size
+
+_DURATIONS = ("idle_timeout", "stop_timeout", "interval", "timeout", "startup_grace", "max_backoff")
 
 
 @click.command()
@@ -20,6 +22,10 @@ def inspect(bundle: str, as_json: bool, **rest: Any) -> None:
     """Show what a bundle holds, and what it asks of its host.
 
     Only its config and its signatures are read.
+
+    \b
+    smolpack inspect agent.smolmachine
+    smolpack inspect registry.example.com/team/agent:v1 --json
     """
     facts = smolpack.open(bundle, **rest).inspect()
     if as_json:
@@ -33,14 +39,20 @@ def inspect(bundle: str, as_json: bool, **rest: Any) -> None:
         if lineage.get(key)
     ]
     rows += [("encrypted", "yes")] if facts["encrypted"] else []
-    rows += _listed(
-        "parts", [f"{each['name']:<10} {format_size(each['size']):>9}" for each in facts["parts"]]
-    )
+    rows += _listed("parts", [f"{each['name']:<10} {_size(each):>9}" for each in facts["parts"]])
     for key, value in facts["settings"].items():
         rows += _listed(key, _lines(key, value))
+    rows += [] if "network" in facts["settings"] else [("network", "none")]
     rows += _listed("requests", list(_requests(facts["requests"])) or ["none"])
     rows += _listed("signatures", list(map(_signature, facts["signatures"])) or ["none"])
     print_table(rows)
+
+
+def _size(part: dict[str, Any]) -> str:
+    """A disk or the RAM is shown as it was asked for. Most of it is holes."""
+    if part["name"] in ("delta", "workspace", "memory"):
+        return f"{part['size'] / GIB:.4g} GiB"
+    return format_size(part["size"])
 
 
 def _signature(facts: dict[str, Any]) -> str:
@@ -56,10 +68,17 @@ def _listed(key: str, lines: list[str]) -> list[tuple[str, str]]:
 
 
 def _lines(key: str, value: Any) -> list[str]:
-    if key in ("entrypoint", "cmd"):
+    if key in ("entrypoint", "cmd", "exec"):
         return [shlex.join(value)]
+    if key in _DURATIONS:
+        return [format_duration(value)]
     if isinstance(value, dict):
-        return [f"{name} = {json.dumps(each)}" for name, each in value.items()] or ["on"]
+        pairs = (
+            f"{name}: {', '.join(_lines(name, each)) or 'none'}" for name, each in value.items()
+        )
+        return list(pairs) or ["any public address" if key == "network" else "on"]
+    if isinstance(value, bool):
+        return ["yes" if value else "no"]
     unit = {"memory": " MiB", "storage": " GiB", "overlay": " GiB"}.get(key, "")
     return value if isinstance(value, list) else [f"{value}{unit}"]
 

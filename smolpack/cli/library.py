@@ -17,6 +17,10 @@ def check(bundle: str | None, as_json: bool, **rest: Any) -> None:
     """Read every chunk of a bundle, or of the whole library.
 
     A file or a registry is checked where it lies, for every platform. Damage gives exit code 3.
+
+    \b
+    smolpack check agent.smolmachine
+    smolpack check
     """
     checked = smolpack.check(bundle, **rest)
     if as_json:
@@ -31,7 +35,12 @@ def check(bundle: str | None, as_json: bool, **rest: Any) -> None:
 @options.debug_option
 @click.pass_context
 def bundles(context: click.Context, as_json: bool) -> None:
-    """List the library's bundles, or remove some."""
+    """List the library's bundles, or remove some.
+
+    \b
+    smolpack bundles
+    smolpack bundles rm agent
+    """
     if context.invoked_subcommand:
         return
     listings = smolpack.bundles()
@@ -61,6 +70,9 @@ def gc(as_json: bool) -> None:
     """Free the caches, and the chunks that no bundle needs.
 
     Bundles go too if they have lost their name, or were only opened or built in order to boot.
+
+    \b
+    smolpack gc --json
     """
     collected = smolpack.gc()
     if as_json:

@@ -44,7 +44,11 @@ def login(host: str, username: str | None, password_stdin: bool, plain_http: boo
 @click.argument("host")
 @options.debug_option
 def logout(host: str) -> None:
-    """Forget the login for a registry."""
+    """Forget the login for a registry.
+
+    \b
+    smolpack logout registry.example.com
+    """
     from smolpack.api import logins
 
     say(f"Logged out of {host}." if logins.logout(host) else f"There was no login for {host}.")

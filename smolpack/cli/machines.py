@@ -1,6 +1,8 @@
 """The commands that start, stop, change, list and remove named machines."""
 
+import time
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 import click
@@ -9,7 +11,7 @@ import smolpack
 from smolpack.cli import options
 from smolpack.cli.machine_options import machine_options, repeatable
 from smolpack.cli.output import print_json, print_log, print_table, short_id
-from smolpack.support.text import parse_duration
+from smolpack.support.text import format_age, parse_duration
 
 _names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
 
@@ -25,7 +27,12 @@ def _all_of(names: Iterable[str]) -> "list[smolpack.Machine]":
 @options.cold_option
 @options.debug_option
 def start(names: tuple[str, ...], foreground: bool, cold: bool) -> None:
-    """Start machines, and their own commands in the background."""
+    """Start machines, and their own commands in the background.
+
+    \b
+    smolpack start agent
+    smolpack start agent --foreground
+    """
     machines = _all_of(names)
     if not foreground:
         for machine in machines:
@@ -44,7 +51,11 @@ def start(names: tuple[str, ...], foreground: bool, cold: bool) -> None:
 @click.option("--timeout", type=parse_duration, metavar="10s", help="In place of stop_timeout.")
 @options.debug_option
 def stop(names: tuple[str, ...], timeout: float | None) -> None:
-    """Stop machines. Their disks stay, and nothing else does."""
+    """Stop machines. Their disks stay, and nothing else does.
+
+    \b
+    smolpack stop agent --timeout 1m
+    """
     from smolpack.support.parallel import map_ordered
 
     machines = _all_of(names)
@@ -57,7 +68,11 @@ def stop(names: tuple[str, ...], timeout: float | None) -> None:
 @options.json_option
 @options.debug_option
 def wait(name: str, timeout: float | None, as_json: bool) -> None:
-    """Wait until a machine stops, and print its own command's exit code, if it had one."""
+    """Wait until a machine stops, and print its own command's exit code, if it had one.
+
+    \b
+    smolpack wait agent --timeout 1h
+    """
     machine = smolpack.Machine.get(name)
     if not machine.wait(timeout=timeout):
         raise smolpack.Error(f"{name} is still running")
@@ -74,7 +89,11 @@ def wait(name: str, timeout: float | None, as_json: bool) -> None:
 @click.option("--checkpoints", is_flag=True, help="Drop their checkpoints too.")
 @options.debug_option
 def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
-    """Remove machines, and all that is on their disks."""
+    """Remove machines, and all that is on their disks.
+
+    \b
+    smolpack rm -f agent
+    """
     for machine in _all_of(names):
         machine.delete(force=force, checkpoints=checkpoints)
 
@@ -107,7 +126,11 @@ def update(name: str, **changes: Any) -> None:
 @options.json_option
 @options.debug_option
 def ps(as_json: bool) -> None:
-    """List the machines, running or stopped."""
+    """List the machines, running or stopped.
+
+    \b
+    smolpack ps --json
+    """
     machines = smolpack.machines()
     if as_json:
         print_json(machines)
@@ -117,12 +140,16 @@ def ps(as_json: bool) -> None:
             each.name,
             each.state,
             next(iter(each.bundle_names), short_id(each.bundle)),
-            each.stopped or each.started or each.created,
+            _age(each.stopped or each.started or each.created),
             _detail(each),
         )
         for each in machines
     ]
     print_table([("NAME", "STATE", "BUNDLE", "SINCE", "DETAIL"), *rows])
+
+
+def _age(when: str) -> str:
+    return format_age(time.time() - datetime.fromisoformat(when).timestamp())
 
 
 def _detail(info: "smolpack.MachineInfo") -> str:
@@ -145,7 +172,12 @@ def _detail(info: "smolpack.MachineInfo") -> str:
 @click.option("--network", is_flag=True, help="Show the traffic that was refused.")
 @options.debug_option
 def logs(name: str, follow: bool, console: bool, network: bool) -> None:
-    """Show what a machine's steps and its own command have written."""
+    """Show what a machine's steps and its own command have written.
+
+    \b
+    smolpack logs agent -f
+    smolpack logs agent --network
+    """
     if console and network:
         raise click.UsageError("Give --console or --network, not both.")
     machine = smolpack.Machine.get(name)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
+from smolpack.cli.completion import VARIABLE, add_completions
 from smolpack.cli.options import Invocation, debug_option
 from smolpack.cli.output import TerminalReporter, print_error
 from smolpack.errors import Error, GuestError, UsageError
@@ -55,7 +56,7 @@ _SECTIONS = {
         "extract": "browse",
         "diff": "browse",
     },
-    "Other tools": {"export": "export", "serve": "serve", "mcp": "mcp"},
+    "Other tools": {"export": "export", "serve": "serve", "mcp": "mcp", "completion": "completion"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 # These exit with the guest command's own code, so a failure of ours needs one apart.
@@ -73,6 +74,8 @@ class _Commands(click.Group):
         ctx.ensure_object(Invocation).command = cmd_name
         module = importlib.import_module(f"smolpack.cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
+        if VARIABLE in os.environ:
+            add_completions(command)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -92,6 +95,11 @@ def smolpack() -> None:
 
     A BUNDLE is a file, an OCI layout folder, a name or id in the library, or a registry reference.
     All state is under SMOLPACK_HOME.
+
+    \b
+    smolpack build -t agent
+    smolpack boot agent -- uname -a
+    smolpack push agent registry.example.com/team/agent:v1
     """
 
 
@@ -107,7 +115,9 @@ def run(arguments: list[str]) -> int:
     invocation, reporter = Invocation(), TerminalReporter()
     try:
         with reporting(reporter):
-            code = smolpack.main(arguments, "smolpack", standalone_mode=False, obj=invocation)
+            code = smolpack.main(
+                arguments, "smolpack", VARIABLE, standalone_mode=False, obj=invocation
+            )
         sys.stdout.flush()
         return int(code or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -117,6 +127,10 @@ def run(arguments: list[str]) -> int:
         return 128 + (signal.SIGTERM if isinstance(error.__cause__, _Terminated) else signal.SIGINT)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    except SystemExit as error:  # click's own way out, of a completion or a closed pipe
+        if isinstance(error.__context__, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        raise
     except Exception as error:
         if invocation.debug:
             import traceback

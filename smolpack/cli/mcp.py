@@ -12,5 +12,8 @@ def mcp(name: str) -> None:
 
     The agent starts this command, and talks to it on standard input and output. It can run
     commands, and read, write, edit and search files, in that machine and nowhere else.
+
+    \b
+    smolpack mcp agent
     """
     serve_mcp(name)

@@ -1,12 +1,14 @@
 """Results go to stdout; notes, progress and errors go to stderr."""
 
 import codecs
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
+import click
 import msgspec
 
 from smolpack.support.report import Advance, Reporter
@@ -27,8 +29,15 @@ def print_json(value: object) -> None:
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for position, row in enumerate(cells):
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        print(styled(line, sys.stdout, bold=True) if position == 0 and line.isupper() else line)
+
+
+def styled(text: str, stream: TextIO, **style: Any) -> str:
+    """Only for a terminal, and never under NO_COLOR."""
+    is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return click.style(text, **style) if is_wanted and stream.isatty() else text
 
 
 def print_log(blocks: Iterable[bytes]) -> None:
@@ -52,7 +61,8 @@ def say(message: str) -> None:
 def print_error(message: str, hint: str | None, console: str) -> None:
     if console:
         say(f"The guest's console ended with:\n{console}")
-    say(f"error: {message}")
+    label = styled("error:", sys.stderr, fg="red", bold=True)
+    print(label, printable(message), file=sys.stderr, flush=True)
     if hint:
         say(hint)
 

@@ -17,6 +17,10 @@ def keygen(prefix: str, encryption: bool, as_json: bool) -> None:
 
     It writes PREFIX.key and PREFIX.pub, which cosign or age reads too. The password comes from
     SMOLPACK_PASSWORD or COSIGN_PASSWORD, or else a prompt.
+
+    \b
+    smolpack keygen release
+    smolpack keygen archive --encryption
     """
     ask = options.password_prompt("Password for the new key", confirm=True)
     pair = smolpack.keygen(prefix, encryption=encryption, ask=ask)
@@ -63,6 +67,9 @@ def verify(bundle: str, as_json: bool, **rest: Any) -> None:
 
     Every platform must be signed, unless one is named; else the exit code is 3. No chunk is read,
     since each is checked when it is used. `smolpack check --verify-key` reads them all as well.
+
+    \b
+    smolpack verify registry.example.com/team/agent:v1 --key release.pub
     """
     verified = smolpack.verify(bundle, **rest)
     if as_json:
@@ -79,7 +86,12 @@ def verify(bundle: str, as_json: bool, **rest: Any) -> None:
 @click.group()
 @options.debug_option
 def trust() -> None:
-    """Choose the keys to trust, and whether a boot requires one."""
+    """Choose the keys to trust, and whether a boot requires one.
+
+    \b
+    smolpack trust add release.pub
+    smolpack trust require on
+    """
 
 
 @trust.command()

@@ -25,6 +25,19 @@ def format_size(size: float) -> str:
     return f"{size:.1f} TB"
 
 
+def format_duration(seconds: float) -> str:
+    """As `parse_duration` reads it, in the largest unit that fits exactly."""
+    unit = next((each for each in "dhm" if seconds and not seconds % _SECONDS[each]), "s")
+    return f"{seconds / _SECONDS[unit]:g}{unit}"
+
+
+def format_age(seconds: float) -> str:
+    for unit, word in (("d", "day"), ("h", "hour"), ("m", "minute")):
+        if (count := int(seconds // _SECONDS[unit])) > 0:
+            return f"{count} {word}{'s' * (count > 1)} ago"
+    return "just now"
+
+
 def timestamp(seconds: float | None = None) -> str:
     """In UTC. By default, of now."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
