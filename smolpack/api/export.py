@@ -1,0 +1,69 @@
+"""Writing a bundle in another tool's format."""
+
+from typing import Literal, Unpack, get_args
+
+import msgspec
+
+from smolpack.api.bundle import BundleLike, OpenOptions, check_output, open
+from smolpack.api.keys import StrPath
+from smolpack.bundle.config import MEMORY, WRITABLE_DISKS
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.secrecy import note_if_it_came_encrypted, refuse_if_confidential
+from smolpack.bundle.view import open_view
+from smolpack.errors import UsageError
+from smolpack.fs.overlay import walk
+from smolpack.interop.export_image import parse_name, write_image
+from smolpack.interop.export_tar import tar_of
+from smolpack.support import report
+from smolpack.support.failures import translated_errors
+from smolpack_registry.durable import atomic_write
+
+Format = Literal["image"]
+
+
+class Exported(msgspec.Struct, frozen=True):
+    id: str  # of the bundle
+    format: str
+    path: str
+    size: int
+    digest: str  # the image's id, or the digest of the pack's layer
+
+
+@translated_errors()
+def export(
+    bundle: BundleLike,
+    output: StrPath,
+    *,
+    format: Format,
+    tag: str | None = None,
+    **options: Unpack[OpenOptions],
+) -> Exported:
+    """Writes the guest's files and settings as one file, which appears only when it is whole."""
+    if format not in get_args(Format):
+        raise UsageError(f"the format is image or smolvm, not {format!r}")
+    if unknown := options.keys() - OpenOptions.__optional_keys__:
+        raise UsageError(f"export has no option called {min(unknown)}")
+    path, name = check_output(output), None if tag is None else parse_name(tag)
+    opened = open(bundle, **options)._opened
+    refuse_if_confidential(opened)
+    note_if_it_came_encrypted(opened)
+    _note_what_stays_behind(opened)
+    with opened.library.in_use(), atomic_write(path) as file:
+        if not opened.library.has(opened.id):
+            opened.fetch_parts(opened.config.parts.keys() & {"rootfs", *WRITABLE_DISKS})
+        view = open_view(opened)
+        with report.progress("Exporting", None) as advance:
+            layer = report.counted(tar_of(walk(view.root)), advance)
+            digest = write_image(file, layer, opened.config, name)
+        size = file.tell()
+    return Exported(opened.id, format, str(path), size, digest)
+
+
+def _note_what_stays_behind(bundle: OpenedBundle) -> None:
+    if MEMORY in bundle.config.parts:
+        report.note("the saved memory is left out; the export has the disks as they were then")
+    if bundle.config.settings.init:
+        report.note(
+            "the bundle has init steps that are yet to run, and the export will not run them; "
+            "build it without --no-init to include their work"
+        )

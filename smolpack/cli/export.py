@@ -1,0 +1,36 @@
+from typing import Any
+
+import click
+
+from smolpack.api.export import export as export_bundle
+from smolpack.cli import options
+from smolpack.cli.output import print_json, say
+from smolpack.support.text import format_size
+
+
+@click.command()
+@click.argument("bundle")
+@click.option(
+    "--format",
+    type=click.Choice(["image"]),
+    required=True,
+    help="A container image archive, or a smolvm pack.",
+)
+@click.option("-o", "--output", metavar="FILE", required=True, help="The file to write.")
+@click.option("-t", "--tag", metavar="NAME", help="The image's name, such as agent:v1.")
+@options.bundle_options
+@options.json_option
+@options.debug_option
+def export(bundle: str, output: str, as_json: bool, **rest: Any) -> None:
+    """Write a bundle as a container image or a smolvm pack.
+
+    It has the files that the guest would see, with the delta and the workspace.
+
+    \b
+    smolpack export agent --format image --tag agent:v1 -o agent.tar
+    """
+    done = export_bundle(bundle, output, **rest)
+    if as_json:
+        print_json(done)
+    else:
+        say(f"Exported {bundle} to {output}: {format_size(done.size)}")
