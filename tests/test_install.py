@@ -81,3 +81,27 @@ def test_an_ordinary_user_installs_builds_and_boots(warm, folder, package):
     done = subprocess.run(boot, capture_output=True, **user)
     assert (done.returncode, done.stdout) == (123, b"made\n"), done.stderr
     assert list(folder.glob("**/smolpack/library.db"))
+    if package is as_wheel:  # what root in a named machine makes in a volume is this user's
+        run("mkdir", "shared", **user)
+        run(
+            "venv/bin/smolpack",
+            "create",
+            "app.smolmachine",
+            "--name",
+            "a",
+            "-v",
+            "shared:/v",
+            **user,
+        )
+        run(
+            "venv/bin/smolpack",
+            "exec",
+            "a",
+            "--stop-after",
+            "--",
+            "sh",
+            "-c",
+            "echo one > /v/file",
+            **user,
+        )
+        assert run("sh", "-ec", "echo two >> shared/file; cat shared/file", **user) == b"one\ntwo\n"

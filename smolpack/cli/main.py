@@ -127,10 +127,10 @@ def run(arguments: list[str]) -> int:
         return 128 + (signal.SIGTERM if isinstance(error.__cause__, _Terminated) else signal.SIGINT)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
-    except SystemExit as error:  # click's own way out, of a completion or a closed pipe
-        if isinstance(error.__context__, BrokenPipeError):
-            return 128 + signal.SIGPIPE
-        raise
+    except SystemExit:  # click's own way out, after a completion or on a closed pipe
+        if VARIABLE in os.environ:
+            raise
+        return 128 + signal.SIGPIPE
     except Exception as error:
         if invocation.debug:
             import traceback
