@@ -39,27 +39,39 @@ need_qemu() {
   need_programs qemu-system-x86_64:qemu-system-x86:qemu qemu-system-aarch64:qemu-system-arm:qemu
 }
 
-# cosign, oras, crane and SeaweedFS, which Debian 12 lacks. Without them, their tests are skipped.
+# The arguments are a prefix, and what micromamba is to put in it.
+conda_install() {
+  local verb=create
+  [ ! -d "$1/conda-meta" ] || verb=install
+  micromamba $verb --quiet --yes -c conda-forge -p "$PWD/$1" "${@:2}" >/dev/null
+}
+
+# Tools that Debian 12 lacks, each as PROGRAM:PACKAGE. Without them, their tests are skipped.
 need_conda_tools() {
-  local tools=(cosign=3.0.4 oras crane seaweedfs) create=(create --quiet --yes -c conda-forge) program
-  if [ -x .cache/tools/bin/weed ]; then
+  local wanted program programs=() tools=()
+  for wanted in cosign:cosign=3.0.4 oras:oras crane:crane weed:seaweedfs actionlint:actionlint; do
+    [ ! -x ".cache/tools/bin/${wanted%:*}" ] || continue
+    programs+=("${wanted%:*}")
+    tools+=("${wanted#*:}")
+  done
+  if [ ${#tools[@]} = 0 ]; then
     return
   elif ! command -v micromamba >/dev/null; then
     say "micromamba is not installed, so these are not either: ${tools[*]}"
     return
   fi
   say "Installing from conda-forge, in .cache/tools: ${tools[*]}"
-  micromamba "${create[@]}" -p "$PWD/.cache/tools" "${tools[@]}" >/dev/null && return
+  conda_install .cache/tools "${tools[@]}" && return
   [ "$(uname -sm)" = "Linux aarch64" ] || return 0
   say "They are not to be had for arm64, so the x86-64 ones will run under QEMU"
   need_programs qemu-x86_64:qemu-user:
   [ -d /usr/x86_64-linux-gnu/lib ] || apt_install libc6-amd64-cross
-  CONDA_OVERRIDE_GLIBC=2.36 micromamba "${create[@]}" -p "$PWD/.cache/tools-amd64" --platform linux-64 "${tools[@]}" >/dev/null
+  CONDA_OVERRIDE_GLIBC=2.36 conda_install .cache/tools-amd64 --platform linux-64 "${tools[@]}"
   mkdir -p .cache/tools/bin
-  for program in cosign oras crane weed; do
+  for program in "${programs[@]}"; do
     printf '#!/bin/sh\nexec qemu-x86_64 -L /usr/x86_64-linux-gnu "%s" "$@"\n' \
-      "$PWD/.cache/tools-amd64/bin/$program" >.cache/tools/bin/$program
-    chmod +x .cache/tools/bin/$program
+      "$PWD/.cache/tools-amd64/bin/$program" >".cache/tools/bin/$program"
+    chmod +x ".cache/tools/bin/$program"
   done
 }
 
@@ -74,21 +86,24 @@ find_python() {
   return 1
 }
 
+need_python() {
+  if find_python >/dev/null; then
+    return
+  elif command -v apt-get >/dev/null; then
+    apt_install python3 python3-venv ca-certificates
+  elif command -v brew >/dev/null; then
+    say "Installing with Homebrew: python"
+    brew install python
+  fi
+  find_python >/dev/null || { say "smolpack needs Python 3.11 or newer, with venv."; exit 1; }
+}
+
 # The argument is what pip installs: `.` or `.[dev]`.
 need_environment() {
   if [ ! -x .venv/bin/pip ]; then
-    if ! find_python >/dev/null; then
-      if command -v apt-get >/dev/null; then
-        apt_install python3 python3-venv ca-certificates
-      elif command -v brew >/dev/null; then
-        say "Installing with Homebrew: python"
-        brew install python
-      fi
-    fi
-    local python
-    python=$(find_python) || { say "smolpack needs Python 3.11 or newer, with venv."; exit 1; }
+    need_python
     say "Making a virtual environment in .venv"
-    "$python" -m venv .venv
+    "$(find_python)" -m venv .venv
   fi
   # Installing compiles the guest's init, so it is done again when that changes.
   local stamp
