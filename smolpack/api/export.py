@@ -1,5 +1,7 @@
 """Writing a bundle in another tool's format."""
 
+import os
+from pathlib import Path
 from typing import Literal, Unpack, get_args
 
 import msgspec
@@ -13,12 +15,17 @@ from smolpack.bundle.view import open_view
 from smolpack.errors import UsageError
 from smolpack.fs.overlay import walk
 from smolpack.interop.export_image import parse_name, write_image
+from smolpack.interop.export_pack import write_pack
 from smolpack.interop.export_tar import tar_of
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack_registry.durable import atomic_write
 
-Format = Literal["image"]
+Format = Literal["image", "smolvm"]
+
+_IN_NEITHER = ("on_start", "idle_timeout", "stop_on_exit", "stop_timeout", "health", "restart")
+_NOT_IN_IMAGES = ("cpus", "memory", "network")
+_NOT_IN_PACKS = ("stop_signal", "storage", "overlay")
 
 
 class Exported(msgspec.Struct, frozen=True):
@@ -36,33 +43,58 @@ def export(
     *,
     format: Format,
     tag: str | None = None,
+    agent_rootfs: StrPath | None = None,
     **options: Unpack[OpenOptions],
 ) -> Exported:
-    """Writes the guest's files and settings as one file, which appears only when it is whole."""
+    """Writes the guest's files and settings as one file, which appears only when it is whole.
+
+    `agent_rootfs` is smolvm's agent as a tar, for a pack. By default, SMOLVM_AGENT_ROOTFS.
+    """
     if format not in get_args(Format):
         raise UsageError(f"the format is image or smolvm, not {format!r}")
     if unknown := options.keys() - OpenOptions.__optional_keys__:
         raise UsageError(f"export has no option called {min(unknown)}")
+    if agent_rootfs is not None and format != "smolvm":
+        raise UsageError("--agent-rootfs goes only with --format smolvm")
     path, name = check_output(output), None if tag is None else parse_name(tag)
     opened = open(bundle, **options)._opened
     refuse_if_confidential(opened)
     note_if_it_came_encrypted(opened)
-    _note_what_stays_behind(opened)
+    _note_what_stays_behind(opened, format)
     with opened.library.in_use(), atomic_write(path) as file:
         if not opened.library.has(opened.id):
             opened.fetch_parts(opened.config.parts.keys() & {"rootfs", *WRITABLE_DISKS})
         view = open_view(opened)
         with report.progress("Exporting", None) as advance:
-            layer = report.counted(tar_of(walk(view.root)), advance)
-            digest = write_image(file, layer, opened.config, name)
+            if format == "image":
+                layer = report.counted(tar_of(walk(view.root)), advance)
+                digest = write_image(file, layer, opened.config, name)
+            else:
+                # Never a name that smolvm could pull some other image by.
+                label = tag or f"localhost/smolpack:{opened.id[7:19]}"
+                digest = write_pack(file, view, opened.config, label, _agent(agent_rootfs), advance)
         size = file.tell()
     return Exported(opened.id, format, str(path), size, digest)
 
 
-def _note_what_stays_behind(bundle: OpenedBundle) -> None:
+def _agent(given: StrPath | None) -> Path | None:
+    if given is not None:
+        return Path(given)
+    # smolvm itself reads that variable, and takes a folder there.
+    default = os.environ.get("SMOLVM_AGENT_ROOTFS", "")
+    return Path(default) if default and not os.path.isdir(default) else None
+
+
+def _note_what_stays_behind(bundle: OpenedBundle, format: Format) -> None:
+    settings = bundle.config.settings
+    keys = _IN_NEITHER + (_NOT_IN_IMAGES if format == "image" else _NOT_IN_PACKS)
+    lost = [key for key in keys if getattr(settings, key) not in (None, ())]
+    lost += [key for key, value in msgspec.structs.asdict(settings.requests).items() if value]
+    if lost:
+        report.note(f"these settings have no place in the export: {', '.join(lost)}")
     if MEMORY in bundle.config.parts:
         report.note("the saved memory is left out; the export has the disks as they were then")
-    if bundle.config.settings.init:
+    if settings.init:
         report.note(
             "the bundle has init steps that are yet to run, and the export will not run them; "
             "build it without --no-init to include their work"

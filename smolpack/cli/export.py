@@ -12,12 +12,17 @@ from smolpack.support.text import format_size
 @click.argument("bundle")
 @click.option(
     "--format",
-    type=click.Choice(["image"]),
+    type=click.Choice(["image", "smolvm"]),
     required=True,
     help="A container image archive, or a smolvm pack.",
 )
 @click.option("-o", "--output", metavar="FILE", required=True, help="The file to write.")
 @click.option("-t", "--tag", metavar="NAME", help="The image's name, such as agent:v1.")
+@click.option(
+    "--agent-rootfs",
+    metavar="FILE",
+    help="smolvm's agent-rootfs.tar[.zst], to put in a pack. Default: SMOLVM_AGENT_ROOTFS.",
+)
 @options.bundle_options
 @options.json_option
 @options.debug_option
@@ -28,6 +33,7 @@ def export(bundle: str, output: str, as_json: bool, **rest: Any) -> None:
 
     \b
     smolpack export agent --format image --tag agent:v1 -o agent.tar
+    smolpack export agent --format smolvm -o for-smolvm.smolmachine
     """
     done = export_bundle(bundle, output, **rest)
     if as_json:

@@ -119,9 +119,10 @@ def test_the_command_gives_the_same_bytes_from_a_file_elsewhere(changed, new_hom
 def test_what_is_left_out_is_noted(tiny, caplog):
     odd = {"socket": Node(stat.S_IFSOCK), ".wh.hello": {"a": b""}}
     odd["marked"] = tree(b"", xattrs={b"user.a=b": b"c"})
-    bundle = with_disks(tiny(), upper=odd, init=("true",))
+    bundle = with_disks(tiny(), upper=odd, init=("true",), cpus=2)
     parts = bundle._opened.config.parts
     export(with_config(bundle, parts=parts | {"memory": parts["kernel"]}), "out", format="image")
+    assert "no place in the export: cpus\n" in caplog.text
     for words in ("/socket,", "/.wh.hello and 1 more", "of /marked", "init steps", "saved memory"):
         assert words in caplog.text
     assert build("out").read_file("/hello") == b"hello\n"
