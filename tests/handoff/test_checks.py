@@ -5,13 +5,16 @@ import socket
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import smolpack
 from downloads import NATIVE
 from helpers import cli, cli_json, free_port, need, noise
-from smolpack.api.handoff import handoff, leaving
+from smolpack.api.handoff import checks, handoff, leaving
+from smolpack.bundle.config import DEVICES, MEMORY, encode_config
 from smolpack.bundle.library import Library
 from smolpack.machine.named.stored import find_machine
+from smolpack_registry import oci
 
 THERE = "ssh://server/agent"
 FOREIGN = "arm64" if NATIVE == "amd64" else "amd64"
@@ -208,3 +211,64 @@ def test_a_source_that_keeps_changing_is_not_marked(server, tiny, monkeypatch):
     assert mark() is None
     handoff("agent", THERE)
     assert server.machines()["agent"].settings["env"] == agent.info().settings["env"]
+
+
+def test_a_stale_source_cannot_undo_work_that_came_by_another_machine(tiny):
+    smolpack.Machine.create(tiny(), name="agent")
+    handoff("agent", "second")
+    smolpack.Machine.get("second").update(env={"EDITED": "second"})
+    handoff("second", "third")
+    handoff("agent", "third")
+    assert "EDITED=second" in smolpack.Machine.get("third").info().settings["env"]
+    smolpack.Machine.get("agent").update(cpus=2)
+    with pytest.raises(smolpack.Error, match="may have work that the source has not had"):
+        handoff("agent", "third")
+
+
+def test_a_destination_that_was_rolled_back_has_not_arrived(tiny):
+    smolpack.Machine.create(tiny({"work": b"precious"}), name="agent")
+    handoff("agent", "second")
+    smolpack.Machine.get("second").rollback(tiny())
+    with pytest.raises(smolpack.Error, match="has changed since"):
+        handoff("agent", "second")
+
+
+def test_volumes_that_were_omitted_have_not_arrived(tiny):
+    os.mkdir("data")
+    smolpack.Machine.create(tiny(), name="agent", volumes=["data:/data"])
+    handoff("agent", "second", volume_contents="omit")
+    smolpack.Machine.get("second").update(cpus=2)
+    with pytest.raises(smolpack.Error, match="has changed since"):
+        handoff("agent", "second", volume_contents="copy")
+
+
+def test_saved_memory_is_neither_signed_nor_taken(tiny, monkeypatch):
+    monkeypatch.setenv("SMOLPACK_PASSWORD", "")
+    key, real_save = smolpack.keygen("key").private, leaving.save
+    smolpack.trust_add("key.pub")
+    smolpack.Machine.create(tiny(), name="agent")
+
+    def save_with_memory(library, request):
+        saved = real_save(library, request)
+        config = saved._opened.config
+        parts = config.parts | dict.fromkeys((MEMORY, DEVICES), config.parts["rootfs"])
+        lineage = replace(config.checkpoint, memory={"cpus": "1", "memory": "512"})
+        data = encode_config(replace(config, parts=parts, checkpoint=lineage))
+        library.add(data, "elsewhere")
+        return smolpack.open(oci.digest_of(data))
+
+    monkeypatch.setattr(leaving, "save", save_with_memory)
+    with pytest.raises(smolpack.DamagedError, match="it offered saved memory"):
+        handoff("agent", "second", sign_key=key)
+    assert [each.name for each in smolpack.machines()] == ["agent"]
+
+
+def test_the_destination_is_not_told_the_files_of_a_volume(tiny, monkeypatch):
+    os.mkdir("diary")
+    smolpack.Machine.create(tiny(), name="agent", volumes=["diary:/data"])
+    os.rmdir("diary")
+    plans, real_check = [], checks.check
+    monkeypatch.setattr(checks, "check", lambda *given: plans.append(given) or real_check(*given))
+    with pytest.raises(smolpack.Error, match="diary"):
+        handoff("agent", "second", volume_contents="copy")
+    assert "diary" not in repr(plans[0][1])

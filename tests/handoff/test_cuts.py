@@ -1,5 +1,6 @@
 """Cut at any moment, a handoff loses nothing, and the same command finishes it."""
 
+import errno
 import itertools
 import os
 import sys
@@ -12,6 +13,7 @@ import smolpack
 from helpers import need, noise
 from smolpack.api.handoff import arriving, handoff, leaving, planning
 from smolpack.api.handoff.local import LocalEnd
+from smolpack.api.handoff.travels import Travels, read_travels, write_travels
 from smolpack.bundle.library import Library
 from smolpack.machine.named.stored import StoredMachine, find_machine
 
@@ -140,3 +142,21 @@ def test_a_running_machine_is_cut_at_each_stage(cloud):
     handoff(THERE, "agent")
     assert agent.running
     assert agent.read_file("/workspace/log") == b"0\n1\n2\n3\n"
+
+
+def test_a_source_is_told_of_a_failure_in_the_middle_of_its_frames(server, tiny, monkeypatch):
+    need("qemu-system-x86_64", "qemu-system-aarch64")
+    with server.there():
+        smolpack.Machine.create(tiny({"file": noise(12 << 20)}), name="agent")
+        stored = find_machine(Library(), "agent")
+        write_travels(stored.library, "agent", Travels(stored.folder.name, interrupted="earlier"))
+
+    def put_until_full(end, frames):
+        if sum(len(frame) for _, frame in frames.frames) > 500_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        end._inbox.take(frames)
+
+    monkeypatch.setattr(LocalEnd, "put", put_until_full)
+    with pytest.raises(smolpack.Error, match=r"space|full"):
+        handoff(THERE, "agent")
+    assert read_travels(stored).interrupted is None  # by the step that would start it again

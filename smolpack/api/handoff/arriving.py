@@ -94,4 +94,12 @@ def _record_arrival(stored: StoredMachine, request: Arrive, received: Bundle) ->
     earlier = [(key, value) for key, value in source.seen.items() if key != source.identity]
     seen = dict([*earlier, (source.identity, request.checkpoint)][-MAX_SEEN:])
     landed = current_checkpoint(stored, "arrived by a handoff").id
-    write_travels(stored.library, stored.name, Travels(identity_of(stored), seen, landed=landed))
+    travels = Travels(
+        identity_of(stored),
+        seen,
+        landed=landed,
+        sender=source.identity,
+        bundle=stored.record().bundle,
+        copied=tuple(request.plan.copied),
+    )
+    write_travels(stored.library, stored.name, travels)

@@ -35,7 +35,7 @@ def check(library: Library, plan: Plan) -> Verdict:
     if old is None:
         check_free(library, plan.name)
     elif problems := _failure(kinship.check_replaceable, old, plan.source):
-        if kinship.has_arrived(old, plan.source):
+        if kinship.has_arrived(old, plan):
             return Verdict(has_arrived=True)
         old = None  # the rest is checked as it would be under another name
     setup = _setup(library, plan, old)

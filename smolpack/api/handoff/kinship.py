@@ -1,18 +1,19 @@
 """Whether the machine that already has the destination's name may be replaced."""
 
 from smolpack.api.handoff.leaving import current_checkpoint
-from smolpack.api.handoff.messages import Description
+from smolpack.api.handoff.messages import Description, Plan
 from smolpack.api.handoff.travels import identity_of, read_travels
 from smolpack.errors import Error, UsageError
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.stored import StoredMachine
 
 
-def has_arrived(stored: StoredMachine, source: Description) -> bool:
-    """An earlier run has put the source here, as it now is."""
-    travels = read_travels(stored)
+def has_arrived(stored: StoredMachine, plan: Plan) -> bool:
+    """An earlier run has put the source here, as it now is, and no rollback has undone that."""
+    travels, source = read_travels(stored), plan.source
     is_same = source.checkpoint and travels.seen.get(source.identity) == source.checkpoint
-    return bool(is_same) and travels.arriving is None
+    is_whole = travels.bundle == stored.record().bundle and set(plan.copied) <= set(travels.copied)
+    return bool(is_same) and is_whole and travels.arriving is None
 
 
 def check_replaceable(stored: StoredMachine, source: Description) -> None:
@@ -26,8 +27,14 @@ def check_replaceable(stored: StoredMachine, source: Description) -> None:
     if arriving and was_cut and arriving.started == stored.status().started and not is_running:
         return
     left_as = source.seen.get(identity_of(stored))
-    landed_as = travels.landed if source.identity in travels.seen else None
+    landed_as = travels.landed if source.identity == travels.sender else None
     if not (left_as or landed_as or was_cut):
+        if source.identity in travels.seen:
+            raise Error(
+                f"the destination's {name} came by way of another machine, "
+                "so it may have work that the source has not had",
+                f"Choose another name, to keep both; or remove it with `smolpack rm {name}` there.",
+            )
         raise Error(
             f"the destination has a machine called {name}, which is not the one being handed off",
             f"Choose another name, or remove that one with `smolpack rm {name}`.",

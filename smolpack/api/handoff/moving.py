@@ -11,7 +11,7 @@ from smolpack.api.handoff.local import LocalEnd
 from smolpack.api.handoff.messages import Done, Offer, Plan
 from smolpack.api.handoff.places import Place
 from smolpack.api.handoff.remote import RemoteEnd
-from smolpack.bundle.config import KIT_PARTS, WRITABLE_DISKS
+from smolpack.bundle.config import KIT_PARTS, MEMORY, WRITABLE_DISKS, decode_config
 from smolpack.bundle.library import Library
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signing import canonical_manifest
@@ -24,8 +24,7 @@ from smolpack.support.text import printable
 from smolpack.trust.rules import sign_documents
 
 if TYPE_CHECKING:
-    from smolpack.support.text import printable
-from smolpack.trust.keys import SigningKey
+    from smolpack.trust.keys import SigningKey
 
 End: TypeAlias = LocalEnd | RemoteEnd
 
@@ -103,6 +102,9 @@ class Move:
         if self._plan.copied:
             request = messages.CopyVolumes(self._name, offer.id, self._plan.copied)
             offer = self._source.ask(request, Offer)
+        # Our signature would have it resumed, and QEMU's migration code is not hardened.
+        if MEMORY in decode_config(offer.config).parts:
+            raise wire.broken("it offered saved memory")
         self._send(self._source, offer, sign=True)
         arrival = messages.Arrive(self._plan, self.checkpoint, offer.id)
         arrived = self._destination.ask(arrival, messages.Arrived)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from typing import Any, Unpack, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from smolpack.api.arguments import check_options, parsed
 from smolpack.api.bundle import BundleHandle, BundleLike
@@ -85,7 +86,7 @@ def handoff(
         base, holder = (None, None) if onto is None else _find(onto, here, receiver, plain_http)
         plan = messages.Plan(
             places[1].name,
-            machine,
+            replace(machine, problems=[]),  # they name files of the source's host
             carry_grants=sender is here,
             same_library=sender is receiver,
             options=flags,

@@ -24,6 +24,7 @@ _SSH_FAILED, _NOT_RUNNABLE, _WRONG_USAGE = 255, (126, 127), 2
 class RemoteEnd:
     def __init__(self, place: Place) -> None:
         self._host, self._last_words = place.host, ""
+        self._is_fetching = False
         command, pipe = ssh_command(place), subprocess.PIPE
         try:
             self._ssh = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
@@ -47,6 +48,8 @@ class RemoteEnd:
             raise
 
     def ask(self, request: Message, kind: type[Answer]) -> Answer:
+        while self._is_fetching:  # a fetch was given up, and the rest of its answer comes first
+            self._next_frames()
         self._send(wire.encode(request))
         answer = self._receive()
         if not isinstance(answer, kind):
@@ -55,10 +58,8 @@ class RemoteEnd:
 
     def fetch(self, request: Fetch) -> Iterator[Frames]:
         self._send(wire.encode(request))
-        while not isinstance(answer := self._receive(), Done):
-            if not isinstance(answer, Frames):
-                raise wire.broken(f"{type(answer).__name__} came in place of Frames")
-            yield answer
+        while (frames := self._next_frames()) is not None:
+            yield frames
 
     def put(self, frames: Frames) -> None:
         self._send(wire.encode(frames))
@@ -69,6 +70,16 @@ class RemoteEnd:
             with suppress(OSError):
                 stream.close()
         self._exit_code()
+
+    def _next_frames(self) -> Frames | None:
+        self._is_fetching = False
+        answer = self._receive()
+        if isinstance(answer, Done):
+            return None
+        if not isinstance(answer, Frames):
+            raise wire.broken(f"{type(answer).__name__} came in place of Frames")
+        self._is_fetching = True
+        return answer
 
     def _agree_on_version(self) -> None:
         versions, banner = wire.read_greeting(self._answers)

@@ -27,6 +27,9 @@ class Travels(Struct, frozen=True, omit_defaults=True):
     seen: Seen = {}
     arriving: Arrival | None = None
     landed: str | None = None  # the checkpoint that it was, once it had arrived
+    sender: str | None = None  # the identity that it last arrived from
+    bundle: str | None = None  # what it was made of then, which a rollback changes
+    copied: tuple[str, ...] = ()  # the volumes whose contents came with it
     has_left: bool = False
     interrupted: str | None = None  # the start of a run that a handoff has stopped, to move it
 
