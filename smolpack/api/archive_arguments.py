@@ -53,7 +53,7 @@ def make_policy(
 
 def _span(within: Span) -> timedelta:
     # A guess here would delete checkpoints. In restic, 6m is six months.
-    if isinstance(within, str) and re.fullmatch(r"[0-9.]+(m(?!s).*)?", within):
+    if isinstance(within, str) and re.fullmatch(r"([0-9.]+d)?[0-9.]+(m(?!s).*)?", within):
         raise UsageError(
             f"--keep-within {within} could be read in two ways",
             "Write days or hours, such as 30d or 12h. For minutes, write 0h30m.",

@@ -89,6 +89,7 @@ def test_daily_keeps_the_last_of_each_day_in_utc(times, count, offset):
         (-1, None, None, None),
         ("3", None, None, None),
         *((1, None, None, span) for span in ("6m", "2m3d", "30", "1y", "", -5, float("nan"), 1e99)),
+        *((1, None, None, span) for span in ("2d6m", "1d12")),
     ],
 )
 def test_rules_that_could_remove_more_than_was_meant_are_refused(rules):
