@@ -53,6 +53,14 @@ MAX_TAR_METADATA = 16 * MIB  # a long name, a PAX header or a sparse map is read
 MAX_IMAGE_JSON = 16 * MIB
 MAX_OWNER = (1 << 32) - 2  # the next one means "no change" to Linux
 
+# smolvm's files
+
+MAX_SMOLVM_MANIFEST = 16 * MIB
+MAX_SMOLVM_INDEX = 64 * MIB  # a store's; it names each MiB in about 75 bytes
+MAX_SMOLVM_UNPACKED = 128 * GIB  # as in smolvm
+MAX_SMOLVM_CHAIN = 64  # as in smolvm
+MAX_SMOLVM_WINDOW = 128 * MIB  # of zstd; smolvm refuses a larger one too
+
 # Guests
 
 MAX_CAPTURED_OUTPUT = 16 * MIB  # of each stream; the end is kept

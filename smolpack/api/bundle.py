@@ -13,7 +13,7 @@ from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
 from smolpack.bundle import stores
 from smolpack.bundle.admission import require_signature
 from smolpack.bundle.library import Library
-from smolpack.bundle.locate import ALL, Found, Located, PullPolicy, Trail, Wanted, locate
+from smolpack.bundle.locate import ALL, Artifact, Found, Located, PullPolicy, Trail, Wanted, locate
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.sealing import PLAIN
 from smolpack.bundle.secrecy import note_if_it_came_encrypted, refuse_if_confidential
@@ -256,21 +256,24 @@ def check_output(path: StrPath) -> Path:
 
 
 @translated_errors()
-def find(bundle: BundleLike, options: OpenOptions) -> Found:
-    """Every call finds its bundles here, so none can overlook `verify_key`."""
+def find(bundle: BundleLike, options: OpenOptions, *, afresh: bool = False) -> Found:
+    """Every call finds its bundles here, so none can overlook `verify_key`.
+
+    With `afresh`, a file of smolvm's is read even if it has been converted before.
+    """
     # A misspelt verify_key or sign_key must not pass for a check, or a signature.
     if unknown := options.keys() - PushOptions.__optional_keys__:
         raise UsageError(f"there is no option called {min(unknown)}")
     source = options.get("verify_key")
     key = None if source is None else public_key(source)
-    found = _locate(bundle, options)
+    found = _locate(bundle, options, afresh)
     if key is not None:
         for each in found.located:
             require_signature(each, [key], key.name)
     return found
 
 
-def _locate(bundle: BundleLike, options: OpenOptions) -> Found:
+def _locate(bundle: BundleLike, options: OpenOptions, afresh: bool) -> Found:
     if isinstance(bundle, BundleHandle):
         opened = bundle._opened
         return Found([bundle._located], opened.tag.digest if opened.tag else None)
@@ -280,7 +283,14 @@ def _locate(bundle: BundleLike, options: OpenOptions) -> Found:
     architecture = platform if platform in (None, ALL) else parse_platform(platform or "")
     text = bundle if isinstance(bundle, str) else os.path.abspath(bundle)
     plain_http, unwrap = options.get("plain_http", False), unwrapper(options.get("identity"))
-    return locate(Library(), text, Wanted(architecture, policy, plain_http, unwrap))
+    library = Library()
+
+    def convert(source: Path | Artifact) -> OpenedBundle:
+        from smolpack.interop.conversions import converted  # our own bundles never need it
+
+        return converted(library, source, afresh=afresh)
+
+    return locate(library, text, Wanted(architecture, policy, plain_http, unwrap, convert))
 
 
 def every_platform(options: OpenOptions) -> OpenOptions:

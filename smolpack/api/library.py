@@ -90,7 +90,7 @@ def check(bundle: BundleLike | None = None, **options: Unpack[OpenOptions]) -> C
                 raise UsageError("--verify-key checks a bundle, and none was given")
             return _check_library(library)
         options["pull"] = options.get("pull") or "always"  # the library's copy would prove nothing
-        opened = find(bundle, every_platform(options)).bundles
+        opened = find(bundle, every_platform(options), afresh=True).bundles
         for each in opened:
             sizes |= (
                 check_in_store(each, each.origin) if each.origin else check_in_library(each, sizes)

@@ -44,7 +44,7 @@ def build_bundles(
             if recipe.image is None
             else open_source(recipe.image, spool, stack, plain_http=recipe.plain_http)
         )
-        configs = [_build_one(library, recipe, read_image(each), each) for each in architectures]
+        configs = [build_config(library, recipe, read_image(each), each) for each in architectures]
     bundles = [OpenedBundle(library, config) for config in configs]
     for bundle in bundles:
         donor = _kit_donor(recipe, bundle.config.architecture)
@@ -53,7 +53,8 @@ def build_bundles(
     return bundles
 
 
-def _build_one(library: Library, recipe: Recipe, image: Image, wanted: str | None) -> bytes:
+def build_config(library: Library, recipe: Recipe, image: Image, wanted: str | None) -> bytes:
+    """Stores the parts. The bundle is not yet in the library, nor known to be made here."""
     architecture = settle_architecture(image.root, image.architecture or wanted, str(recipe.image))
     settings = overlay_settings(image.settings, recipe.settings)
     runs_init = recipe.run_init and bool(settings.init)

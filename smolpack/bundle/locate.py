@@ -1,13 +1,14 @@
 """Finds what a BUNDLE argument means: a file, a layout, a name or id, or a reference."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from smolpack.bundle import stores
 from smolpack.bundle.library import Library, Tag
-from smolpack.bundle.manifest import no_such_platform, require_bundle
+from smolpack.bundle.manifest import is_smolvm_artifact, no_such_platform, require_bundle
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
 from smolpack.bundle.sealing import PLAIN, Sealing, Unwrap, no_identity
@@ -15,6 +16,7 @@ from smolpack.errors import DamagedError, Error, NotFoundError
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
+from smolpack_registry import oci
 from smolpack_registry.errors import MissingError, UnreachableError
 from smolpack_registry.reference import Reference, names_a_host, parse_reference
 from smolpack_registry.store import Source
@@ -27,6 +29,14 @@ ALL = "all"
 PullPolicy = Literal["always", "missing", "never"]
 
 
+class Artifact(NamedTuple):
+    """One of smolvm's files, in a store."""
+
+    source: Source
+    manifest: oci.Manifest
+    address: str
+
+
 class Wanted(NamedTuple):
     """With no architecture: the only bundle there is, or from an index, the host's."""
 
@@ -34,6 +44,7 @@ class Wanted(NamedTuple):
     pull: PullPolicy | None = None
     plain_http: bool = False
     unwrap: Unwrap = no_identity
+    convert: Callable[[Path | Artifact], OpenedBundle] | None = None  # else smolvm's are refused
 
 
 class Trail:
@@ -71,9 +82,9 @@ class Found(NamedTuple):
 def locate(library: Library, text: str, wanted: Wanted) -> Found:
     if text.startswith(stores.LAYOUT_PREFIX):
         return _from_path(library, *stores.split_layout(text), wanted)
-    if stores.looks_like_a_store(Path(text)):
+    if stores.looks_like_a_store(Path(text)) or stores.is_smolvm(Path(text)):
         return _from_path(library, Path(text), None, wanted)
-    looks_like_file = text.endswith((".smolmachine", ".smolcheckpoint"))
+    looks_like_file = text.endswith((".smolmachine", ".smolcheckpoint", ".checkpoint"))
     if names_a_host(text) and not looks_like_file and not os.path.exists(text):
         return _from_registry(library, parse_reference(text), wanted)
     if library.find(text):
@@ -142,14 +153,17 @@ def _from_registry(library: Library, reference: Reference, wanted: Wanted) -> Fo
                 return found
         raise
     for bundle in found.bundles:
-        assert bundle.origin is not None
         assert found.digest is not None
         bundle.tag = Tag(name, found.digest, found.offered)
-        bundle.origin.address = str(reference._replace(digest=found.digest))
+        if bundle.origin:  # a converted one has none
+            bundle.origin.address = str(reference._replace(digest=found.digest))
     return found
 
 
 def _from_path(library: Library, path: Path, tag: str | None, wanted: Wanted) -> Found:
+    if wanted.convert and stores.is_smolvm(path):
+        converted = [Located(wanted.convert(path))]
+        return Found(_only(wanted.architecture or ALL, converted, str(path)), None)
     address = f"{stores.LAYOUT_PREFIX}{path.absolute()}:{tag}" if tag else str(path.absolute())
     try:
         return _from_store(library, stores.open_local(path), path.absolute(), tag, address, wanted)
@@ -176,17 +190,22 @@ def _from_store(
     bundles = []
     for offer in filter(None, map(chosen.get, [*usable, str(None)])):
         manifest, documents = offer.read_with_documents(source)
-        require_bundle(manifest, address)
-        origin = Origin(source, manifest, address).unlocked(wanted.unwrap)
-        bundle = OpenedBundle(library, origin.read_config(), origin)
+        if wanted.convert and is_smolvm_artifact(manifest):
+            # It has no trail: what is signed in that store is not the bundle that we made of it.
+            bundle, trail = wanted.convert(Artifact(source, manifest, address)), None
+        else:
+            require_bundle(manifest, address)
+            origin = Origin(source, manifest, address).unlocked(wanted.unwrap)
+            bundle = OpenedBundle(library, origin.read_config(), origin)
+            trail = Trail(source, place, documents, origin.sealing)
         if offer.platform and offer.platform.architecture != bundle.config.architecture:
             raise DamagedError(
                 f"{address} lists a bundle for {bundle.config.platform} as {offer.platform}"
             )
-        bundles.append(Located(bundle, Trail(source, place, documents, origin.sealing)))
+        bundles.append(Located(bundle, trail))
     if not bundles:
-        if offers:
-            require_bundle(offers[0].read(source), address)
+        if offers and not is_smolvm_artifact(first := offers[0].read(source)):
+            require_bundle(first, address)
         raise no_such_platform(address, sorted(chosen), architecture)
     offered = tuple(each for each in ARCHITECTURES if platform_name(each) in chosen)
     return Found(_only(architecture, bundles, address), digest, offered)

@@ -21,6 +21,8 @@ IMAGE_CONFIG_TYPES = (
     IMAGE_CONFIG_TYPE,
     "application/vnd.docker.container.image.v1+json",
 )
+SMOLVM_CONFIG_TYPE = "application/vnd.smolmachines.machine.config.v1+json"
+SMOLVM_FILE_TYPE = "application/vnd.smolmachines.smolmachine.v1"
 USE_AS_IMAGE = "To make a bundle of it, pass it to `smolpack build --image`."
 
 _TYPE_ANNOTATION = "vnd.smolpack.media-type"
@@ -82,6 +84,10 @@ def is_encrypted(manifest: oci.Manifest) -> bool:
 
 def is_bundle(manifest: oci.Manifest) -> bool:
     return real_type(manifest.config) in (CONFIG_TYPE, ENCRYPTED_TYPES.config)
+
+
+def is_smolvm_artifact(manifest: oci.Manifest) -> bool:
+    return manifest.config.media_type == SMOLVM_CONFIG_TYPE
 
 
 def key_blob(manifest: oci.Manifest) -> oci.Descriptor | None:

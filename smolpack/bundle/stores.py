@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from smolpack_registry.remote import Repository
 
 LAYOUT_PREFIX = "oci:"
+SMOLVM_INDEX = "checkpoint.json"
 
 _MAX_INDEX_DEPTH = 4  # `docker save` nests two
 _MAX_INDEX_FETCHES = 64
@@ -94,6 +95,17 @@ def looks_like_a_store(path: Path) -> bool:
         return is_layout_folder(path)
     with path.open("rb") as file:
         return _is_tar(file.read(512))
+
+
+def is_smolvm(path: Path) -> bool:
+    """Whether it is one of smolvm's files, or the folder of one of its checkpoints."""
+    if not os.path.isfile(path):
+        return os.path.isfile(path / SMOLVM_INDEX) and not is_layout_folder(path)
+    with path.open("rb") as file:
+        if _is_tar(file.read(512)):
+            return False
+        file.seek(max(os.fstat(file.fileno()).st_size - 64, 0))
+        return file.read(len(_SMOLVM_FOOTER)) == _SMOLVM_FOOTER
 
 
 def _is_tar(head: bytes) -> bool:

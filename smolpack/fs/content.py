@@ -2,6 +2,7 @@
 
 import bisect
 import os
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from smolpack.errors import BuildError
@@ -17,6 +18,16 @@ def read_exactly(descriptor: int, offset: int, size: int, what: str) -> bytes:
     if len(data) != size:
         raise BuildError(f"{what} shrank while it was read", "Build again.")
     return data
+
+
+def pieces(offset: int, size: int, unit: int) -> Iterator[tuple[int, int, int]]:
+    """Cuts a range where units meet. Yields each unit's number, an offset in it, and a size."""
+    end = offset + size
+    while offset < end:
+        number, within = divmod(offset, unit)
+        count = min(unit - within, end - offset)
+        yield number, within, count
+        offset += count
 
 
 class InMemory(NamedTuple):

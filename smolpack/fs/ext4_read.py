@@ -23,17 +23,23 @@ _DIRECT_BLOCKS = 12
 
 
 class Ext4(Filesystem):
+    block_size, inode_size = BLOCK, INODE_SIZE
+    uses_indexes = True
+
     def __init__(self, disk: Disk, label: str) -> None:
         super().__init__(disk, label)
         superblock = self.read(ext4.SUPERBLOCK_OFFSET, 1024)
-        # A journal that still needs replaying shows as one more incompatible feature.
-        shape = struct.unpack_from("<I4xI4xI12xH30xH6xI", superblock, 0x18)
-        if shape != (2, BLOCKS_PER_GROUP, INODES_PER_GROUP, ext4.MAGIC, INODE_SIZE, ext4.INCOMPAT):
-            raise self.damaged("it is not the cleanly stopped ext4 that a bundle has")
+        self._read_geometry(superblock)
         self._inode_count = int.from_bytes(superblock[:4], "little")
         self._hash_seed = superblock[0xEC:0xFC]
         self._hash_is_signed = not superblock[0x160] & _UNSIGNED_HASH
         self.root = self.open_root(_ROOT_INODE)
+
+    def _read_geometry(self, superblock: bytes) -> None:
+        # A journal that still needs replaying shows as one more incompatible feature.
+        shape = struct.unpack_from("<I4xI4xI12xH30xH6xI", superblock, 0x18)
+        if shape != (2, BLOCKS_PER_GROUP, INODES_PER_GROUP, ext4.MAGIC, INODE_SIZE, ext4.INCOMPAT):
+            raise self.damaged("it is not the cleanly stopped ext4 that a bundle has")
 
     def locate(self, number: int) -> int:
         if number != _ROOT_INODE and not ext4.FIRST_INODE <= number <= self._inode_count:
@@ -58,7 +64,8 @@ class _Ext4Inode(Inode):
 
     def __init__(self, filesystem: Ext4, number: int) -> None:
         self._offset = filesystem.locate(number)
-        self._raw = filesystem.read(self._offset, INODE_SIZE)
+        self._raw = filesystem.read(self._offset, filesystem.inode_size).ljust(INODE_SIZE, b"\0")
+        self._block = filesystem.block_size
         fields = _INODE.unpack_from(self._raw)
         mode, uid, size, seconds, gid, links, self._flags, self._room = fields[:8]
         self._xattr_block, high_size, high_uid, high_gid, self._extra_size, fine_time = fields[8:]
@@ -78,7 +85,8 @@ class _Ext4Inode(Inode):
 
     def xattrs(self) -> dict[bytes, bytes]:
         spare = self._raw[_OLD_INODE_SIZE + self._extra_size :]
-        block = self.filesystem.read(self._xattr_block * BLOCK, BLOCK) if self._xattr_block else b""
+        start = self._xattr_block * self._block
+        block = self.filesystem.read(start, self._block) if start else b""
         try:
             return decode_xattrs(spare, block)
         except (ValueError, struct.error):
@@ -86,7 +94,7 @@ class _Ext4Inode(Inode):
 
     def find(self, name: bytes) -> int | None:
         """A large folder's blocks lie far apart, so its index saves fetching a chunk for each."""
-        if self._flags & _INDEXED and "entries" not in vars(self):
+        if self._flags & _INDEXED and self.filesystem.uses_indexes and "entries" not in vars(self):
             leaf = leaf_for(self.filesystem.hash_name(name), self._folder_block)
             if leaf is not None:
                 return dict(self._entries(self._folder_block(leaf))).get(name)
@@ -98,7 +106,7 @@ class _Ext4Inode(Inode):
     def _entries(self, block: bytes) -> Iterator[tuple[bytes, int]]:
         """The blocks of an index look like unused entries, so they need no care here."""
         at = 0
-        while at < BLOCK:
+        while at < len(block):
             fits = at + _ENTRY.size <= len(block)
             number, length, name_size = _ENTRY.unpack_from(block, at) if fits else (0, 0, 0)
             if length % 4 or not _ENTRY.size + name_size <= length <= len(block) - at:
@@ -118,7 +126,7 @@ class _Ext4Inode(Inode):
             for slot, block in enumerate(struct.unpack("<15I", self._room)):
                 depth = max(slot - _DIRECT_BLOCKS + 1, 0)
                 yield from self._mapped(block, depth, position)
-                position += (BLOCK // 4) ** depth
+                position += (self._block // 4) ** depth
 
     def _extents(self, node: bytes, wanted: int | None, way: tuple[int, ...]) -> Iterator[DataRun]:
         magic, count, _, depth = ext4.EXTENT_HEADER.unpack_from(node)
@@ -130,7 +138,8 @@ class _Ext4Inode(Inode):
         if depth == 0:
             for position, length, high, low in ext4.EXTENT.iter_unpack(entries):
                 if length <= _LONGEST_EXTENT:
-                    yield position * BLOCK, length * BLOCK, (high << 32 | low) * BLOCK
+                    size = self._block
+                    yield position * size, length * size, (high << 32 | low) * size
             return
         for slot, (low, high) in enumerate(struct.iter_unpack("<4xIH2x", entries)):
             below = self._tree_block(high << 32 | low, (*way, slot))
@@ -138,13 +147,13 @@ class _Ext4Inode(Inode):
 
     def _mapped(self, block: int, depth: int, position: int) -> Iterator[DataRun]:
         if block and depth == 0:
-            yield position * BLOCK, BLOCK, block * BLOCK
+            yield position * self._block, self._block, block * self._block
         elif block:
             pointers = struct.iter_unpack("<I", self._tree_block(block, (depth, position)))
-            step = (BLOCK // 4) ** (depth - 1)
+            step = (self._block // 4) ** (depth - 1)
             for slot, (below,) in enumerate(pointers):
                 yield from self._mapped(below, depth - 1, position + slot * step)
 
     def _tree_block(self, block: int, place: tuple[int, ...]) -> bytes:
         self.filesystem.claim("block of a file's map", block, (self.number, place))
-        return self.filesystem.read(block * BLOCK, BLOCK)
+        return self.filesystem.read(block * self._block, self._block)

@@ -168,9 +168,7 @@ def test_other_files_are_named():
     assert (
         b"plain tar, not a smolpack bundle" in cli("inspect", "rootfs.smolmachine", code=1).stderr
     )
-    assert (
-        b"smolvm pack, not a smolpack bundle" in cli("inspect", "theirs.smolmachine", code=1).stderr
-    )
+    assert b"smolvm file of version 0" in cli("inspect", "theirs.smolmachine", code=1).stderr
 
 
 def test_an_index_without_our_platform_names_both(tiny):

@@ -1,0 +1,75 @@
+"""Turns a folder on a disk into a tree, by itself or as overlayfs would lay it over another."""
+
+import stat
+
+from smolpack.errors import UnsupportedError
+from smolpack.fs.content import InMemory
+from smolpack.fs.inode_read import Inode
+from smolpack.fs.overlay import MAX_DEPTH, OPAQUE, OVERLAY_XATTRS, REDIRECT, is_whiteout
+from smolpack.fs.tree import Node
+
+_METACOPY = OVERLAY_XATTRS + b"metacopy"
+
+
+def read_tree(top: Inode, lower: Node | None = None) -> Node:
+    """The result shares nodes with `lower`, which is not changed."""
+    root, files = _node(top), dict[int, Node]()
+    pending = [(top, root, None if root.xattrs.get(OPAQUE) == b"y" else lower, 0)]
+    while pending:
+        inode, folder, below, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise UnsupportedError(f"{top.filesystem.label} has folders over {MAX_DEPTH} deep")
+        folder.children = dict(below.children) if below else {}
+        for name in inode.entries:
+            child = inode.child(name)
+            assert child is not None
+            if lower and is_whiteout(child):
+                folder.children.pop(name, None)
+                continue
+            node = folder.children[name] = files.get(child.number) or _node(child)
+            old = _origin(node, name, below, lower)
+            if child.is_folder:
+                if old and old.is_folder:
+                    top.filesystem.claim("renamed folder", id(old), child.number)
+                pending.append((child, node, old if old and old.is_folder else None, depth + 1))
+            elif child.number not in files:
+                files[child.number] = node
+                if lower and _METACOPY in node.xattrs:
+                    if not (old and old.is_file and node.is_file):
+                        raise top.filesystem.damaged(f"inode {child.number} has lost its data")
+                    node.size, node.content = old.size, old.content
+    _require_tree(root, top)
+    return root
+
+
+def _node(inode: Inode) -> Node:
+    mode, uid, gid, mtime_ns, size, device = inode.status
+    node = Node(mode, uid, gid, mtime_ns, device=device, xattrs=inode.xattrs())
+    if stat.S_ISREG(mode):
+        node.size, node.content = size, inode.content
+    elif stat.S_ISLNK(mode):
+        node.size, node.content = size, InMemory(inode.target())
+    return node
+
+
+def _origin(node: Node, name: bytes, below: Node | None, lower: Node | None) -> Node | None:
+    """What it was in the lower tree, where it may have had another name."""
+    if node.xattrs.get(OPAQUE) == b"y":
+        return None
+    way = node.xattrs.get(REDIRECT, name)
+    found = lower if way.startswith(b"/") else below
+    for each in way.removeprefix(b"/").split(b"/"):
+        found = found.children.get(each) if found else None
+    return found
+
+
+def _require_tree(root: Node, top: Inode) -> None:
+    """A redirect could otherwise give one folder two places."""
+    seen, pending = {root}, [root]
+    while pending:
+        for child in pending.pop().children.values():
+            if child in seen:
+                raise top.filesystem.damaged("a renamed folder is still in its old place")
+            if child.is_folder:
+                seen.add(child)
+                pending.append(child)

@@ -1,0 +1,126 @@
+"""Makes a bundle in the library of one of smolvm's files, once."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import Artifact, open_record
+from smolpack.bundle.manifest import SMOLVM_FILE_TYPE, blobs_of
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.errors import DamagedError
+from smolpack.interop.manifest import Manifest
+from smolpack.interop.members import Members, in_folder, in_tree, read_index, stored_members
+from smolpack.interop.payload import SmolvmFile, too_large
+from smolpack.interop.settings import read_settings
+from smolpack.limits import MAX_SMOLVM_MANIFEST, MAX_SMOLVM_UNPACKED
+from smolpack.support import report
+from smolpack.version import VERSION
+from smolpack_registry import oci
+from smolpack_registry.store import fetch_blob
+
+
+def converted(library: Library, source: Path | Artifact, *, afresh: bool) -> OpenedBundle:
+    """The bundle is not recorded as made here: what it runs is a stranger's."""
+    with library.in_use(), ExitStack() as stack:
+        what = source.address if isinstance(source, Artifact) else str(source)
+        conversion = _Conversion(library, stack, what, afresh)
+        if isinstance(source, Artifact):
+            return conversion.of_artifact(source)
+        return conversion.of_store(source) if source.is_dir() else conversion.of_file(source)
+
+
+class _Conversion:
+    def __init__(self, library: Library, stack: ExitStack, what: str, afresh: bool) -> None:
+        self._library, self._stack, self._what, self._afresh = library, stack, what, afresh
+
+    def of_file(self, path: Path) -> OpenedBundle:
+        stream = self._stack.enter_context(path.open("rb"))
+        file, status = SmolvmFile(stream.fileno(), self._what), os.fstat(stream.fileno())
+        self._announced(file.manifest())
+
+        def by_content() -> OpenedBundle:
+            digest = "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
+            return self._once(digest, lambda: self._unpack(file))
+
+        # Saves reading a large file at each boot.
+        stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return self._once(f"file {stamp}", by_content)
+
+    def of_store(self, folder: Path) -> OpenedBundle:
+        store = Members(in_folder(folder), self._what)
+        index, digest = read_index(store)
+        manifest = self._announced(index.manifest)
+        return self._once(
+            f"store {digest}", lambda: self._build(manifest, stored_members(store, index))
+        )
+
+    def of_artifact(self, artifact: Artifact) -> OpenedBundle:
+        source, blobs = artifact.source, blobs_of(artifact.manifest, SMOLVM_FILE_TYPE)
+        if len(blobs) != 1:
+            raise DamagedError(f"{self._what} does not list exactly one smolvm file")
+        (blob,) = blobs
+        if blob.size > MAX_SMOLVM_UNPACKED:
+            raise too_large(self._what)
+        config = fetch_blob(source, artifact.manifest.config, MAX_SMOLVM_MANIFEST)
+        self._announced(oci.decode(config, Manifest, f"the config of {self._what}"))
+
+        def download() -> OpenedBundle:
+            copy = self._scratch_file()
+            with report.progress("Pulling", blob.size) as advance:
+                copy.writelines(report.counted(oci.verified(blob, source.read_blob(blob)), advance))
+            copy.flush()
+            return self._unpack(SmolvmFile(copy.fileno(), self._what))
+
+        return self._once(blob.digest, download)
+
+    def _announced(self, manifest: Manifest) -> Manifest:
+        if manifest.checkpoint:
+            report.note(
+                f"{self._what} is a smolvm checkpoint: its disks are recovered, "
+                "but its RAM cannot be resumed"
+            )
+        if manifest.gpu or manifest.cuda:
+            report.note(f"{self._what} asks for a GPU, which smolpack does not provide")
+        return manifest
+
+    def _once(self, key: str, make: Callable[[], OpenedBundle]) -> OpenedBundle:
+        inputs, database = f"smolvm {VERSION} {key}", self._library.database
+        rows = database.run(
+            "SELECT id FROM builds JOIN bundles USING (id) WHERE inputs = ?", inputs
+        )
+        if rows and not self._afresh:
+            return open_record(self._library, rows[0][0])
+        bundle = make()
+        database.run("INSERT OR REPLACE INTO builds VALUES (?, ?)", inputs, bundle.id)
+        return bundle
+
+    def _unpack(self, file: SmolvmFile) -> OpenedBundle:
+        members = Members(in_tree(file.unpack(self._scratch_file().fileno())), self._what)
+        manifest = file.manifest()
+        if manifest.checkpoint and manifest.checkpoint.payload == "chunked":
+            index, _ = read_index(members)
+            return self._build(index.manifest, stored_members(members, index))
+        return self._build(manifest, members)
+
+    def _build(self, manifest: Manifest, members: Members) -> OpenedBundle:
+        # Slow to import, and not needed for what has been converted before.
+        from smolpack.builder.assemble import build_config
+        from smolpack.builder.images import Image
+        from smolpack.builder.recipe import Recipe
+        from smolpack.builder.spool import Spool
+        from smolpack.interop.trees import guest_tree
+
+        architecture, settings = manifest.architecture, read_settings(manifest, self._what)
+        root = guest_tree(manifest, members, Spool(self._scratch_file().fileno()))
+        image, recipe = Image(root, architecture=architecture), Recipe(self._what, settings)
+        config = build_config(self._library, recipe, image, architecture)
+        self._library.add(config, origin=None)
+        return OpenedBundle(self._library, config)
+
+    def _scratch_file(self) -> BinaryIO:
+        folder = self._stack.enter_context(self._library.scratch())
+        return self._stack.enter_context((folder / "file").open("xb+"))

@@ -1,0 +1,189 @@
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import smolpack
+from downloads import FOREIGN
+from helpers import cli, cli_json, flip, member, noise, run, tar_file, tar_link
+from smolpack.interop import footer
+from smolpack.interop.manifest import Manifest
+from smolpack.interop.settings import read_settings
+from smolpack.smolfile.settings import Network
+from smolpack_registry import oci
+from smolvm import smolvm  # noqa: F401
+from smolvm_files import container_pack, fill, manifest_of, write_file
+
+SMOLFILE = """
+cmd = ["sh", "-c", "cat /etc/note /workspace/work; echo $GREETING; exit 7"]
+env = ["GREETING=hello"]
+cpus = 1
+memory = 512
+[network]
+allow_hosts = ["example.com"]
+allow_host_patterns = ["*.example.org", "example.net"]
+deny_cidrs = ["192.0.2.8/32"]
+allow_udp = ["192.0.2.9/32:53-60"]
+allow_private = ["10.2.0.0/16"]
+[secrets]
+TOKEN = { from_env = "TOKEN" }
+"""
+LAYER = [tar_file("hello", b"hello")]
+
+
+def test_the_real_smolvms_packs_boot_from_a_file_and_a_registry(warm, smolvm, repository):  # noqa: F811
+    Path("Smolfile").write_text(SMOLFILE)
+    overlay = fill("overlay", {"upper/etc/note": b"note\n", "work/.keep": b""})
+    storage = fill("storage", {"workspace/work": b"work\n"})
+    smolvm.machine("read", overlay, storage, "-s", "Smolfile")
+    smolvm("pack", "create", "--from-vm", "read", "-o", "app")
+    smolvm("pack", "create", "--from-vm", "read", "-o", "single", "--single-file")
+    smolvm("pack", "push", f"{repository}:v1", "-f", "app.smolmachine")
+    Path("Smolfile").unlink()
+
+    # The registry goes first, or the file's conversion would serve for it.
+    for source in (f"{repository}:v1", "single"):
+        booted = cli("boot", source, code=7)
+        assert booted.stdout == b"note\nwork\nhello\n"
+        assert b"TOKEN was not granted" in booted.stderr
+    pulled = smolpack.pull(f"{repository}:v1")
+    assert smolpack.check("app.smolmachine").ids == [pulled.id]
+    assert cli("boot", "app.smolmachine", code=7).stdout == b"note\nwork\nhello\n"
+    bundle = smolpack.open(f"{repository}:v1", pull="never")
+    assert smolpack.open(f"{repository}:v1-{bundle.platform.replace('/', '-')}").id == bundle.id
+    assert bundle.inspect()["settings"]["network"] == {
+        "allow_hosts": ["example.com"],
+        "allow_host_patterns": ["*.example.org", "example.net"],
+        "deny_cidrs": ["192.0.2.8/32"],
+        "allow_udp": ["192.0.2.9/32:53-60"],
+        "allow_private": ["10.2.0.0/16"],
+    }
+    with pytest.raises(smolpack.NotFoundError, match=f"not linux/{FOREIGN}"):
+        smolpack.open(f"{repository}:v1", platform=FOREIGN)
+    smolpack.remove_bundles(f"{repository}:v1")
+
+
+def test_a_container_pack_has_its_layers_workspace_and_settings(kits):
+    layers = [
+        [tar_file("a/gone"), tar_file("a/also"), tar_file("a/kept", b"1"), tar_file("b/hidden")],
+        [tar_file("a/.wh.gone"), member("a/also", tarfile.CHRTYPE), tar_file("b/.wh..wh..opq")],
+    ]
+    seed = [tar_file("./notes", b"mine"), tar_link("./again", "./notes")]
+    settings = {"entrypoint": ["run"], "env": ["A=1", "dropped"], "workdir": "/a", "user": "7"}
+    container_pack("app.smolmachine", layers, seed, **settings)
+    bundle = smolpack.open("app.smolmachine")
+    assert [each.name for each in bundle.list_dir("/a") + bundle.list_dir("/b")] == ["kept"]
+    assert bundle.read_file("/workspace/again") == b"mine"
+    shown = cli_json("inspect", "app.smolmachine")["settings"]
+    assert shown == settings | {"env": ["A=1"], "cpus": 1, "memory": 512}
+
+
+def test_every_version_gives_the_same_bundle(kits):
+    packs = [container_pack(f"v{each}", [LAYER], version=each) for each in (1, 2, 3, 4)]
+    packs.append(container_pack("single", [LAYER], stub=noise(5000)))
+    assert len({smolpack.open(each).id for each in packs}) == 1
+    with pytest.raises(smolpack.UnsupportedError, match="version 5"):
+        smolpack.open(container_pack("v5", [LAYER], version=5))
+
+
+def test_it_is_converted_once_but_checked_each_time(kits, monkeypatch):
+    pack = container_pack("app.smolmachine", [LAYER])
+    first = smolpack.open(pack).id
+    Path("copy").write_bytes(pack.read_bytes())
+    with monkeypatch.context() as patch:
+        patch.setattr("smolpack.interop.payload.SmolvmFile.unpack", None)
+        assert smolpack.open(pack).id == smolpack.open("copy").id == first
+        with pytest.raises(TypeError):
+            smolpack.check(pack)
+    assert smolpack.gc().bundles_removed == 1
+    assert smolpack.open(pack).id == first
+    flip(pack, 30)
+    assert b"CRC" in cli("check", pack, code=3).stderr
+    with pytest.raises(smolpack.DamagedError, match="CRC"):
+        smolpack.open(pack)
+
+
+def test_a_converted_pack_is_a_strangers_until_it_is_signed(kits, monkeypatch):
+    monkeypatch.setenv("SMOLPACK_PASSWORD", "")
+    container_pack("app.smolmachine", [LAYER])
+    cli("keygen", "me")
+    cli("trust", "add", "me.pub")
+    cli("trust", "require", "on")
+    with pytest.raises(smolpack.UntrustedError):
+        smolpack.boot("app.smolmachine")
+    with pytest.raises(smolpack.UntrustedError):
+        smolpack.open("app.smolmachine", verify_key="me.pub")
+    signed = smolpack.sign("app.smolmachine", "me.key")
+    assert smolpack.open("app.smolmachine", verify_key="me.pub").id in signed.ids.values()
+    with pytest.raises(smolpack.UntrustedError):
+        smolpack.open(container_pack("other", [LAYER], cmd=["x"]), verify_key="me.pub")
+
+
+@pytest.mark.parametrize(
+    ("assets", "members", "problem"),
+    [
+        ({"layers": [{"path": "/etc/passwd", "size": 1}]}, {}, "has no file"),
+        ({"layers": [{"path": "../x", "size": 1}]}, {}, "refused"),
+        ({"layers": [{"path": "x", "size": 2}]}, {"x": b"1"}, "not the size"),
+        ({"layers": [{"path": "x", "size": 1}]}, {"x": b"1"}, "not a tar"),
+        ({"layers": []}, {"../x": b"1"}, "refused"),
+        ({"layers": []}, {}, "no layers"),
+        ({"layers": 3}, {}, "malformed"),
+    ],
+)
+def test_a_bad_pack_is_refused(assets, members, problem):
+    with pytest.raises(smolpack.Error, match=problem):
+        smolpack.open(write_file("bad", manifest_of(assets), members))
+    assert smolpack.bundles() == []
+
+
+def test_a_payload_cannot_grow_without_end(monkeypatch):
+    monkeypatch.setattr("smolpack.interop.payload.MAX_SMOLVM_UNPACKED", 1 << 20)
+    with pytest.raises(smolpack.UnsupportedError, match="holds more than"):
+        smolpack.open(write_file("bomb", manifest_of(), {"zeros": bytes(4 << 20)}))
+
+
+@pytest.mark.parametrize(
+    ("fields", "network"),
+    [
+        ({}, Network()),
+        ({"network": False, "allowed_cidrs": ["192.0.2.0/24"]}, None),
+        ({"allowed_cidrs": []}, Network(allow_cidrs=())),
+        ({"dns_filter_hosts": []}, Network(allow_hosts=())),
+        ({"block_private": []}, Network(block_private=True)),
+        (
+            {"block_private": ["10.2.0.0/16"], "allowed_cidrs": ["10.0.0.0/8", "10.2.3.0/24"]},
+            Network(allow_cidrs=("10.2.3.0/24",), allow_private=("10.2.0.0/16",)),
+        ),
+        ({"egress_rules": [{"action": "deny", "transport": "tcp"}]}, None),
+        ({"egress_rules": [{"action": "allow", "transport": "tcp"}]}, Network(allow_cidrs=())),
+        (
+            {"egress_rules": [{"action": "deny", "transport": "tcp", "cidr": "192.0.2.0/24"}]},
+            Network(deny_cidrs=("192.0.2.0/24",)),
+        ),
+    ],
+)
+def test_egress_is_never_wider_than_the_pack_says(fields, network):
+    manifest = oci.convert(manifest_of(**{"network": True} | fields), Manifest, "it")
+    assert read_settings(manifest, "it").network == network
+
+
+@given(st.integers(0, 5), st.lists(st.integers(0, 300), min_size=6, max_size=6))
+def test_a_footer_is_refused_or_lies_within_its_file(version, numbers):
+    written = footer.Footer(version, *numbers)
+    try:
+        read = footer.decode_footer(footer.encode_footer(written), 600, "it")
+    except smolpack.Error:
+        return
+    assert read == written
+    assert read.payload_offset + read.payload_size <= 600 - footer.SIZE
+    assert read.manifest_offset + read.manifest_size <= 600 - footer.SIZE
+
+
+def test_our_own_bundles_need_none_of_this(tiny):
+    tiny(output="ours.smolmachine")
+    script = "import smolpack, sys; smolpack.open('ours.smolmachine'); print(*sys.modules)"
+    assert b"interop" not in run(sys.executable, "-c", script)
