@@ -189,3 +189,22 @@ def test_a_list_that_allows_nothing_does_not_become_no_limit(network):
 def test_a_malformed_denial_is_not_dropped():
     with pytest.raises(smolpack.DamagedError):
         egress_fields(Network(deny_cidrs=("nonsense",)))
+
+
+def test_a_pack_reads_back_with_its_tree_and_settings(kits):
+    settings = {"cmd": ("/app",), "env": ("A=1",), "user": "7", "cpus": 2, "memory": 512}
+    source = make_tar("source.tar", awkward.METADATA)
+    bundle = with_disks(
+        smolpack.build(image=source, kernel=fake_kernel(Path(), NATIVE)),
+        workspace={"sub": {"notes": tree(b"work", uid=1000)}},
+        network=Network(deny_cidrs=("192.0.2.7/32",)),
+        **settings,
+    )
+    export(bundle, "out.smolmachine", format="smolvm")
+    again = smolpack.open("out.smolmachine")
+    for top in ("/t", "/workspace"):
+        assert describe_view(again, top) == describe_view(bundle, top)
+    read = again._opened.config.settings
+    assert {key: getattr(read, key) for key in settings} == settings
+    assert read.network.block_private
+    assert "192.0.2.7/32" in read.network.deny_cidrs
