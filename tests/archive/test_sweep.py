@@ -38,6 +38,17 @@ def test_exactly_what_nothing_lists_is_freed_unless_it_is_new(checkpoint):
     assert smolpack.check("oci:folder").ids == [kept.id]
 
 
+def test_a_bundle_whose_tag_has_moved_on_stays_whole(checkpoint, tiny):
+    old = tiny({"a": b"old"}).push("oci:served/folder:app")
+    tiny({"a": b"new"}).push("oci:served/folder:app")
+    checkpoint(1, "oci:served/folder")
+    for path in Path("served/folder/blobs/sha256").iterdir():
+        os.utime(path, (1e9, 1e9))
+    assert prune("oci:served/folder", keep_last=0).bytes_freed > 100_000
+    with smolpack.serve("127.0.0.1:0", root="served") as server:
+        assert smolpack.check(f"{server.address}/folder@{old.digest}").ids == [old.id]
+
+
 def test_cut_before_the_sweep_a_rerun_frees_the_blobs(checkpoint, monkeypatch):
     *_, kept = (checkpoint(hours, "oci:folder") for hours in range(3))
 
