@@ -36,6 +36,7 @@ __all__ = [
     "DamagedError",
     "Entry",
     "Error",
+    "Exported",
     "Finding",
     "GuestError",
     "HandedOff",
@@ -74,6 +75,7 @@ __all__ = [
     "bundles",
     "check",
     "doctor",
+    "export",
     "gc",
     "handoff",
     "history",
@@ -107,6 +109,7 @@ _HOMES = {
     "api.checkpoints": ("Checkpoint",),
     "api.diagnosis": ("Finding", "doctor"),
     "api.encryption": ("Identity",),
+    "api.export": ("Exported", "export"),
     "api.handoff": ("HandedOff", "handoff"),
     "api.keys": ("KeyPair", "keygen", "load_key"),
     "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
@@ -139,6 +142,7 @@ if TYPE_CHECKING:
     from smolpack.api.checkpoints import Checkpoint
     from smolpack.api.diagnosis import Finding, doctor
     from smolpack.api.encryption import Identity
+    from smolpack.api.export import Exported, export
     from smolpack.api.handoff import HandedOff, handoff
     from smolpack.api.keys import KeyPair, keygen, load_key
     from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles

@@ -49,21 +49,7 @@ def sweep(layout: LayoutFolder) -> int:
             for path in folder.glob("*")
             if re.fullmatch("[0-9a-f]{64}", path.name) and f"sha256:{path.name}" not in needed
         ]
-        needed |= _reached(layout, filter(None, map(_as_spared_manifest, unlisted)))
-        unlisted = [path for path in unlisted if f"sha256:{path.name}" not in needed]
         return sum(map(_remove_if_old, [*unlisted, *layout.root.glob(f".*{PARTIAL_SUFFIX}")]))
-
-
-def _as_spared_manifest(path: Path) -> oci.Descriptor | None:
-    """One that has lost its tag can still be asked for by digest, so it stays unless removed."""
-    with suppress(FileNotFoundError, CorruptError):
-        status = path.lstat()
-        if stat.S_ISREG(status.st_mode) and status.st_mtime and status.st_size <= oci.MAX_MANIFEST:
-            data = path.read_bytes()
-            if data.lstrip().startswith(b"{") and oci.digest_of(data).endswith(path.name):
-                oci.decode_manifest(data)
-                return oci.describe(oci.MANIFEST, data)
-    return None
 
 
 def _reached(layout: LayoutFolder, entries: Iterable[oci.Descriptor]) -> set[str]:

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from smolpack.api.export import export as export_bundle
+import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, say
 from smolpack.support.text import format_size
@@ -35,7 +35,7 @@ def export(bundle: str, output: str, as_json: bool, **rest: Any) -> None:
     smolpack export agent --format image --tag agent:v1 -o agent.tar
     smolpack export agent --format smolvm -o for-smolvm.smolmachine
     """
-    done = export_bundle(bundle, output, **rest)
+    done = smolpack.export(bundle, output, **rest)
     if as_json:
         print_json(done)
     else:

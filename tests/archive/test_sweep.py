@@ -38,9 +38,10 @@ def test_exactly_what_nothing_lists_is_freed_unless_it_is_new(checkpoint):
     assert smolpack.check("oci:folder").ids == [kept.id]
 
 
-def test_a_bundle_whose_tag_has_moved_on_stays_whole(checkpoint, tiny):
-    old = tiny({"a": b"old"}).push("oci:served/folder:app")
-    tiny({"a": b"new"}).push("oci:served/folder:app")
+def test_a_served_bundle_whose_tag_has_moved_on_stays_whole(checkpoint, tiny):
+    with smolpack.serve("127.0.0.1:0", root="served") as server:
+        old = tiny({"a": b"old"}).push(f"{server.address}/folder:app")
+        tiny({"a": b"new"}).push(f"{server.address}/folder:app")
     checkpoint(1, "oci:served/folder")
     for path in Path("served/folder/blobs/sha256").iterdir():
         os.utime(path, (1e9, 1e9))
