@@ -58,6 +58,7 @@ MAX_OWNER = (1 << 32) - 2  # the next one means "no change" to Linux
 MAX_SMOLVM_MANIFEST = 16 * MIB
 MAX_SMOLVM_INDEX = 64 * MIB  # a store's; it names each MiB in about 75 bytes
 MAX_SMOLVM_UNPACKED = 128 * GIB  # as in smolvm
+MAX_SMOLVM_RULES = 1024  # of a list of egress rules or exceptions, which are compared in pairs
 MAX_SMOLVM_CHAIN = 64  # as in smolvm
 MAX_SMOLVM_WINDOW = 128 * MIB  # of zstd; smolvm refuses a larger one too
 

@@ -84,7 +84,7 @@ def locate(library: Library, text: str, wanted: Wanted) -> Found:
         return _from_path(library, *stores.split_layout(text), wanted)
     if stores.looks_like_a_store(Path(text)) or stores.is_smolvm(Path(text)):
         return _from_path(library, Path(text), None, wanted)
-    looks_like_file = text.endswith((".smolmachine", ".smolcheckpoint", ".checkpoint"))
+    looks_like_file = text.endswith(stores.EXTENSIONS)
     if names_a_host(text) and not looks_like_file and not os.path.exists(text):
         return _from_registry(library, parse_reference(text), wanted)
     if library.find(text):

@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from smolpack_registry.remote import Repository
 
 LAYOUT_PREFIX = "oci:"
+EXTENSIONS = (".smolmachine", ".smolcheckpoint", ".checkpoint")
 SMOLVM_INDEX = "checkpoint.json"
 
 _MAX_INDEX_DEPTH = 4  # `docker save` nests two
 _MAX_INDEX_FETCHES = 64
 _SMOLVM_FOOTER = b"SMOLPACK"
+_SMOLVM_LAUNCHER = b"SMOLLIBS"
 
 
 class Offer(NamedTuple):
@@ -135,7 +137,7 @@ def open_local(path: Path) -> Source:
         head = file.read(512)
         if not _is_tar(head):
             file.seek(max(os.fstat(file.fileno()).st_size - 64, 0))
-            raise _not_a_tar(path, head, file.read(len(_SMOLVM_FOOTER)))
+            raise _not_a_tar(path, head, file.read())
         archive = LayoutArchive(file, str(path))
         if archive.file_size(MARKER_FILE) is None:
             raise UnsupportedError(f"{path} is a plain tar, not a smolpack bundle", USE_AS_IMAGE)
@@ -149,8 +151,15 @@ def open_local(path: Path) -> Source:
 
 
 def _not_a_tar(path: Path, head: bytes, footer: bytes) -> Exception:
-    if footer == _SMOLVM_FOOTER:
+    if footer.startswith(_SMOLVM_FOOTER):
         return UnsupportedError(f"{path} is a smolvm pack, not a smolpack bundle")
+    if footer[-32:].startswith(_SMOLVM_LAUNCHER):
+        return UsageError(f"{path} is only smolvm's launcher", f"Its pack is {path}.smolmachine.")
+    if head.startswith(b"\x28\xb5\x2f\xfd") and path.name.endswith(EXTENSIONS):
+        return DamagedError(
+            f"{path} starts as a smolvm file does, but is cut short or has no footer",
+            "If you compressed it yourself, unpack it.",
+        )
     if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
         return UnsupportedError(
             f"{path} is a compressed file, not a smolpack bundle",

@@ -4,8 +4,8 @@ import ipaddress
 import re
 
 from smolpack.errors import DamagedError
-from smolpack.interop.manifest import Egress, Manifest
-from smolpack.limits import GIB, MAX_DISK_GIB
+from smolpack.interop.manifest import Egress, EgressRule, Manifest, Ports
+from smolpack.limits import GIB, MAX_DISK_GIB, MAX_SMOLVM_RULES
 from smolpack.network.policy import is_private_range
 from smolpack.smolfile import syntax
 from smolpack.smolfile.settings import Network, Requests, Secret, Settings, overlay_settings
@@ -14,6 +14,7 @@ from smolpack_registry import oci
 
 # Of a checkpoint's network. Any other key might be a limit.
 _HARMLESS = {"enabled", "ports", "udp_ports", "backend", "dns", "dns_options", "guest_subnet"}
+_DNS_PORTS = (Ports(53, 53), Ports(853, 853))
 
 
 def read_settings(manifest: Manifest, what: str) -> Settings:
@@ -71,13 +72,24 @@ def _network(manifest: Manifest, what: str) -> Network | None:
 
 def _limited(egress: Egress, what: str) -> Network | None:
     cidrs, denied, udp = egress.allowed_cidrs, [], []
-    for rule in egress.egress_rules or ():
+    names, no_udp = egress.dns_filter_hosts, list[EgressRule]()
+    rules = egress.egress_rules or ()
+    blocked = egress.block_private
+    private = tuple(map(syntax.check_cidr, blocked)) if isinstance(blocked, tuple) else ()
+    if max(len(rules), len(private), len(cidrs or ()) if private else 0) > MAX_SMOLVM_RULES:
+        raise ValueError(f"it has more than {MAX_SMOLVM_RULES} egress rules")
+    for rule in rules:  # the first that matches decides
         if rule.action != "allow":
+            if names is not None and rule.ports in _DNS_PORTS:
+                continue  # beside a list of names, we refuse these anyway
+            if rule.transport == "udp" and (names, cidrs) != (None, None):
+                no_udp.append(rule)  # beside a list, we pass only the UDP that is allowed
+                continue
             if rule.cidr is None:
                 report.note(f"{what} has no network here: it denies a port or protocol everywhere")
                 return None
             denied.append(syntax.check_cidr(rule.cidr))
-        elif rule.transport == "udp" and rule.cidr:
+        elif rule.transport == "udp" and rule.cidr and not any(_overlap(rule, e) for e in no_udp):
             ports = f":{rule.ports.start}-{rule.ports.end}" if rule.ports else ""
             udp.append(syntax.check_udp_rule(rule.cidr + ports))
         else:
@@ -85,8 +97,6 @@ def _limited(egress: Egress, what: str) -> Network | None:
             report.note(f"a rule in {what} is left out, so less is allowed than it says")
 
     cidrs = None if cidrs is None else tuple(map(syntax.check_cidr, cidrs))
-    blocked, names = egress.block_private, egress.dns_filter_hosts
-    private = tuple(map(syntax.check_cidr, blocked)) if isinstance(blocked, tuple) else ()
     if private and cidrs:
         cidrs = tuple(e for e in cidrs if not is_private_range(e) or _is_within(e, private))
     hosts = [syntax.check_host_name(each) for each in names or () if each[:1] not in ("=", "*")]
@@ -106,7 +116,22 @@ def _limited(egress: Egress, what: str) -> Network | None:
     )
 
 
+def _overlap(one: EgressRule, other: EgressRule) -> bool:
+    if (
+        one.ports
+        and other.ports
+        and (one.ports.end < other.ports.start or other.ports.end < one.ports.start)
+    ):
+        return False
+    if one.cidr is None or other.cidr is None:
+        return True
+    return _range(one.cidr).overlaps(_range(other.cidr))
+
+
+def _range(cidr: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
+    return ipaddress.ip_network(syntax.check_cidr(cidr), strict=False)
+
+
 def _is_within(cidr: str, ranges: tuple[str, ...]) -> bool:
-    inner = ipaddress.ip_network(cidr, strict=False)
-    outers = (ipaddress.ip_network(each, strict=False) for each in ranges)
+    inner, outers = _range(cidr), map(_range, ranges)
     return any(inner[0] in outer and inner[-1] in outer for outer in outers)

@@ -10,6 +10,7 @@ import smolpack
 from downloads import FOREIGN
 from helpers import cli, cli_json, flip, member, noise, run, tar_file, tar_link
 from smolpack.interop import footer
+from smolpack.interop.export_egress import egress_fields
 from smolpack.interop.manifest import Manifest
 from smolpack.interop.settings import read_settings
 from smolpack.smolfile.settings import Network
@@ -49,6 +50,7 @@ def test_the_real_smolvms_packs_boot_from_a_file_and_a_registry(warm, smolvm, re
         booted = cli("boot", source, code=7)
         assert booted.stdout == b"note\nwork\nhello\n"
         assert b"TOKEN was not granted" in booted.stderr
+    assert b"Its pack is app.smolmachine" in cli("inspect", "app", code=2).stderr
     pulled = smolpack.pull(f"{repository}:v1")
     assert smolpack.check("app.smolmachine").ids == [pulled.id]
     assert cli("boot", "app.smolmachine", code=7).stdout == b"note\nwork\nhello\n"
@@ -153,6 +155,16 @@ def test_a_payload_cannot_grow_without_end(monkeypatch):
         ({"network": False, "allowed_cidrs": ["192.0.2.0/24"]}, None),
         ({"allowed_cidrs": []}, Network(allow_cidrs=())),
         ({"dns_filter_hosts": []}, Network(allow_hosts=())),
+        (
+            {
+                "allowed_cidrs": [],
+                "egress_rules": [
+                    {"action": "deny", "transport": "udp", "cidr": "192.0.2.1/32"},
+                    {"action": "allow", "transport": "udp", "cidr": "192.0.2.0/24"},
+                ],
+            },
+            Network(allow_cidrs=()),
+        ),
         ({"block_private": []}, Network(block_private=True)),
         (
             {"block_private": ["10.2.0.0/16"], "allowed_cidrs": ["10.0.0.0/8", "10.2.3.0/24"]},
@@ -169,6 +181,21 @@ def test_a_payload_cannot_grow_without_end(monkeypatch):
 def test_egress_is_never_wider_than_the_pack_says(fields, network):
     manifest = oci.convert(manifest_of(**{"network": True} | fields), Manifest, "it")
     assert read_settings(manifest, "it").network == network
+
+
+def test_our_export_keeps_its_network_when_it_is_read_back():
+    ours = Network(allow_hosts=("example.com",), allow_udp=("192.0.2.0/24:123-124",))
+    manifest = oci.convert(manifest_of(**egress_fields(ours)), Manifest, "it")
+    read = read_settings(manifest, "it").network
+    assert (read.allow_hosts, read.allow_udp) == (ours.allow_hosts, ours.allow_udp)
+    assert "0.0.0.0/0" not in read.deny_cidrs
+
+
+def test_a_pack_that_is_cut_short_is_called_so():
+    pack = container_pack("app.smolmachine", [LAYER])
+    pack.write_bytes(pack.read_bytes()[:-1])
+    with pytest.raises(smolpack.DamagedError, match="cut short"):
+        smolpack.open(pack)
 
 
 @given(st.integers(0, 5), st.lists(st.integers(0, 300), min_size=6, max_size=6))
