@@ -94,7 +94,7 @@ def smolpack() -> None:
     """Pack, ship and boot Linux machines.
 
     A BUNDLE is a file, an OCI layout folder, a name or id in the library, or a registry reference.
-    All state is under SMOLPACK_HOME.
+    smolvm's packs and checkpoints are taken too. All state is under SMOLPACK_HOME.
 
     \b
     smolpack build -t agent
