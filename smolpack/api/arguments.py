@@ -1,8 +1,8 @@
 """Checks the arguments that `build` and `boot` share, and merges them with a Smolfile."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 from smolpack.api.keys import StrPath
 from smolpack.builder.recipe import Recipe, image_in_argument, image_in_smolfile
@@ -28,12 +28,6 @@ def checked_accel(accel: Accel | None) -> Accel:
     if accel not in (None, *get_args(Accel)):
         raise UsageError(f"accel is auto, hardware or emulate, not {accel!r}")
     return accel or "auto"
-
-
-def check_options(options: Mapping[str, object], known: Any) -> None:
-    """`known` is a TypedDict. A misspelt option must not pass for one that was obeyed."""
-    if unknown := options.keys() - known.__optional_keys__:
-        raise UsageError(f"there is no option called {min(unknown)}")
 
 
 def read_smolfile(path: StrPath | None, *, needed: bool) -> "Smolfile | None":

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 from smolpack.api.arguments import (
-    check_options,
     make_recipe,
     parsed,
     read_smolfile,
@@ -27,6 +26,7 @@ from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_copy
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
+from smolpack.support.options import check_options
 
 _INPUTS = ("image", "copy", "kit", "kernel", "secrets")
 

@@ -20,6 +20,7 @@ from smolpack.bundle.secrecy import note_if_it_came_encrypted, refuse_if_confide
 from smolpack.errors import UsageError
 from smolpack.platforms import host_architecture, parse_platform
 from smolpack.support.failures import translated_errors
+from smolpack.support.options import check_options
 from smolpack_registry.reference import DEFAULT_TAG
 
 if TYPE_CHECKING:
@@ -262,8 +263,7 @@ def find(bundle: BundleLike, options: OpenOptions, *, afresh: bool = False) -> F
     With `afresh`, a file of smolvm's is read even if it has been converted before.
     """
     # A misspelt verify_key or sign_key must not pass for a check, or a signature.
-    if unknown := options.keys() - PushOptions.__optional_keys__:
-        raise UsageError(f"there is no option called {min(unknown)}")
+    check_options(options, PushOptions)
     source = options.get("verify_key")
     key = None if source is None else public_key(source)
     found = _locate(bundle, options, afresh)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict, cast
 
-from smolpack.api.arguments import check_options
 from smolpack.api.bundle import (
     Bundle,
     Transfer,
@@ -24,6 +23,7 @@ from smolpack.errors import DamagedError, UnsupportedError, UsageError
 from smolpack.machine.named.stored import Frozen, Ledger
 from smolpack.machine.state.capture import Captured, capture, keep
 from smolpack.support import report
+from smolpack.support.options import check_options
 from smolpack_registry import oci
 from smolpack_registry.reference import DEFAULT_TAG, parse_reference
 from smolpack_registry.store import Source

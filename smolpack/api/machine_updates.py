@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from smolpack.api.arguments import check_options, parsed, read_smolfile
+from smolpack.api.arguments import parsed, read_smolfile
 from smolpack.api.bundle import BundleLike, OpenOptions
 from smolpack.api.machine_options import Choices, MachineOptions, checked_ports
 from smolpack.errors import NotFoundError, UsageError
@@ -20,6 +20,7 @@ from smolpack.network.policy import Policy
 from smolpack.smolfile.settings import Network
 from smolpack.smolfile.syntax import check_cidr, parse_ports
 from smolpack.support import report
+from smolpack.support.options import check_options
 
 Rule = TypeVar("Rule")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from smolpack.api.arguments import check_options, make_recipe, read_smolfile
+from smolpack.api.arguments import make_recipe, read_smolfile
 from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
 from smolpack.api.keys import StrPath
 from smolpack.api.machine_commands import Command, words_of
@@ -23,6 +23,7 @@ from smolpack.machine.named.stored import Record, add_machine, check_free
 from smolpack.machine.setup import Setup
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.settings import Settings, overlay_settings
+from smolpack.support.options import check_options
 from smolpack.support.text import timestamp
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from smolpack.api.arguments import check_options
 from smolpack.api.bundle import BundleLike, OpenOptions
 from smolpack.api.checkpoints import Checkpoint, take
 from smolpack.api.restoring import find_admitted, find_donor, with_workspace_of
@@ -17,6 +16,7 @@ from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.stored import Record, StoredMachine
 from smolpack.machine.state.freezing import freeze_stopped
 from smolpack.support import report
+from smolpack.support.options import check_options
 
 
 class RollbackOptions(OpenOptions, total=False):

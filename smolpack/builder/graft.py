@@ -1,7 +1,6 @@
 """Makes a bundle of one's system and another's work. docs/browsing.md has the rules."""
 
 import os
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -24,6 +23,7 @@ from smolpack.fs.tree import Node, count_links, new_folder
 from smolpack.limits import GIB, MAX_DISK_GIB
 from smolpack.machine.disks import wanted_size
 from smolpack.support import report
+from smolpack.support.text import precise_timestamp
 
 _BYTES_PER_INODE = 16384  # a disk has one for each so many
 _SLACK = 1.25  # for the filesystem's own blocks, and room to work in
@@ -50,8 +50,7 @@ def graft(base: OpenedBundle, donor: OpenedBundle) -> Grafted:
         parts["delta"] = _store_delta(base, donor, delta.root)
     note_other_owners(ours, theirs, base.config.settings.user, donor.config.settings.user, homes)
 
-    created = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    lineage = Lineage(created, donor.id)
+    lineage = Lineage(precise_timestamp(), donor.id)
     config = replace(base.config, kind="checkpoint", parts=parts, checkpoint=lineage)
     grafted = OpenedBundle(library, encode_config(config))
     lines = left_behind(ours, theirs, homes, delta)

@@ -31,16 +31,16 @@ _AVERAGE_GROUP = 64 * KIB
 _LARGEST_GROUP = 256 * KIB
 _METADATA_CHUNK = 64 * KIB
 
-_MAGIC = 0xE0F5E1E2
+MAGIC = 0xE0F5E1E2
 _UUID = b"smolpack-rootfs."  # overlayfs wants one that is not all zeros
 _FEATURE_MTIME = 2
-_SUPERBLOCK_OFFSET = 1024
+SUPERBLOCK_OFFSET = 1024
 _SUPERBLOCK = struct.Struct("<IIIBBHQQIIII16s64x")
 _INODE = struct.Struct("<HHH2xQIIIIqII16x")
 _ENTRY = struct.Struct("<QHBx")
-_XATTR = struct.Struct("<BBH")
+XATTR = struct.Struct("<BBH")
 _XATTR_HEADER = bytes(12)
-_SLOT = 32  # an inode's number is its offset in these units
+SLOT = 32  # an inode's number is its offset in these units
 _EXTENDED, _INLINE = 1, 2 << 1
 
 FolderBlock = list[tuple[bytes, Node]]
@@ -124,7 +124,7 @@ class Image:
         return (len(blocks) - 1) * BLOCK + sum(_ENTRY.size + len(name) for name, _ in blocks[-1])
 
     def _place_metadata(self) -> int:
-        position = _SUPERBLOCK_OFFSET + _SUPERBLOCK.size
+        position = SUPERBLOCK_OFFSET + _SUPERBLOCK.size
         outside = []
         for node in self._links:
             length = _INODE.size + len(_encode_xattrs(node))
@@ -137,7 +137,7 @@ class Image:
             if position % BLOCK + length > BLOCK:
                 position = _padded(position)
             self._offsets[node] = position
-            position += length + -length % _SLOT
+            position += length + -length % SLOT
         position = _padded(position)
         for node in outside:
             self._addresses[node] = position
@@ -146,11 +146,11 @@ class Image:
 
     def _metadata(self) -> bytes:
         image = bytearray(self._metadata_size)
-        root_number = next(iter(self._offsets.values())) // _SLOT
+        root_number = next(iter(self._offsets.values())) // SLOT
         _SUPERBLOCK.pack_into(
             image,
-            _SUPERBLOCK_OFFSET,
-            *(_MAGIC, 0, _FEATURE_MTIME, BLOCK.bit_length() - 1, 0, root_number, len(self._links)),
+            SUPERBLOCK_OFFSET,
+            *(MAGIC, 0, _FEATURE_MTIME, BLOCK.bit_length() - 1, 0, root_number, len(self._links)),
             *(0, 0, self.size // BLOCK, 0, 0, _UUID),
         )
         for node, offset in self._offsets.items():
@@ -188,7 +188,7 @@ class Image:
             entries = []
             for name, node in block:
                 entries.append(
-                    _ENTRY.pack(self._offsets[node] // _SLOT, name_offset, entry_type(node))
+                    _ENTRY.pack(self._offsets[node] // SLOT, name_offset, entry_type(node))
                 )
                 name_offset += len(name)
             blocks.append(b"".join(entries + [name for name, _ in block]))
@@ -222,7 +222,7 @@ def _encode_xattrs(node: Node) -> bytes:
         return b""
     encoded = bytearray()
     for namespace, name, value in storable_xattrs(node):
-        encoded += _XATTR.pack(len(name), namespace, len(value)) + name + value
+        encoded += XATTR.pack(len(name), namespace, len(value)) + name + value
         encoded += bytes(-len(encoded) % 4)
     if len(encoded) // 4 >= 0xFFFF:
         raise BuildError("a file has more than 256 KiB of extended attributes")

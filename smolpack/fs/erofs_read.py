@@ -4,6 +4,7 @@ import stat
 import struct
 from collections.abc import Iterator
 
+from smolpack.fs.erofs import MAGIC, SLOT, SUPERBLOCK_OFFSET, XATTR
 from smolpack.fs.inode_read import (
     BLOCK,
     XATTR_PREFIXES,
@@ -15,30 +16,26 @@ from smolpack.fs.inode_read import (
     decode_device,
 )
 
-_MAGIC = 0xE0F5E1E2
-_SUPERBLOCK_OFFSET = 1024
 # Magic, the block size's logarithm, the root, the inodes' first block, incompatible features.
 _SUPERBLOCK = struct.Struct("<I8xBxH24xI36xI")
 _INODE = struct.Struct("<HHH2xQI4xIIqI20x")
 _ENTRY = struct.Struct("<QH2x")
-_XATTR = struct.Struct("<BBH")
 _XATTR_HEADER_SIZE = 12
-_SLOT = 32
 _PLAIN, _INLINE = 1, 1 | 2 << 1  # both of the extended form
 
 
 class Erofs(Filesystem):
     def __init__(self, disk: Disk, label: str) -> None:
         super().__init__(disk, label)
-        superblock = self.read(_SUPERBLOCK_OFFSET, _SUPERBLOCK.size)
+        superblock = self.read(SUPERBLOCK_OFFSET, _SUPERBLOCK.size)
         magic, block_bits, root, first_block, features = _SUPERBLOCK.unpack(superblock)
-        if (magic, 1 << block_bits, features) != (_MAGIC, BLOCK, 0):
+        if (magic, 1 << block_bits, features) != (MAGIC, BLOCK, 0):
             raise self.damaged("it is not the EROFS that a bundle has")
         self._start: int = first_block * BLOCK
         self.root = self.open_root(root)
 
     def locate(self, number: int) -> int:
-        offset = self._start + number * _SLOT
+        offset = self._start + number * SLOT
         self.check_range(offset, _INODE.size)
         return offset
 
@@ -68,8 +65,8 @@ class _ErofsInode(Inode):
         if data and data[4]:
             raise self.filesystem.damaged(f"inode {self.number} has shared attributes")
         while at < len(data):
-            name_size, namespace, value_size = _XATTR.unpack_from(data, at)
-            name_at = at + _XATTR.size
+            name_size, namespace, value_size = XATTR.unpack_from(data, at)
+            name_at = at + XATTR.size
             value_at = name_at + name_size
             end = value_at + value_size
             if end > len(data):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from smolpack.errors import GuestError
 from smolpack.launcher.channel import Channel
-from smolpack.launcher.guest import Step, make_folder, perform
+from smolpack.launcher.guest import BIND, Step, ioctl, make_folder, mount, perform, write
 from smolpack.launcher.protocol import EEXIST, ENODEV, ENOENT, Ask, Request
 from smolpack.smolfile.syntax import PortMapping
 from smolpack.support import report
@@ -19,7 +19,7 @@ _MAC = "52:54:00:12:34:56"
 # Linux's, which the host's need not match.
 _ADD_ROUTE, _SET_FLAGS, _SET_ADDRESS, _SET_MASK = 0x890B, 0x8914, 0x8916, 0x891C
 _UP_BROADCAST_RUNNING, _ROUTE_UP_BY_GATEWAY = 0x43, 0x3
-_AF_INET, _BIND = 2, 4096
+_AF_INET = 2
 
 _RESOLV_CONF, _OUR_RESOLV_CONF = "/etc/resolv.conf", "/run/resolv.conf"
 # Where the link leads in an image that expects a daemon to have filled /run.
@@ -50,7 +50,7 @@ def nic_options(nic: Nic) -> list[tuple[str, str]]:
 
 def configure_guest(channel: Channel) -> None:
     """Comes after the disks are mounted. It needs no program in the image."""
-    no_ipv6 = Request(Ask.WRITE, (0,), ("/proc/sys/net/ipv6/conf/eth0/disable_ipv6",), b"1")
+    no_ipv6 = write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", b"1").request
     if channel.call([no_ipv6, _interface(_SET_ADDRESS, _address(_GUEST))])[1].status == -ENODEV:
         raise GuestError("the guest has no network device", "Its kernel needs VIRTIO_NET.")
     anywhere = _address("0.0.0.0")
@@ -63,10 +63,8 @@ def configure_guest(channel: Channel) -> None:
         [
             Step("set its netmask", _interface(_SET_MASK, _address(_MASK))),
             Step("bring up eth0", _interface(_SET_FLAGS, struct.pack("<H", _UP_BROADCAST_RUNNING))),
-            Step("add its route", Request(Ask.IOCTL, (_ADD_ROUTE,), ("",), route), EEXIST),
-            Step(
-                "name its resolver", Request(Ask.WRITE, (0o644,), (_OUR_RESOLV_CONF,), nameserver)
-            ),
+            ioctl("add its route", "", _ADD_ROUTE, route)._replace(harmless=EEXIST),
+            Step("name its resolver", write(_OUR_RESOLV_CONF, nameserver, 0o644).request),
         ],
     )
     _cover_resolv_conf(channel)
@@ -74,8 +72,8 @@ def configure_guest(channel: Channel) -> None:
 
 def _cover_resolv_conf(channel: Channel) -> None:
     """With a mount, so that the disk keeps the image's file. A missing one is made, empty."""
-    cover = Request(Ask.MOUNT, (_BIND,), (_OUR_RESOLV_CONF, _RESOLV_CONF, "", ""))
-    create = Request(Ask.WRITE, (0o644,), (_RESOLV_CONF,))
+    cover = mount(_OUR_RESOLV_CONF, _RESOLV_CONF, "", BIND).request
+    create = write(_RESOLV_CONF, b"", 0o644).request
     remedies = (
         [make_folder("/etc").request],
         [make_folder(f"/run/{name}").request for name in _RESOLVER_FOLDERS],

@@ -43,6 +43,12 @@ def timestamp(seconds: float | None = None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
+def precise_timestamp() -> str:
+    """Of now, with milliseconds, so that checkpoints taken in one second still sort."""
+    seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
+    return f"{timestamp(seconds)[:-1]}.{milliseconds:03}Z"
+
+
 def parse_duration(text: str) -> float:
     """Returns the seconds in `90`, `10s`, `5m` or `1h30m`."""
     if not re.fullmatch(f"(?:{_DURATION_TERM})+", text):

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Callable, Iterator
 
-from smolpack.api.arguments import check_options, read_smolfile
+from smolpack.api.arguments import read_smolfile
 from smolpack.api.handoff import granting, kinship
 from smolpack.api.handoff.messages import Failed, Plan, Verdict
 from smolpack.api.handoff.travels import existing
@@ -25,6 +25,7 @@ from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
+from smolpack.support.options import check_options
 from smolpack.support.text import printable
 from smolpack.trust.rules import find_proof
 

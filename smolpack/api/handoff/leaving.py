@@ -79,10 +79,7 @@ def save(library: Library, request: Save) -> Bundle:
             write_travels(library, stored.name, travels)
             machine.stop()
         message = f"handoff to {request.to}"
-        checkpoint = current_checkpoint(stored, message)
-        lineage = checkpoint._opened.config.checkpoint
-        # Saved RAM may hold secrets.
-        return machine.checkpoint(message=message) if lineage and lineage.memory else checkpoint
+        return current_checkpoint(stored, message)
 
 
 def copy_volumes(library: Library, request: CopyVolumes) -> Bundle:

@@ -8,7 +8,7 @@ from typing import Any, Unpack, get_args
 import msgspec
 from msgspec.structs import replace
 
-from smolpack.api.arguments import check_options, parsed
+from smolpack.api.arguments import parsed
 from smolpack.api.bundle import BundleHandle, BundleLike
 from smolpack.api.handoff import messages
 from smolpack.api.handoff.local import LocalEnd
@@ -23,6 +23,7 @@ from smolpack.machine.grants import guest_path
 from smolpack.smolfile.syntax import parse_ports, parse_volume
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
+from smolpack.support.options import check_options
 from smolpack.support.text import printable
 
 

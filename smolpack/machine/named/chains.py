@@ -63,13 +63,16 @@ def new_overlay(
     return path.name
 
 
+def covered(folder: Path, disk: str, chain: Chain) -> Chain:
+    """With a new, empty overlay on top."""
+    return replace(chain, overlays=(new_overlay(folder, disk, chain.size), *chain.overlays))
+
+
 def open_disks(machine: Ledger, bundle: OpenedBundle, settings: Settings) -> dict[str, Disk]:
     """The caller holds the disks' lock. One that is to grow gets a larger overlay."""
     chains = machine.record().disks
     grown = {
-        name: replace(
-            chain, overlays=(new_overlay(machine.folder, name, size), *chain.overlays), size=size
-        )
+        name: covered(machine.folder, name, replace(chain, size=size))
         for name, chain in chains.items()
         if (size := wanted_size(name, settings)) > chain.size
     }

@@ -1,7 +1,6 @@
 """Makes a bundle of a machine that has been frozen."""
 
 import os
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ from smolpack.launcher.memory import Memory
 from smolpack.machine.named.stored import Frozen, Ledger, Record
 from smolpack.machine.state.disk_parts import DiskStorer
 from smolpack.support import report
-from smolpack.support.text import timestamp
+from smolpack.support.text import precise_timestamp
 
 
 class Captured(NamedTuple):
@@ -65,7 +64,7 @@ def capture(
         shape = {key: int(frozen.memory[key]) for key in ("cpus", "memory")}
         settings = replace(settings, **shape)
     lineage = Lineage(
-        _now(),
+        precise_timestamp(),
         record.head,
         message or None,
         ledger.history_name,
@@ -111,11 +110,6 @@ def _common_start(steps: tuple[str, ...], done: tuple[str, ...]) -> tuple[str, .
     return max(
         (steps[:count] for count in range(len(steps) + 1) if steps[:count] == done[:count]), key=len
     )
-
-
-def _now() -> str:
-    seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
-    return f"{timestamp(seconds)[:-1]}.{milliseconds:03}Z"
 
 
 def _store_memory(library: Library, memory: Memory) -> dict[str, PartRef]:

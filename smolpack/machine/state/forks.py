@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from smolpack.bundle.admission import Admitted
 from smolpack.launcher.memory import Memory
 from smolpack.machine.credentials import Credentials
-from smolpack.machine.named.chains import new_overlay, open_disks, record_growth, share_file
+from smolpack.machine.named.chains import covered, open_disks, record_growth, share_file
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.messages import SavedMemory
 from smolpack.machine.named.stored import Ledger, Record, add_machine
@@ -96,8 +96,6 @@ def _share(source: Ledger, frozen: Record, folder: Path) -> Record:
     for name, chain in frozen.disks.items():
         for layer in (*chain.overlays, chain.base):
             share_file(source.folder / layer, folder / layer)
-        disks[name] = replace(
-            chain, overlays=(new_overlay(folder, name, chain.size), *chain.overlays)
-        )
+        disks[name] = covered(folder, name, chain)
     setup = replace(frozen.setup, grants=replace(frozen.setup.grants, ports=()))
     return replace(frozen, created=timestamp(), setup=setup, disks=disks, handed_off=None)

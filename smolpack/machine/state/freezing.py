@@ -19,7 +19,7 @@ from smolpack.launcher import guest, pausing
 from smolpack.launcher.argv import Layer
 from smolpack.launcher.memory import saving_memory
 from smolpack.machine.credentials import Credentials
-from smolpack.machine.named.chains import new_overlay, open_disks, record_growth, sweep
+from smolpack.machine.named.chains import covered, open_disks, record_growth, sweep
 from smolpack.machine.named.stored import Chain, Frozen, Ledger
 from smolpack.machine.running import Owner, RunningMachine
 from smolpack.machine.setup import Setup
@@ -34,7 +34,7 @@ def freeze_stopped(ledger: Ledger, lock: int) -> Frozen:
         _recover(ledger, lock)
     record = ledger.record()
     chains = {name: shortened(ledger.folder, name, chain) for name, chain in record.disks.items()}
-    _record(ledger, {name: _covered(ledger.folder, name, chain) for name, chain in chains.items()})
+    _record(ledger, {name: covered(ledger.folder, name, chain) for name, chain in chains.items()})
     sweep(ledger)
     return Frozen(replace(record, disks=chains))
 
@@ -49,12 +49,12 @@ def freeze_running(ledger: Ledger, running: RunningMachine, memory: Path | None)
         )
     _shorten(ledger, running)
     record = ledger.record()
-    covered = {name: _covered(folder, name, chain) for name, chain in record.disks.items()}
-    switch = vm.layers.prepare({name: folder / each.overlays[0] for name, each in covered.items()})
+    chains = {name: covered(folder, name, chain) for name, chain in record.disks.items()}
+    switch = vm.layers.prepare({name: folder / each.overlays[0] for name, each in chains.items()})
     guest.sync(channel)  # so that the freeze has little left to write
     with ExitStack() as stack:
         copy_memory = stack.enter_context(saving_memory(vm, memory)) if memory else None
-        _record(ledger, covered)
+        _record(ledger, chains)
         with ExitStack() as held, ExitStack() as unless_switched:
             unless_switched.callback(_record, ledger, record.disks)
             began = time.monotonic()
@@ -82,10 +82,6 @@ def _shorten(ledger: Ledger, running: RunningMachine) -> None:
             running.vm.layers.rebase(name, [*lower, Layer(str(folder / short.base), "raw")])
             _record(ledger, {name: short})
     sweep(ledger)
-
-
-def _covered(folder: Path, disk: str, chain: Chain) -> Chain:
-    return replace(chain, overlays=(new_overlay(folder, disk, chain.size), *chain.overlays))
 
 
 def _record(ledger: Ledger, chains: Mapping[str, Chain]) -> None:
