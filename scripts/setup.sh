@@ -8,10 +8,14 @@ say() { printf '==> %s\n' "$*" >&2; }
 
 apt_install() {
   local root=()
-  [ "$(id -u)" = 0 ] || root=(sudo)
+  if [ "$(id -u)" != 0 ]; then
+    command -v sudo >/dev/null || { say "There is no sudo here. As root, run: apt-get install $*"; exit 1; }
+    root=(sudo)
+  fi
   say "Installing with apt: $*"
   "${root[@]}" apt-get update -qq
-  "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+  "${root[@]}" env DEBIAN_FRONTEND=noninteractive DEBCONF_NOWARNINGS=yes \
+    apt-get install -qq -y --no-install-recommends "$@" >/dev/null
 }
 
 # Each argument is PROGRAM:APT_PACKAGE:BREW_FORMULA. A program with no formula is done without on macOS.
@@ -39,6 +43,15 @@ need_qemu() {
   need_programs qemu-system-x86_64:qemu-system-x86:qemu qemu-system-aarch64:qemu-system-arm:qemu
 }
 
+# For any user but root, it makes a user namespace, and needs newuidmap for that.
+need_mmdebstrap() {
+  if [ "$(id -u)" = 0 ]; then
+    need_programs mmdebstrap:mmdebstrap:
+  else
+    need_programs mmdebstrap:mmdebstrap: newuidmap:uidmap: mount:mount:
+  fi
+}
+
 # The arguments are a prefix, and what micromamba is to put in it.
 conda_install() {
   local verb=create
@@ -57,7 +70,7 @@ need_conda_tools() {
   if [ ${#tools[@]} = 0 ]; then
     return
   elif ! command -v micromamba >/dev/null; then
-    say "micromamba is not installed, so these are not either: ${tools[*]}"
+    say "What needs ${programs[*]} will be skipped. To have them, install micromamba and run this again."
     return
   fi
   say "Installing from conda-forge, in .cache/tools: ${tools[*]}"
