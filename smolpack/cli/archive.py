@@ -17,8 +17,12 @@ _source_argument = click.argument("source", metavar="NAME|REPOSITORY")
 
 @click.command()
 @_source_argument
-@click.option("--since", metavar="DATE", help="From 2026-01-02, 2026-01-02T15:04, or 3d ago.")
-@click.option("--until", metavar="DATE", help="Up to that time, or to the end of that day.")
+@click.option(
+    "--since",
+    metavar="DATE",
+    help="From this time: 2026-01-02, 2026-01-02T15:04, or 3d for three days ago.",
+)
+@click.option("--until", metavar="DATE", help="Up to this time, or to the end of this day.")
 @click.option("--path", metavar="PATH", help="Only those in which this file or folder changed.")
 @options.identity_option
 @options.plain_http_option
@@ -51,10 +55,14 @@ def history(source: str, as_json: bool, **rest: Any) -> None:
 
 @click.command()
 @_source_argument
-@click.option("--keep-last", type=int, metavar="N", help="The newest N. 0 alone removes all.")
-@click.option("--keep-daily", type=int, metavar="N", help="The last of each of N days.")
-@click.option("--keep-monthly", type=int, metavar="N", help="The last of each of N months.")
-@click.option("--keep-within", metavar="30d", help="All from this long before the newest.")
+@click.option("--keep-last", type=int, metavar="N", help="Keep the newest N. Alone, 0 removes all.")
+@click.option("--keep-daily", type=int, metavar="N", help="Keep the last of each of N days.")
+@click.option("--keep-monthly", type=int, metavar="N", help="Keep the last of each of N months.")
+@click.option(
+    "--keep-within",
+    metavar="DURATION",
+    help="Keep those made within this long of the newest, such as 30d.",
+)
 @click.option("--dry-run", is_flag=True, help="Only show what would be removed.")
 @click.option(
     "--by-tag",

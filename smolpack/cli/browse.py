@@ -9,6 +9,7 @@ import msgspec
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_log, styled
+from smolpack.cli.sections import Sectioned
 from smolpack.support.text import printable, timestamp
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _KIND_LETTERS = {"file": "-", "folder": "d", "symlink": "l", "special": "?"}
 _LATEST_SECOND = 253_402_300_799  # the end of the year 9999
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle")
 @click.argument("path", default="/")
 @click.option("-r", "--recursive", is_flag=True, help="List all below it, by absolute path.")
@@ -43,7 +44,7 @@ def files(bundle: str, path: str, recursive: bool, as_json: bool, **rest: Any) -
         print(_line(where if recursive else posixpath.basename(where), entry))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle")
 @click.argument("path")
 @options.bundle_options
@@ -59,11 +60,15 @@ def cat(bundle: str, path: str, **rest: Any) -> None:
     print_log(smolpack.open(bundle, **rest).stream_file(path))
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle")
 @click.argument("path")
 @click.option(
-    "-o", "--output", metavar="DIR", required=True, help="The folder to copy into. It is made."
+    "-o",
+    "--output",
+    metavar="DIR",
+    required=True,
+    help="The folder to copy into. It is made if it is missing.",
 )
 @options.bundle_options
 @options.debug_option
@@ -79,7 +84,7 @@ def extract(bundle: str, path: str, output: str, **rest: Any) -> None:
     smolpack.open(bundle, **rest).extract(path, output)
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("old", metavar="BUNDLE")
 @click.argument("new", metavar="BUNDLE")
 @click.argument("path", default="/")

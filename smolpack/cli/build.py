@@ -5,27 +5,30 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, say
+from smolpack.platforms import host_architecture
 
 
 @click.command()
 @click.argument("smolfile", required=False, metavar="[SMOLFILE|DIR]")
-@click.option("--image", metavar="SOURCE", help="The image. With this, no Smolfile is needed.")
+@click.option(
+    "--image", metavar="SOURCE", help="Build from this image. No Smolfile is then needed."
+)
 @click.option(
     "--platform",
     "platforms",
     multiple=True,
-    metavar="P[,P]",
-    help="linux/amd64, linux/arm64, or both.",
+    metavar="PLATFORM[,PLATFORM]",
+    help="linux/amd64, linux/arm64, or both. Default: the image's own, or else the host's.",
 )
 @click.option("--from", "from_machine", metavar="MACHINE", help="Pack this machine as it now is.")
 @click.option("-o", "--output", metavar="FILE", help="Also write the bundle to a file.")
 @click.option("-t", "--tag", "name", metavar="NAME", help="Name the bundle in the library.")
-@click.option("--copy", multiple=True, metavar="SRC:DEST", help="Copy a file or folder in.")
+@options.repeatable("--copy", metavar="SRC:DEST", help="Copy a file or folder of the host's in.")
 @options.secret_option
 @options.grant_option
 @click.option("--no-init", is_flag=True, help="Leave the init steps to a machine's first start.")
 @click.option("--kit", metavar="BUNDLE", help="Take the kernel and modules from this bundle.")
-@click.option("--kernel", metavar="FILE", help="A kernel, or Debian's linux-image package.")
+@click.option("--kernel", metavar="FILE", help="Use this kernel, or Debian's linux-image package.")
 @click.option("--verify-key", metavar="PUBKEY", help="Fail unless this key signed the --kit.")
 @options.identity_option
 @options.sign_key_option
@@ -39,8 +42,9 @@ def build(
 ) -> None:
     """Build a bundle from a Smolfile or an image, and print its id.
 
-    SOURCE is a registry reference, a `docker save` or OCI archive, an OCI layout folder, a root
-    filesystem as a tar or a folder, or - for standard input.
+    By default the Smolfile in this folder is built. SOURCE is a registry reference, a
+    `docker save` or OCI archive, an OCI layout folder, a root filesystem as a tar or a folder,
+    or - for standard input.
 
     \b
     smolpack build -t agent
@@ -50,7 +54,8 @@ def build(
     bundles = smolpack.build_all(smolfile, platforms=wanted, init=not no_init, **rest)
     ids = {bundle.platform: bundle.id for bundle in bundles}
     if as_json:
-        print_json({"id": bundles[0].id, "ids": ids, "name": rest["name"], "file": rest["output"]})
+        native = ids.get(f"linux/{host_architecture()}", bundles[0].id)
+        print_json({"id": native, "ids": ids, "name": rest["name"], "path": rest["output"]})
         return
     say(f"Built {rest['output'] or rest['name'] or 'a bundle'} for {' and '.join(ids)}")
     print(*ids.values(), sep="\n")

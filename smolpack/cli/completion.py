@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from smolpack.cli.options import debug_option
 from smolpack.errors import Error
 
 if TYPE_CHECKING:
@@ -18,9 +19,12 @@ _PATH_PLACEHOLDERS = ("FILE", "SMOLFILE", "SOURCE", "PUBKEY", "KEY", "DIR", "REC
 
 @click.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@debug_option
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print a script that completes commands, flags, machines and bundles.
+    """Print a shell's completion script.
+
+    It completes commands, flags, machines and bundles.
 
     \b
     eval "$(smolpack completion bash)"

@@ -8,7 +8,12 @@ from smolpack.cli import options
 @click.command()
 @click.argument("source", metavar="SRC")
 @click.argument("destination", metavar="DEST")
-@click.option("-u", "--user", metavar="USER", help="Who reads, or owns the copy, in the machine.")
+@click.option(
+    "-u",
+    "--user",
+    metavar="USER",
+    help="Act as this user in the machine. Default: the machine's own.",
+)
 @options.debug_option
 def cp(source: str, destination: str, user: str | None) -> None:
     """Copy files and folders into or out of a machine.

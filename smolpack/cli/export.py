@@ -5,10 +5,11 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, say
+from smolpack.cli.sections import Sectioned
 from smolpack.support.text import format_size
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle")
 @click.option(
     "--format",
@@ -29,7 +30,7 @@ from smolpack.support.text import format_size
 def export(bundle: str, output: str, as_json: bool, **rest: Any) -> None:
     """Write a bundle as a container image or a smolvm pack.
 
-    It has the files that the guest would see, with the delta and the workspace.
+    The result has the files that the guest would see, with the delta and the workspace.
 
     \b
     smolpack export agent --format image --tag agent:v1 -o agent.tar

@@ -2,6 +2,7 @@
 
 import click
 
+from smolpack.cli.sections import Sectioned
 from smolpack.support.text import parse_duration
 
 interactive_option = click.option(
@@ -9,11 +10,14 @@ interactive_option = click.option(
 )
 tty_option = click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
 timeout_option = click.option(
-    "--timeout", type=parse_duration, metavar="5m", help="Kill the command after this."
+    "--timeout",
+    type=parse_duration,
+    metavar="DURATION",
+    help="Kill the command after this long, such as 5m.",
 )
 
 
-class WithGuestCommand(click.Command):
+class WithGuestCommand(Sectioned):
     """click drops the `--`, and then could not tell a missing BUNDLE from a COMMAND."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

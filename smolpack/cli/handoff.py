@@ -3,8 +3,10 @@ from typing import Any
 import click
 
 from smolpack.cli import options
-from smolpack.cli.machine_options import machine_options, repeatable
+from smolpack.cli.machine_options import setup_options
+from smolpack.cli.options import repeatable
 from smolpack.cli.output import print_json, say
+from smolpack.cli.sections import Sectioned
 from smolpack.support.text import format_size
 
 
@@ -16,7 +18,7 @@ def _serve(context: click.Context, _: click.Parameter, wanted: bool) -> None:
         context.exit()
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("source", metavar="FROM")
 @click.argument("destination", metavar="TO")
 @click.option(
@@ -25,10 +27,14 @@ def _serve(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     type=click.Choice(["copy", "omit"]),
     help="Put the contents of its volumes on its own disk, or leave them.",
 )
-@click.option("--onto", metavar="BUNDLE", help="Take only its workspace and homes, to this bundle.")
-@click.option("--emulate", is_flag=True, help="Run it as it is on another architecture.")
+@click.option(
+    "--onto", metavar="BUNDLE", help="Move only its workspace and home folders, onto this bundle."
+)
+@click.option(
+    "--emulate", is_flag=True, help="On another architecture, run it unchanged under emulation."
+)
 @click.option("--dry-run", is_flag=True, help="Only check what would fail.")
-@machine_options
+@setup_options
 @repeatable("--remove-secret", "remove_secrets", metavar="NAME", help="Go without this secret.")
 @repeatable("--remove-port", "remove_ports", metavar="HOST:GUEST", help="Go without this port.")
 @options.sign_key_option
@@ -40,8 +46,8 @@ def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
     """Move a machine to another host over SSH, or back.
 
     FROM and TO are a name here, or ssh://[USER@]HOST[:PORT]/NAME. The source is kept, stopped. If
-    it was running, the destination is started. The machine's flags apply at the destination, and
-    name its paths and variables. If it is cut, run it again.
+    it was running, the destination is started. The machine flags apply at the destination, and
+    name its paths and variables. If the connection is cut, run it again.
 
     \b
     smolpack handoff agent ssh://server/agent --secret TOKEN=file:~/token
@@ -59,7 +65,3 @@ def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
             say(f"note: stays behind: {line}")
         started = ", which has been started" if done.started else ""
         print(f"{source} is now {destination}{started}; {format_size(done.bytes_moved)} moved")
-
-
-# The workspace is the machine's own; --onto is the flag for another system beneath it.
-handoff.params = [each for each in handoff.params if each.name != "workspace_from"]

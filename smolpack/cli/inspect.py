@@ -7,13 +7,14 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_table, short_id
+from smolpack.cli.sections import Sectioned
 from smolpack.limits import GIB
 from smolpack.support.text import format_duration, format_size
 
 _DURATIONS = ("idle_timeout", "stop_timeout", "interval", "timeout", "startup_grace", "max_backoff")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle")
 @options.bundle_options
 @options.json_option

@@ -5,10 +5,11 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_table, short_id
+from smolpack.cli.sections import Sectioned
 from smolpack.support.text import format_size
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle", required=False)
 @options.bundle_options
 @options.json_option
@@ -69,7 +70,10 @@ def remove(names: tuple[str, ...]) -> None:
 def gc(as_json: bool) -> None:
     """Free the caches, and the chunks that no bundle needs.
 
-    Bundles go too if they have lost their name, or were only opened or built in order to boot.
+    A bundle stays while a machine uses it or has it in its history. One that has a name, or that
+    build or pull made without one, stays until `bundles rm`. Those go that lost their name to a
+    newer one, or were only opened or built in order to boot. It is safe beside a pull or a running
+    machine, and waits for a download to end.
 
     \b
     smolpack gc --json

@@ -9,7 +9,7 @@ from smolpack.errors import UsageError
 
 @click.command()
 @click.argument("host")
-@click.option("-u", "--username", metavar="U", help="By default it is asked for.")
+@click.option("-u", "--username", metavar="USER", help="The user name. By default it is asked for.")
 @click.option("--password-stdin", is_flag=True, help="Read the password or token from stdin.")
 @options.plain_http_option
 @options.debug_option

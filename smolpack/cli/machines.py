@@ -9,8 +9,10 @@ import click
 
 import smolpack
 from smolpack.cli import options
-from smolpack.cli.machine_options import machine_options, repeatable
+from smolpack.cli.machine_options import machine_options
+from smolpack.cli.options import repeatable
 from smolpack.cli.output import print_json, print_log, print_table, short_id
+from smolpack.cli.sections import Sectioned
 from smolpack.support.text import format_age, parse_duration
 
 _names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
@@ -27,7 +29,9 @@ def _all_of(names: Iterable[str]) -> "list[smolpack.Machine]":
 @options.cold_option
 @options.debug_option
 def start(names: tuple[str, ...], foreground: bool, cold: bool) -> None:
-    """Start machines, and their own commands in the background.
+    """Start machines, and their workloads in the background.
+
+    A workload is the entrypoint and cmd. `smolpack logs` shows its output.
 
     \b
     smolpack start agent
@@ -48,10 +52,15 @@ def start(names: tuple[str, ...], foreground: bool, cold: bool) -> None:
 
 @click.command()
 @_names
-@click.option("--timeout", type=parse_duration, metavar="10s", help="In place of stop_timeout.")
+@click.option(
+    "--timeout",
+    type=parse_duration,
+    metavar="DURATION",
+    help="Kill what is still running after this. Default: its stop_timeout.",
+)
 @options.debug_option
 def stop(names: tuple[str, ...], timeout: float | None) -> None:
-    """Stop machines. Their disks stay, and nothing else does.
+    """Stop machines, keeping their disks and nothing else.
 
     \b
     smolpack stop agent --timeout 1m
@@ -64,11 +73,18 @@ def stop(names: tuple[str, ...], timeout: float | None) -> None:
 
 @click.command()
 @click.argument("name")
-@click.option("--timeout", type=parse_duration, metavar="5m", help="Fail after this.")
+@click.option(
+    "--timeout",
+    type=parse_duration,
+    metavar="DURATION",
+    help="Fail if it is still running after this.",
+)
 @options.json_option
 @options.debug_option
 def wait(name: str, timeout: float | None, as_json: bool) -> None:
-    """Wait until a machine stops, and print its own command's exit code, if it had one.
+    """Wait until a machine stops.
+
+    If it had a workload, that one's exit code is printed.
 
     \b
     smolpack wait agent --timeout 1h
@@ -98,9 +114,13 @@ def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
         machine.delete(force=force, checkpoints=checkpoints)
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("name")
-@click.option("--bundle", metavar="BUNDLE", help="Move onto it, with the workspace and homes.")
+@click.option(
+    "--bundle",
+    metavar="BUNDLE",
+    help="Move onto this bundle, keeping the workspace and home folders.",
+)
 @machine_options
 @repeatable("--remove-allow-host", "remove_allow_hosts", metavar="NAME", help="Withdraw a rule.")
 @repeatable("--remove-allow-cidr", "remove_allow_cidrs", metavar="CIDR", help="Withdraw a rule.")
@@ -172,7 +192,9 @@ def _detail(info: "smolpack.MachineInfo") -> str:
 @click.option("--network", is_flag=True, help="Show the traffic that was refused.")
 @options.debug_option
 def logs(name: str, follow: bool, console: bool, network: bool) -> None:
-    """Show what a machine's steps and its own command have written.
+    """Show a machine's output.
+
+    That is what its init and on_start steps and its workload have written.
 
     \b
     smolpack logs agent -f

@@ -11,7 +11,8 @@ def mcp(name: str) -> None:
     """Offer a machine to a coding agent, as MCP tools.
 
     The agent starts this command, and talks to it on standard input and output. It can run
-    commands, and read, write, edit and search files, in that machine and nowhere else.
+    commands, and read, write, edit and search files, in that machine and nowhere else. It needs
+    smolpack's `mcp` extra.
 
     \b
     smolpack mcp agent

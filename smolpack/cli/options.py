@@ -1,7 +1,7 @@
 """Options that several commands take."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -22,31 +22,42 @@ def _note_debug(context: click.Context, _: click.Parameter, value: bool) -> None
     context.ensure_object(Invocation).debug |= value
 
 
+def repeatable(*names: str, help: str, **rest: Any) -> Callable[[Function], Function]:
+    return click.option(*names, multiple=True, help=f"{help} Repeatable.", **rest)
+
+
+def with_flags(flags: Sequence[Callable[[Function], Function]], function: Function) -> Function:
+    for flag in reversed(flags):
+        function = flag(function)
+    return function
+
+
 debug_option = click.option(
     "--debug",
     is_flag=True,
     is_eager=True,
     expose_value=False,
     callback=_note_debug,
-    help="Show tracebacks.",
+    help="Show the traceback of an error.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 plain_http_option = click.option("--plain-http", is_flag=True, help="Reach a registry without TLS.")
-secret_option = click.option(
+secret_option = repeatable(
     "--secret",
     "secrets",
-    multiple=True,
     metavar="NAME=env:VAR|file:PATH",
-    help="Put a secret in the environment. Its value is never stored.",
+    help="Set NAME in the guest from a variable or file of the host's. The value is never stored.",
 )
 grant_option = click.option(
-    "--grant", is_flag=True, help="Grant what the Smolfile has come to ask for since its first use."
+    "--grant",
+    is_flag=True,
+    help="Also grant the requests added to the Smolfile since its first use.",
 )
 cold_option = click.option("--cold", is_flag=True, help="Boot afresh, with no saved RAM.")
 accel_option = click.option(
     "--accel",
     type=click.Choice(["auto", "hardware", "emulate"]),
-    help="How to run the guest. `auto` uses hardware where it works.",
+    help="The default, `auto`, emulates only where hardware cannot run the guest.",
 )
 verify_key_option = click.option(
     "--verify-key", metavar="PUBKEY", help="Fail unless this key signed the bundle."
@@ -72,13 +83,15 @@ def unlock_key(_: click.Context, __: click.Parameter, source: str | None) -> obj
 
 
 sign_key_option = click.option(
-    "--sign-key", metavar="KEY", callback=unlock_key, help="Sign with this file, or env://VAR."
+    "--sign-key",
+    metavar="KEY",
+    callback=unlock_key,
+    help="Sign with this private key: a file, or env://VAR.",
 )
-encrypt_to_option = click.option(
+encrypt_to_option = repeatable(
     "--encrypt-to",
-    multiple=True,
     metavar="RECIPIENT",
-    help="Encrypt to this age or SSH public key, or a file of them. Repeatable.",
+    help="Encrypt to this age or SSH public key, or a file of them.",
 )
 
 
@@ -92,21 +105,30 @@ def _identities(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -
     return [Identity(each, ask=password_prompt(f"Password for {each}")) for each in sources]
 
 
-identity_option = click.option(
+identity_option = repeatable(
     "--identity",
-    multiple=True,
     metavar="FILE",
     callback=_identities,
     help="Decrypt with this private age or SSH key. Default: SMOLPACK_IDENTITY.",
 )
 
 
-def bundle_options(function: Function) -> Function:
-    """The flags of every command that reads a BUNDLE. They match `OpenOptions`."""
-    function = verify_key_option(identity_option(plain_http_option(function)))
-    function = click.option(
+_BUNDLE_FLAGS = [
+    click.option(
+        "--platform", metavar="PLATFORM", help="Choose linux/amd64 or linux/arm64, if it has both."
+    ),
+    click.option(
         "--pull",
         type=click.Choice(["always", "missing", "never"]),
-        help="When to ask the registry. By default always, with the library to fall back on.",
-    )(function)
-    return click.option("--platform", metavar="P", help="linux/amd64 or linux/arm64.")(function)
+        help="When to ask the registry. By default it is asked, and if it is out of reach, "
+        "the library's copy serves.",
+    ),
+    verify_key_option,
+    identity_option,
+    plain_http_option,
+]
+
+
+def bundle_options(function: Function) -> Function:
+    """The flags of every command that reads a BUNDLE. They match `OpenOptions`."""
+    return with_flags(_BUNDLE_FLAGS, function)

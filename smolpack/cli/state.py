@@ -6,20 +6,30 @@ import smolpack
 from smolpack.cli import options
 from smolpack.cli.machine_options import trust_memory_option
 from smolpack.cli.output import print_json, say, short_id, transfer_summary
+from smolpack.cli.sections import Sectioned
 
 _FIELDS = ("id", "created", "parent", "message", "has_memory", "changed", "held_ms", "reference")
+_PUSH_FIELDS = ("digest", "bytes_total", "bytes_moved", "bytes_compacted")
 
 
 @click.command()
 @click.argument("name")
 @click.option("-m", "--message", metavar="MESSAGE", help="What to remember it by.")
 @click.option("-o", "--output", metavar="FILE", help="Also write it to a file.")
-@click.option("--push", metavar="DEST", help="Also push it. With no tag: a time stamp, and latest.")
-@click.option("--with-memory", is_flag=True, help="Keep the processes too.")
 @click.option(
-    "--allow-secrets", is_flag=True, help="Save memory that has held secrets, unencrypted."
+    "--push",
+    metavar="DEST",
+    help="Also push it. A DEST with no tag gets a time stamp, and `latest`.",
 )
-@click.option("--if-changed", is_flag=True, help="If nothing has changed, use the last one.")
+@click.option(
+    "--with-memory", is_flag=True, help="Save its RAM too, so that its processes carry on."
+)
+@click.option(
+    "--allow-secrets",
+    is_flag=True,
+    help="Save RAM that has held secrets, even without --encrypt-to.",
+)
+@click.option("--if-changed", is_flag=True, help="If nothing has changed, use the last checkpoint.")
 @options.sign_key_option
 @options.encrypt_to_option
 @options.identity_option
@@ -27,7 +37,9 @@ _FIELDS = ("id", "created", "parent", "message", "has_memory", "changed", "held_
 @options.json_option
 @options.debug_option
 def checkpoint(name: str, as_json: bool, **rest: Any) -> None:
-    """Save a machine's state, running or stopped, and print the checkpoint's id.
+    """Save a machine's state as a checkpoint, and print its id.
+
+    The machine may be running or stopped.
 
     \b
     smolpack checkpoint agent -m "tests pass"
@@ -36,10 +48,8 @@ def checkpoint(name: str, as_json: bool, **rest: Any) -> None:
     taken = smolpack.Machine.get(name).checkpoint(**rest)
     transfer = taken.transfer
     if as_json:
-        sent = {
-            key: getattr(transfer, key, None) for key in ("digest", "bytes_total", "bytes_moved")
-        }
-        print_json({key: getattr(taken, key) for key in _FIELDS} | sent | {"file": rest["output"]})
+        sent = {key: getattr(transfer, key, None) for key in _PUSH_FIELDS}
+        print_json({key: getattr(taken, key) for key in _FIELDS} | sent | {"path": rest["output"]})
         return
     if not taken.changed:
         say(f"{name} has not changed since {short_id(taken.id)}")
@@ -67,7 +77,7 @@ def fork(name: str, forks: tuple[str, ...], cold: bool, as_json: bool) -> None:
         print(*forks, sep="\n")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("name")
 @click.argument("bundle")
 @click.option("--discard", is_flag=True, help="Take no checkpoint of what is replaced.")
@@ -76,7 +86,9 @@ def fork(name: str, forks: tuple[str, ...], cold: bool, as_json: bool) -> None:
 @options.json_option
 @options.debug_option
 def rollback(name: str, bundle: str, as_json: bool, **rest: Any) -> None:
-    """Put a machine back to a checkpoint, and print the id of one with what it had.
+    """Put a machine back to a checkpoint.
+
+    What it holds now is checkpointed first, and that id is printed.
 
     \b
     smolpack rollback agent 3fa9c1

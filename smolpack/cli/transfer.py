@@ -5,13 +5,16 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, say, transfer_summary
+from smolpack.cli.sections import Sectioned
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundles", nargs=-1, required=True, metavar="BUNDLE...")
 @click.argument("destination", metavar="DEST")
 @click.option(
-    "--base", metavar="REF", help="Reuse this bundle's packs. By default one is looked for."
+    "--base",
+    metavar="REF",
+    help="Send only what this bundle or tag at DEST lacks. By default one is looked for.",
 )
 @click.option(
     "--no-leftovers",
@@ -28,7 +31,8 @@ from smolpack.cli.output import print_json, say, transfer_summary
 def push(bundles: tuple[str, ...], destination: str, as_json: bool, **rest: Any) -> None:
     """Push bundles to a registry or a folder, and print the digest.
 
-    DEST is a registry reference, or oci:DIR[:TAG]. Several platforms become one index.
+    DEST is a registry reference, or oci:DIR[:TAG]. Only the chunks that it lacks are sent.
+    Several bundles, one for each platform, become an index.
 
     \b
     smolpack push agent registry.example.com/team/agent:v1
@@ -38,7 +42,7 @@ def push(bundles: tuple[str, ...], destination: str, as_json: bool, **rest: Any)
     _report(done, f"Pushed {destination}", "sent", as_json, done.digest or "")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle")
 @click.option("-o", "--output", metavar="FILE", help="Also write the bundle to a file.")
 @options.sign_key_option
@@ -48,6 +52,8 @@ def push(bundles: tuple[str, ...], destination: str, as_json: bool, **rest: Any)
 @options.debug_option
 def pull(bundle: str, as_json: bool, **rest: Any) -> None:
     """Bring a bundle into the library, and print its id.
+
+    Only the chunks that the library lacks are fetched. `--platform all` takes every platform.
 
     \b
     smolpack pull registry.example.com/team/agent:v1

@@ -5,18 +5,23 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_table, say, short_id
+from smolpack.cli.sections import Sectioned
 
 
 @click.command()
 @click.argument("prefix")
-@click.option("--encryption", is_flag=True, help="Make an age pair, and print its recipient.")
+@click.option(
+    "--encryption",
+    is_flag=True,
+    help="Make an age pair, for --encrypt-to and --identity. Its recipient is printed.",
+)
 @options.json_option
 @options.debug_option
 def keygen(prefix: str, encryption: bool, as_json: bool) -> None:
-    """Make a key pair for signing or encryption, and print its fingerprint.
+    """Make a key pair for signing or encryption.
 
-    It writes PREFIX.key and PREFIX.pub, which cosign or age reads too. The password comes from
-    SMOLPACK_PASSWORD or COSIGN_PASSWORD, or else a prompt.
+    It writes PREFIX.key and PREFIX.pub, which cosign or age reads too, and prints the fingerprint.
+    The password comes from SMOLPACK_PASSWORD or COSIGN_PASSWORD, or else a prompt.
 
     \b
     smolpack keygen release
@@ -31,10 +36,14 @@ def keygen(prefix: str, encryption: bool, as_json: bool) -> None:
     print(pair.fingerprint)
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle")
 @click.option(
-    "--key", required=True, metavar="KEY", callback=options.unlock_key, help="A file, or env://VAR."
+    "--key",
+    required=True,
+    metavar="KEY",
+    callback=options.unlock_key,
+    help="The private key: a file, or env://VAR.",
 )
 @options.bundle_options
 @options.json_option
@@ -56,9 +65,13 @@ def sign(bundle: str, as_json: bool, **rest: Any) -> None:
     print(*signed.digests, sep="\n")
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("bundle")
-@click.option("--key", metavar="PUBKEY", help="A file, or env://VAR. Default: the trusted keys.")
+@click.option(
+    "--key",
+    metavar="PUBKEY",
+    help="The public key: a file, or env://VAR. Default: the trusted keys.",
+)
 @options.bundle_options
 @options.json_option
 @options.debug_option
@@ -86,7 +99,7 @@ def verify(bundle: str, as_json: bool, **rest: Any) -> None:
 @click.group()
 @options.debug_option
 def trust() -> None:
-    """Choose the keys to trust, and whether a boot requires one.
+    """Choose the keys to trust, and whether a boot needs one.
 
     \b
     smolpack trust add release.pub
@@ -96,7 +109,7 @@ def trust() -> None:
 
 @trust.command()
 @click.argument("key", metavar="PUBKEY")
-@click.option("--name", help="What to call it. Default: its file's name.")
+@click.option("--name", metavar="NAME", help="What to call it. Default: its file's name.")
 @options.json_option
 @options.debug_option
 def add(key: str, name: str | None, as_json: bool) -> None:
