@@ -28,6 +28,7 @@ __version__ = VERSION
 __all__ = [
     "BuildError",
     "Bundle",
+    "BundleInfo",
     "Change",
     "Checked",
     "Checkpoint",
@@ -38,24 +39,31 @@ __all__ = [
     "Error",
     "Exported",
     "Finding",
+    "Grants",
     "GuestError",
     "HandedOff",
+    "Health",
     "Identity",
     "IdentityError",
     "KeptCheckpoint",
     "KeyPair",
     "LaunchError",
-    "Listing",
     "Machine",
     "MachineInfo",
     "Match",
+    "Mount",
+    "Network",
     "NotFoundError",
     "Output",
     "Process",
     "Pruned",
     "Reporter",
+    "Requests",
+    "Restart",
     "Result",
+    "Secret",
     "Server",
+    "Settings",
     "Signed",
     "SigningKey",
     "SmolfileError",
@@ -112,7 +120,15 @@ _HOMES = {
     "api.export": ("Exported", "export"),
     "api.handoff": ("HandedOff", "handoff"),
     "api.keys": ("KeyPair", "keygen", "load_key"),
-    "api.library": ("Checked", "Collected", "Listing", "bundles", "check", "gc", "remove_bundles"),
+    "api.library": (
+        "BundleInfo",
+        "Checked",
+        "Collected",
+        "bundles",
+        "check",
+        "gc",
+        "remove_bundles",
+    ),
     "api.logins": ("login", "logout"),
     "api.machine": ("Machine",),
     "api.machine_commands": ("Result", "Timing"),
@@ -130,6 +146,8 @@ _HOMES = {
     ),
     "bundle.view_change": ("Change",),
     "machine.process": ("Output", "Process"),
+    "machine.setup": ("Grants", "Mount"),
+    "smolfile.settings": ("Health", "Network", "Requests", "Restart", "Secret", "Settings"),
     "support.report": ("Reporter", "reporting"),
     "trust.keys": ("SigningKey",),
 }
@@ -145,7 +163,15 @@ if TYPE_CHECKING:
     from smolpack.api.export import Exported, export
     from smolpack.api.handoff import HandedOff, handoff
     from smolpack.api.keys import KeyPair, keygen, load_key
-    from smolpack.api.library import Checked, Collected, Listing, bundles, check, gc, remove_bundles
+    from smolpack.api.library import (
+        BundleInfo,
+        Checked,
+        Collected,
+        bundles,
+        check,
+        gc,
+        remove_bundles,
+    )
     from smolpack.api.logins import login, logout
     from smolpack.api.machine import Machine
     from smolpack.api.machine_commands import Result, Timing
@@ -163,6 +189,8 @@ if TYPE_CHECKING:
     )
     from smolpack.bundle.view_change import Change
     from smolpack.machine.process import Output, Process
+    from smolpack.machine.setup import Grants, Mount
+    from smolpack.smolfile.settings import Health, Network, Requests, Restart, Secret, Settings
     from smolpack.support.report import Reporter, reporting
     from smolpack.trust.keys import SigningKey
 else:

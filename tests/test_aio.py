@@ -51,7 +51,7 @@ def test_calls_overlap_stream_and_end_their_processes_when_cancelled(named, name
             eventually(lambda: machine.blocking.exec(["pidof", "sleep"]).exit_code == 1)
             with pytest.raises(smolpack.NotFoundError):
                 await machine.read_file("/absent")
-        assert not machine.running
+        assert machine.running == bool(name)
 
     asyncio.run(use())
 

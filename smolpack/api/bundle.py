@@ -155,7 +155,7 @@ def pull(
     if is_encrypting and output is None:
         raise _nothing_to_encrypt()
     key = signing_key(options.get("sign_key"))
-    found = find(bundle, options)
+    found = find(bundle, options, WriteOptions)
     bundles = found.bundles
     if output is not None and not is_encrypting:
         for each in bundles:
@@ -185,7 +185,7 @@ def push(
     from smolpack.bundle.bases import Reuse
     from smolpack.bundle.push import push as push_to
 
-    opened, attacher, choose_sealing = _prepare_write(bundles, options)
+    opened, attacher, choose_sealing = _prepare_write(bundles, options, PushOptions)
     with opened[0].library.in_use():
         sink, tag = stores.open_destination(
             destination, plain_http=options.get("plain_http", False)
@@ -209,7 +209,7 @@ def save(
     from smolpack.bundle.push import push as push_to
     from smolpack_registry.archive import write_archive
 
-    opened, attacher, choose_sealing = _prepare_write(bundles, options)
+    opened, attacher, choose_sealing = _prepare_write(bundles, options, WriteOptions)
     with opened[0].library.in_use(), write_archive(check_output(path)) as archive:
         pushed = push_to(opened, archive, DEFAULT_TAG, None, attacher, choose_sealing)
     attacher.keep()
@@ -257,13 +257,15 @@ def check_output(path: StrPath) -> Path:
 
 
 @translated_errors()
-def find(bundle: BundleLike, options: OpenOptions, *, afresh: bool = False) -> Found:
+def find(
+    bundle: BundleLike, options: OpenOptions, known: object = OpenOptions, *, afresh: bool = False
+) -> Found:
     """Every call finds its bundles here, so none can overlook `verify_key`.
 
     With `afresh`, a file of smolvm's is read even if it has been converted before.
     """
     # A misspelt verify_key or sign_key must not pass for a check, or a signature.
-    check_options(options, PushOptions)
+    check_options(options, known)
     source = options.get("verify_key")
     key = None if source is None else public_key(source)
     found = _locate(bundle, options, afresh)
@@ -298,7 +300,7 @@ def every_platform(options: OpenOptions) -> OpenOptions:
 
 
 def _prepare_write(
-    bundles: BundleLike | Sequence[BundleLike], options: WriteOptions
+    bundles: BundleLike | Sequence[BundleLike], options: WriteOptions, known: object
 ) -> tuple[list[OpenedBundle], "Attacher", "ChooseSealing"]:
     from smolpack.bundle.signing import Attacher
 
@@ -307,7 +309,9 @@ def _prepare_write(
         raise UsageError("no bundle was given")
     key = signing_key(options.get("sign_key"))
     recipients = read_recipients(options.get("encrypt_to"))
-    found = [each for bundle in several for each in find(bundle, every_platform(options)).located]
+    found = [
+        each for bundle in several for each in find(bundle, every_platform(options), known).located
+    ]
     opened = [each.opened for each in found]
     if recipients is None:
         for bundle in opened:

@@ -52,8 +52,6 @@ def export(
     """
     if format not in get_args(Format):
         raise UsageError(f"the format is image or smolvm, not {format!r}")
-    if unknown := options.keys() - OpenOptions.__optional_keys__:
-        raise UsageError(f"export has no option called {min(unknown)}")
     if agent_rootfs is not None and format != "smolvm":
         raise UsageError("--agent-rootfs goes only with --format smolvm")
     path, name = check_output(output), None if tag is None else parse_name(tag)

@@ -17,7 +17,7 @@ from smolpack.support.text import timestamp
 from smolpack_registry.reference import names_a_host, parse_reference
 
 
-class Listing(msgspec.Struct, frozen=True):
+class BundleInfo(msgspec.Struct, frozen=True):
     id: str
     names: list[str]
     kind: str
@@ -29,7 +29,7 @@ class Listing(msgspec.Struct, frozen=True):
 class Checked(msgspec.Struct, frozen=True):
     ids: list[str]
     chunks: int
-    bytes: int
+    bytes_total: int
 
 
 class Collected(msgspec.Struct, frozen=True):
@@ -38,7 +38,7 @@ class Collected(msgspec.Struct, frozen=True):
 
 
 @translated_errors()
-def bundles() -> list[Listing]:
+def bundles() -> list[BundleInfo]:
     """Newest first."""
     library = Library()
     listings = []
@@ -55,7 +55,7 @@ def bundles() -> list[Listing]:
                 size = 0  # it must still be listed, so that it can be removed
             added = timestamp(record.added)
             listings.append(
-                Listing(
+                BundleInfo(
                     record.id,
                     library.names_of(record.id),
                     config.kind,

@@ -131,9 +131,9 @@ class Machine(Commands):
             raise Error(f"the command of {info.name} failed with exit code {info.exit_code}")
 
     @translated_errors()
-    def stop(self, *, grace: float | None = None) -> None:
-        """Returns once its writes are on disk. `grace` replaces its `stop_timeout`."""
-        self._named("be stopped and kept").stop(grace)
+    def stop(self, *, timeout: float | None = None) -> None:
+        """Returns once its writes are on disk. `timeout` replaces its `stop_timeout`."""
+        self._named("be stopped and kept").stop(timeout)
 
     @translated_errors()
     def wait(self, *, timeout: float | None = None) -> bool:
@@ -202,10 +202,8 @@ class Machine(Commands):
             )
 
     def close(self) -> None:
-        """Stops a named machine. Any other is thrown away, with all that it wrote."""
-        if isinstance(self._backend, NamedMachine):
-            self.stop()
-        else:
+        """Throws away a machine with no name. A named one runs on, since others may be using it."""
+        if not isinstance(self._backend, NamedMachine):
             self._throw_away()
 
     def __enter__(self) -> Self:

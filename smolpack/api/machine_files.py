@@ -38,7 +38,7 @@ class FileTools(ABC):
             return read_file(client, _text(path), offset, size)
 
     def write_file(
-        self, path: AnyPath, data: bytes | str, mode: int | None = None, *, user: str | None = None
+        self, path: AnyPath, data: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Writes in place, as `open` would, and makes missing folders. Text becomes UTF-8."""
         from smolpack.machine.files.operations import write_file
@@ -53,7 +53,7 @@ class FileTools(ABC):
         with self._files(user) as client:
             return list_folder(client, _text(path))
 
-    def remove(self, path: AnyPath, recursive: bool = False, *, user: str | None = None) -> None:
+    def remove(self, path: AnyPath, *, recursive: bool = False, user: str | None = None) -> None:
         """Removes a file, a symlink or an empty folder; with `recursive`, any folder."""
         from smolpack.machine.files.operations import remove
 
@@ -71,10 +71,10 @@ class FileTools(ABC):
         self,
         pattern: str,
         path: AnyPath = ".",
+        *,
         include: str | None = None,
         ignore_case: bool = False,
         max_matches: int = 1000,
-        *,
         user: str | None = None,
     ) -> list[Match]:
         """The first lines that match a Python regex, in a file or below a folder.

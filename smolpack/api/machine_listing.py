@@ -1,7 +1,7 @@
 """What `smolpack ps` shows."""
 
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -9,7 +9,8 @@ from smolpack.bundle.library import Library
 from smolpack.errors import NotFoundError
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.stored import all_machines
-from smolpack.support import documents
+from smolpack.machine.setup import Grants
+from smolpack.smolfile.settings import Settings
 from smolpack.support.failures import translated_errors
 
 
@@ -30,8 +31,8 @@ class MachineInfo(msgspec.Struct, frozen=True):
     pid: int | None  # of the supervisor
     head: str | None  # the checkpoint that it was last saved as, or the bundle that it came from
     handed_off_to: str | None
-    settings: dict[str, Any]
-    grants: dict[str, Any]
+    settings: Settings
+    grants: Grants
 
 
 @translated_errors()
@@ -49,8 +50,6 @@ def describe(machine: NamedMachine) -> MachineInfo:
     is_running = machine.is_running()
     record, status, config = stored.record(), stored.status(), stored.bundle().config
     has_died = status.pid is not None and not is_running
-    settings = documents.load(documents.dump(record.setup.over(config.settings)), dict)
-    settings.pop("requests", None)
     return MachineInfo(
         stored.name,
         "running" if is_running else "stopped",
@@ -68,6 +67,6 @@ def describe(machine: NamedMachine) -> MachineInfo:
         status.pid if is_running else None,
         record.head,
         record.handed_off.to if record.handed_off else None,
-        settings,
-        documents.load(documents.dump(record.setup.grants), dict),
+        record.setup.over(config.settings),
+        record.setup.grants,
     )

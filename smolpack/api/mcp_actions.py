@@ -81,7 +81,9 @@ def glob(machine: Machine, pattern: str) -> str:
 
 
 def grep(machine: Machine, pattern: str, path: str, include: str, ignore_case: bool) -> str:
-    matches = machine.grep(pattern, path, include, ignore_case, MAX_MATCHES + 1)
+    matches = machine.grep(
+        pattern, path, include=include, ignore_case=ignore_case, max_matches=MAX_MATCHES + 1
+    )
     rows = (f"{_name(each.path)}:{each.line_number}:{each.line}" for each in matches)
     return _listed(rows, MAX_MATCHES) or "[Nothing matches.]"
 

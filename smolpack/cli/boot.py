@@ -54,7 +54,7 @@ def boot(
         workload = machine.workload(command)
         if not workload:  # a shell is all that is left to run, and it is no use without input
             workload, interactive, tty = ["/bin/sh"], True, tty or (os.isatty(0) and os.isatty(1))
-        stops = bool(machine.name and machine.info().settings.get("stop_on_exit"))
+        stops = bool(machine.name and machine.info().settings.stop_on_exit)
         how = {"timeout": timeout, "stop_after": stops}
         code = attach(machine, workload, how, interactive=interactive, tty=tty).exit_code
     finally:

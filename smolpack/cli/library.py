@@ -28,7 +28,7 @@ def check(bundle: str | None, as_json: bool, **rest: Any) -> None:
         print_json(checked)
     else:
         counts = [_count(len(checked.ids), "bundle"), _count(checked.chunks, "chunk")]
-        print(f"ok: {', '.join(counts)}, {format_size(checked.bytes)}")
+        print(f"ok: {', '.join(counts)}, {format_size(checked.bytes_total)}")
 
 
 @click.group(invoke_without_command=True)

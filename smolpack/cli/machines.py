@@ -68,7 +68,7 @@ def stop(names: tuple[str, ...], timeout: float | None) -> None:
     from smolpack.support.parallel import map_ordered
 
     machines = _all_of(names)
-    list(map_ordered(lambda each: each.stop(grace=timeout), machines, len(machines)))
+    list(map_ordered(lambda each: each.stop(timeout=timeout), machines, len(machines)))
 
 
 @click.command()
@@ -180,7 +180,7 @@ def _detail(info: "smolpack.MachineInfo") -> str:
         info.error,
         f"exit code {info.exit_code}" if info.exit_code is not None else None,
         f"restarts: {info.restarts}" if info.restarts else None,
-        *(info.grants.get("ports", ()) if info.state == "running" else ()),
+        *(info.grants.ports if info.state == "running" else ()),
     ]
     return ", ".join(filter(None, details))
 

@@ -10,13 +10,13 @@ from smolpack.smolfile.settings import Secret, Settings, Texts, Value, overlay_s
 DEFAULT_HOST_NAME = "smolpack"
 
 
-class Mount(Value, frozen=True):
+class Mount(Value, frozen=True, omit_defaults=False):
     host: str  # absolute, and through no symlink
     guest: str
     read_only: bool = False
 
 
-class Grants(Value, frozen=True):
+class Grants(Value, frozen=True, omit_defaults=False):
     """What a machine is given of its host. Nothing in a bundle ever gets here."""
 
     volumes: tuple[Mount, ...] = ()

@@ -97,3 +97,16 @@ def test_the_host_code_makes_no_call_that_macos_lacks():
     sources = [*(PROJECT / "smolpack").rglob("*.py"), *(PROJECT / "registry").rglob("*.py")]
     assert len(sources) > 50
     assert [path.name for path in sources if re.search(linux_only, path.read_text())] == []
+
+
+def test_an_option_of_another_call_is_refused_and_not_ignored(tiny):
+    bundle = tiny()
+    for call in (
+        lambda: smolpack.open(bundle, sign_key="release.key"),
+        lambda: smolpack.check(bundle, encrypt_to="me.pub"),
+        lambda: smolpack.export(bundle, "out", format="image", encrypt_to="me.pub"),
+        lambda: smolpack.pull(bundle, base="v1"),
+        lambda: bundle.save("out", leftovers=False),
+    ):
+        with pytest.raises(smolpack.UsageError, match="no option called"):
+            call()

@@ -85,19 +85,19 @@ def test_grants_go_out_by_name_and_the_old_self_keeps_its_own(server, tiny, monk
     said = cli("handoff", "agent", THERE, *flags, "--remove-secret", "SPARE").stderr
     assert b"--allow-loopback 5432 stays behind" in said
     there = server.machines()["agent"]
-    assert there.grants == {
-        "secrets": [{"name": "KEY", "source": "env", "key": "TOKEN"}],
-        "ports": [f"{port}:80", f"{other}:81"],
-        "volumes": [{"host": str(Path("theirs").resolve()), "guest": "/data"}],
-    }
-    assert there.settings["network"] == {"allow_hosts": ["example.com"], "allow_cidrs": []}
-    assert (there.settings["cpus"], there.state, mark().to) == (3, "stopped", THERE)
+    assert there.grants == smolpack.Grants(
+        secrets=(smolpack.Secret("KEY", "env", "TOKEN"),),
+        ports=(f"{port}:80", f"{other}:81"),
+        volumes=(smolpack.Mount(str(Path("theirs").resolve()), "/data"),),
+    )
+    assert there.settings.network == smolpack.Network(allow_hosts=("example.com",), allow_cidrs=())
+    assert (there.settings.cpus, there.state, mark().to) == (3, "stopped", THERE)
 
     with server.there():
         server.machine("agent").update(allow_hosts=["example.org"], allow_loopback=[22])
     handoff(THERE, "agent", volume_contents="omit")
     (back,) = smolpack.machines()
-    assert (back.grants, back.settings["network"]) == (old.grants, old.settings["network"])
+    assert (back.grants, back.settings.network) == (old.grants, old.settings.network)
     assert mark() is None
     with server.there():
         assert mark().to.startswith("agent on ")
@@ -120,7 +120,10 @@ def test_a_machine_from_a_server_grants_itself_nothing(server, tiny):
         handoff(THERE, "agent", volume_contents="omit")
     handoff(THERE, "agent", volume_contents="omit", remove_secrets=["KEY"])
     (here,) = smolpack.machines()
-    assert (here.grants, here.settings["network"]) == ({}, {"allow_cidrs": []})
+    assert (here.grants, here.settings.network) == (
+        smolpack.Grants(),
+        smolpack.Network(allow_cidrs=()),
+    )
 
 
 def test_a_return_onto_a_changed_or_unrelated_machine_is_refused(server, tiny):
@@ -149,7 +152,7 @@ def test_a_stale_source_cannot_undo_the_destinations_work(server, tiny):
     agent.update(env={"EDITED": "here"})
     with pytest.raises(smolpack.Error, match="has changed since"):
         handoff("agent", THERE)
-    assert "EDITED=there" in server.machines()["agent"].settings["env"]
+    assert "EDITED=there" in server.machines()["agent"].settings.env
 
 
 def test_only_what_the_other_library_lacks_is_sent(server, tiny):
@@ -210,7 +213,7 @@ def test_a_source_that_keeps_changing_is_not_marked(server, tiny, monkeypatch):
             handoff("agent", THERE)
     assert mark() is None
     handoff("agent", THERE)
-    assert server.machines()["agent"].settings["env"] == agent.info().settings["env"]
+    assert server.machines()["agent"].settings.env == agent.info().settings.env
 
 
 def test_a_stale_source_cannot_undo_work_that_came_by_another_machine(tiny):
@@ -219,7 +222,7 @@ def test_a_stale_source_cannot_undo_work_that_came_by_another_machine(tiny):
     smolpack.Machine.get("second").update(env={"EDITED": "second"})
     handoff("second", "third")
     handoff("agent", "third")
-    assert "EDITED=second" in smolpack.Machine.get("third").info().settings["env"]
+    assert "EDITED=second" in smolpack.Machine.get("third").info().settings.env
     smolpack.Machine.get("agent").update(cpus=2)
     with pytest.raises(smolpack.Error, match="may have work that the source has not had"):
         handoff("agent", "third")

@@ -93,7 +93,7 @@ def test_a_kill_after_every_step_there_and_back(server, tiny, fuse):
             assert server.machine(name).bundle.read_file("/file") == content
             server.machine(name).update(env={"WORK": name})
         returning = is_killed(steps, f"ssh://server/{name}", name)
-        assert f"WORK={name}" in machine.info().settings["env"]
+        assert f"WORK={name}" in machine.info().settings.env
         with server.there():
             assert mark(name)
         if not (going or returning):

@@ -35,7 +35,7 @@ def test_reading_and_writing(machine, monkeypatch):
 
     sh(machine, "echo old and long > kept; chown 7:8 kept; chmod 751 kept; ln -s kept link")
     machine.write_file("link", "é")
-    machine.write_file(b"odd\xff", b"", 0o600)
+    machine.write_file(b"odd\xff", b"", mode=0o600)
     assert sh(machine, "cat kept; stat -c ' %a %u:%g' kept new/deep/data odd*") == (
         "é 751 7:8\n 644 0:0\n 600 0:0\n"
     )

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import smolpack
@@ -19,6 +20,10 @@ ASKS = """
 """
 
 
+def as_json(value):
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
 @pytest.fixture
 def create(tiny):
     for folder in ("data", "other", "project"):
@@ -29,7 +34,8 @@ def create(tiny):
         said = cli("create", *arguments, "--name", "a").stderr.decode()
         (info,) = smolpack.machines()
         smolpack.Machine.get("a").delete()
-        return info.grants, info.settings.get("network"), said
+        grants = {key: value for key, value in as_json(info.grants).items() if value}
+        return grants, as_json(info.settings.network), said
 
     return create_one
 

@@ -206,7 +206,7 @@ def test_update_applies_what_it_can_at_once_and_says_what_must_wait(machine):
     assert b"next start: storage, the network" in said
     assert machine.exec("echo $A $PWD").stdout == b"new /made\n"
     machine.update(remove_allow_hosts=["Example.com."])
-    assert machine.info().settings["network"] == {"allow_hosts": []}
+    assert machine.info().settings.network == smolpack.Network(allow_hosts=())
     machine.update(net=False)
     machine.stop()
     for _ in range(2):
@@ -237,7 +237,8 @@ def test_a_machine_needs_neither_its_bundles_name_nor_the_caches(kit_template, n
         machine.stop()
         machine.start(cold=True)
         assert machine.exec(["cat", "/log"]).stdout == b"once\n"
-    machine.delete()
+    assert machine.running
+    machine.delete(force=True)
     assert smolpack.gc().bundles_removed == 1
     with pytest.raises(smolpack.NotFoundError, match="removed"):
         machine.start()

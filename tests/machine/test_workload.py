@@ -48,7 +48,7 @@ def test_a_workload_that_will_not_stop_is_killed():
     eventually(machine.logs)
     with subprocess.Popen([*SMOLPACK, "stop", "agent"]):
         eventually(lambda: b"no" in machine.logs())
-        machine.stop(grace=0.5)
+        machine.stop(timeout=0.5)
     assert machine.info().exit_code == 137
 
 

@@ -75,7 +75,7 @@ def test_it_is_consistent_across_both_disks_while_they_are_written(machine):
     lines = [len(shell(machine, "cat /a")) for _ in range(2)]
     assert lines[0] < lines[1]
     assert all(len(each.overlays) < 7 for each in machine._backend.ledger.record().disks.values())
-    machine.stop(grace=0)
+    machine.stop(timeout=0)
     for each in (taken[2], taken[-1], machine.checkpoint()):
         check_clean(each)
         with smolpack.boot(each) as restored:
@@ -105,6 +105,7 @@ def test_the_contents_of_deleted_files_do_not_travel(named, name):
             taken = machine.checkpoint()
             assert (b"PRIVATE" in disk_bytes(taken)) == is_kept, script
             check_equals_a_whole_scrub(machine, taken)
+    assert machine.running == bool(name)
     check_clean(taken)
 
 
