@@ -143,7 +143,7 @@ def qemu_arguments(
         ("-display", "none"),
         ("-global", "virtio-mmio.force-legacy=false"),
         *(("-chardev", f"socket,id={name},fd={fd}") for name, fd in sockets._asdict().items()),
-        ("-mon", "chardev=monitor,mode=control"),
+        ("-qmp", "chardev:monitor"),  # not -mon, which QEMU 11.1 deprecates
         ("-serial", "chardev:console"),
         ("-device", "virtio-serial-device,max_ports=2"),
         ("-device", "virtserialport,chardev=channel,nr=1"),

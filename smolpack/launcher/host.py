@@ -17,6 +17,8 @@ OLDEST_QEMU = (7, 2)
 
 _KVM = "/dev/kvm"
 _PROBE_TIMEOUT = 30
+# In QMP, since new QEMUs can be built without the human monitor.
+_QUIT = '{"execute": "qmp_capabilities"}{"execute": "quit"}'
 _APT_PACKAGES = {"amd64": "qemu-system-x86", "arm64": "qemu-system-arm"}
 
 
@@ -53,7 +55,7 @@ def find_qemu(guest: str, facts: Facts) -> Qemu:
     if answers is None:
         # Every build's help lists -sandbox, so the only way to know is to run with it.
         sandboxed = ["-sandbox", SANDBOX, "-machine", "none", "-nodefaults", "-display", "none"]
-        questions = (["-version"], ["-accel", "help"], [*sandboxed, "-monitor", "stdio"])
+        questions = (["-version"], ["-accel", "help"], [*sandboxed, "-qmp", "stdio"])
         answers = "\0".join(_output_of(path, *question) for question in questions)
     banner, accelerators, monitor = [*answers.split("\0"), "", ""][:3]
     match = re.search(r"version ((\d+)\.(\d+)[.\d]*)", banner)
@@ -65,7 +67,7 @@ def find_qemu(guest: str, facts: Facts) -> Qemu:
         )
     if is_new:
         facts.set("answers of", path, identity, value=answers)
-    return Qemu(path, identity, match[1], tuple(accelerators.split()), "(qemu)" in monitor)
+    return Qemu(path, identity, match[1], tuple(accelerators.split()), "QMP" in monitor)
 
 
 def hardware_obstacle(guest: str, qemu: Qemu) -> Obstacle | None:
@@ -152,7 +154,7 @@ def _output_of(*command: str) -> str:
     try:
         return subprocess.run(
             command,
-            input="quit\n",  # for QEMU's monitor
+            input=_QUIT,
             capture_output=True,
             text=True,
             errors="replace",

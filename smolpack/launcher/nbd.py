@@ -8,11 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from smolpack.support.socket_pairs import wide_pair
+
 _NBD_MAGIC, _OPTION_MAGIC = b"NBDMAGIC", b"IHAVEOPT"
 _OPTION_REPLY_MAGIC, _REQUEST_MAGIC, _REPLY_MAGIC = 0x3E889045565A9, 0x25609513, 0x67446698
 _FIXED_NEWSTYLE, _HAS_FLAGS, _READ_ONLY = 1, 1, 2
 _OPTION_GO, _ACK, _INFO, _UNSUPPORTED = 7, 1, 3, (1 << 31) + 1
-_READ, _FLUSH = 0, 3
+_READ = 0
 _EIO, _EINVAL = 5, 22
 _OPTION = struct.Struct(">8sII")
 _REQUEST = struct.Struct(">IHH8sQI")
@@ -32,7 +34,7 @@ class Export(NamedTuple):
 
 def serve(export: Export) -> socket.socket:
     """Returns the client's end. The server stops when that is closed."""
-    ours, theirs = socket.socketpair()
+    ours, theirs = wide_pair()
     threading.Thread(target=_Connection(ours, export).run, daemon=True).start()
     return theirs
 
@@ -72,11 +74,9 @@ class _Connection:
     def _take_requests(self) -> None:
         while True:
             magic, _, kind, cookie, offset, size = _REQUEST.unpack(self._receive(_REQUEST.size))
-            if magic != _REQUEST_MAGIC or kind not in (_READ, _FLUSH):
-                return  # a goodbye, or a write, which no client sends to a read-only disk
-            if kind == _FLUSH:
-                self._reply(cookie, 0)
-            elif size > _MAX_READ or offset + size > self._export.size:
+            if magic != _REQUEST_MAGIC or kind != _READ:
+                return  # a goodbye, since our flags allow a client nothing else
+            if size > _MAX_READ or offset + size > self._export.size:
                 self._reply(cookie, _EINVAL)
             else:
                 self._reads.put((cookie, offset, size))

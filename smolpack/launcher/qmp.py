@@ -5,6 +5,8 @@ import socket
 from typing import Any
 
 from smolpack.errors import LaunchError
+from smolpack.support.socket_pairs import wide_pair
+from smolpack.support.sockets import hang_up
 
 _TIMEOUT = 30
 _MIGRATION_TIMEOUT = 600
@@ -44,6 +46,8 @@ class Monitor:
 
     def save_devices(self) -> bytes:
         """Of a guest whose RAM is a shared file. It stays paused afterwards."""
+        # A migration write-protects RAM, and QEMU's HVF on arm64 takes a write then for device I/O.
+        self.execute("stop")
         with self._migrate_with_us("migrate") as stream, stream.makefile("rb") as reader:
             state = reader.read()
         self._await_migration()
@@ -53,14 +57,14 @@ class Monitor:
         """The guest runs afterwards."""
         with self._migrate_with_us("migrate-incoming") as stream:
             stream.sendall(state)
-            stream.shutdown(socket.SHUT_WR)
+            hang_up(stream, socket.SHUT_WR)  # on macOS that fails if QEMU has closed its end
             self._await_migration()
         self.execute("cont")
 
     def copy_to(self, other: "Monitor") -> None:
         """RAM and all, of a paused guest."""
         self.execute("migrate-set-parameters", **{"max-bandwidth": _UNLIMITED})
-        ours, theirs = socket.socketpair()
+        ours, theirs = wide_pair()
         with ours, theirs:
             other._start_migration("migrate-incoming", theirs, with_ram=True)
             self._start_migration("migrate", ours, with_ram=True)
@@ -77,7 +81,7 @@ class Monitor:
         self.execute("cont")
 
     def _migrate_with_us(self, command: str) -> socket.socket:
-        ours, theirs = socket.socketpair()
+        ours, theirs = wide_pair()
         with theirs:
             try:
                 ours.settimeout(_TIMEOUT)

@@ -63,6 +63,7 @@ def test_each_row(row):
     assert {"amd64": "console=ttyS0", "arm64": "console=ttyAMA0"}[guest] in kernel_options
     assert ("mitigations=off" in kernel_options) == (accelerator == "tcg")
     assert "-nodefaults" in argv
+    assert "-mon" not in argv  # QEMU 11.1 deprecates it
     assert not any("net" in word for word in argv)
 
 
@@ -125,7 +126,7 @@ def test_qemu_img_finds_our_overlay_sound(tmp_path, size):
 
 @pytest.mark.parametrize("built_with_seccomp", [True, False])
 def test_the_sandbox_is_used_only_if_qemu_runs_with_it(tmp_path, monkeypatch, built_with_seccomp):
-    sandboxed = "echo '(qemu)'" if built_with_seccomp else "exit 1"
+    sandboxed = "echo QMP" if built_with_seccomp else "exit 1"
     program = tmp_path / "qemu-system-x86_64"
     program.write_text(
         f"#!/bin/sh\n[ $1 = -sandbox ] && {sandboxed}\necho version 9.1.0 -sandbox\n"

@@ -1,0 +1,60 @@
+"""The monitor, against a real QEMU that has no guest."""
+
+import errno
+import socket
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+from helpers import need
+from smolpack.launcher.facts import Facts
+from smolpack.launcher.host import find_qemu
+from smolpack.launcher.qmp import Monitor
+
+PROGRAM = "qemu-system-x86_64"
+BARE = [PROGRAM, "-machine", "none", "-nodefaults", "-display", "none"]
+
+
+@pytest.fixture
+def start():
+    need(PROGRAM)
+    with ExitStack() as stack:
+
+        def start(*options):
+            ours, theirs = socket.socketpair()
+            wire = ["-chardev", f"socket,id=m,fd={theirs.fileno()}", "-qmp", "chardev:m"]
+            with theirs:
+                qemu = subprocess.Popen([*BARE, *wire, *options], pass_fds=[theirs.fileno()])
+            stack.enter_context(qemu)
+            stack.callback(qemu.kill)
+            stack.callback((monitor := Monitor(ours)).close)
+            return monitor
+
+        yield start
+
+
+def test_a_guest_is_stopped_before_it_is_migrated(start):
+    """Under HVF on arm64, one that ran on would crash QEMU."""
+    state = start().save_devices()
+    assert b"paused" in state
+    assert b"running" not in state
+
+
+def test_a_load_does_not_mind_that_qemu_hung_up_first(start, monkeypatch):
+    def as_on_macos(*_):
+        raise OSError(errno.ENOTCONN, "Socket is not connected")
+
+    state = start().save_devices()
+    monkeypatch.setattr(socket.socket, "shutdown", as_on_macos)
+    monitor = start("-S", "-incoming", "defer")
+    monitor.load_devices(state)
+    assert monitor.execute("query-status")["running"]
+
+
+def test_the_sandbox_is_found_if_qemu_has_one(tmp_path):
+    need(PROGRAM)
+    tried = subprocess.run(
+        [*BARE, "-sandbox", "on", "-monitor", "stdio"], input=b"quit\n", capture_output=True
+    )
+    assert find_qemu("amd64", Facts(tmp_path)).has_sandbox == (tried.returncode == 0)
