@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar, get_args
 from smolpack.api.keys import StrPath
 from smolpack.builder.recipe import Recipe, image_in_argument, image_in_smolfile
 from smolpack.errors import UsageError
-from smolpack.launcher.launch import Accel
+from smolpack.launcher.plan import Accel
 from smolpack.smolfile.settings import Settings
 from smolpack.support import report
 

@@ -20,7 +20,7 @@ from smolpack.bundle.locate import ALL
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures import keep_found
 from smolpack.errors import UsageError
-from smolpack.launcher.launch import Accel
+from smolpack.launcher.plan import Accel
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_copy

@@ -10,7 +10,7 @@ from smolpack.api.arguments import checked_accel, parsed
 from smolpack.api.keys import StrPath
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
-from smolpack.launcher.launch import Accel
+from smolpack.launcher.plan import Accel
 from smolpack.machine.grants import grant, without_private
 from smolpack.machine.host_paths import is_within, record_exposure
 from smolpack.machine.setup import Setup

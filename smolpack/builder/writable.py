@@ -14,7 +14,7 @@ from smolpack.fs.ext4_scrub import ScrubbedDisk
 from smolpack.fs.ext4_write import write_ext4
 from smolpack.fs.tree import Node, resolve
 from smolpack.launcher import guest
-from smolpack.launcher.starter import Disk
+from smolpack.launcher.plan import Disk
 from smolpack.machine.credentials import Credentials
 from smolpack.machine.disks import DISK_FOLDERS, bundle_disks
 from smolpack.machine.running import RunningMachine

@@ -138,6 +138,7 @@ static long handle(struct request *request) {
 static void prepare(void) {
     struct rlimit64 open_files = {1 << 16, 1 << 20};
     sys(umask, 0);
+    sys(prctl, PR_SET_THP_DISABLE, 1); /* each command's start would clear and copy huge pages */
     /* However busy the workload is, the host must hear from us, or it takes the guest to have hung. */
     sys(setpriority, PRIO_PROCESS, 0, -20);
     sys(prlimit64, 0, RLIMIT_NOFILE, &open_files);
@@ -148,10 +149,18 @@ static void prepare(void) {
     open_channel();
 }
 
+/* launcher/rehearsal.py says why. The second time round, there is no input to read. */
+static _Noreturn void rehearse(void) {
+    char ignored, *arguments[] = {"init", 0};
+    if (sys(read, 0, &ignored, 1) >= 0 && sys(close, 0) == 0) sys(execve, "/proc/self/exe", arguments);
+    for (;;) sys(exit, 0);
+}
+
 __attribute__((used)) _Noreturn void run_init(void) {
     static struct pollfd watches[2 + WATCHES_PER_PROCESS * MAX_PROCESSES];
     long child_signal = 1L << (SIGCHLD - 1);
 
+    if (sys(getpid) != 1) rehearse();
     prepare();
     sys(rt_sigprocmask, SIG_BLOCK, &child_signal, 0, sizeof child_signal);
     int exits = sys(signalfd4, -1, &child_signal, sizeof child_signal, SFD_CLOEXEC | SFD_NONBLOCK);

@@ -106,6 +106,7 @@ static _Noreturn void become(struct request *request, const int ends[3], int fai
         if (numbers[PROGRAM] == FILE_SERVER) serve_files();
         relay_agent(arguments[0]);
     }
+    sys(prctl, PR_SET_THP_DISABLE, 0);
     long error = -ENOENT;
     for (; *paths; paths++) {
         result = sys(execve, *paths, arguments, environment);

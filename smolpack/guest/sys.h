@@ -9,6 +9,7 @@
 #include <linux/errno.h>
 #include <linux/fcntl.h>
 #include <linux/mount.h>
+#include <linux/prctl.h>
 #include <linux/reboot.h>
 #include <linux/resource.h>
 #include <linux/signalfd.h>

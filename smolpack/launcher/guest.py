@@ -15,6 +15,7 @@ from smolpack.launcher.protocol import (
     ENODEV,
     MAX_BLOCK,
     Ask,
+    Program,
     Request,
     describe_errno,
 )
@@ -234,6 +235,22 @@ def _driver_steps(action: str, extra_devices: int) -> list[Step]:
         write(path, f"virtio{number}".encode())._replace(harmless=ENODEV)
         for number in range(1 + len(DISKS) + extra_devices)  # the channel is one
     ]
+
+
+def spawn(
+    paths: Sequence[str],
+    arguments: Sequence[str],
+    environment: Sequence[str] = (),
+    *,
+    program: Program = Program.COMMAND,
+    folder: str = "/",
+    terminal: tuple[int, int] | None = None,
+    user: tuple[int, int] = (0, 0),
+    groups: Sequence[int] = (),
+) -> Request:
+    counts = map(len, (paths, arguments, environment))
+    numbers = (program, terminal is not None, *(terminal or (0, 0)), *user, *counts, *groups)
+    return Request(Ask.SPAWN, numbers, (folder, *paths, *arguments, *environment))
 
 
 def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> Step:

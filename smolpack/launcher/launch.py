@@ -5,21 +5,18 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from smolpack.errors import LaunchError, UsageError
 from smolpack.launcher import host
 from smolpack.launcher.argv import EMULATION, Hardware, Target
 from smolpack.launcher.facts import Facts, fingerprint
-from smolpack.launcher.memory import Memory
+from smolpack.launcher.plan import Plan
 from smolpack.launcher.saved import SavedGuests
-from smolpack.launcher.starter import Disk, KitFiles, Starter, Wiring
-from smolpack.launcher.vm import Vm
+from smolpack.launcher.starter import Started, Starter
 from smolpack.platforms import host_architecture
 from smolpack.support import report
 from smolpack.support.text import parse_duration
-
-Accel = Literal["auto", "hardware", "emulate"]
 
 PATIENCE_VARIABLE = "SMOLPACK_GUEST_TIMEOUT"
 
@@ -28,23 +25,9 @@ _HARDWARE_BOOT_PATIENCE = 20  # it takes about a second where it works
 _RETRY_HARDWARE_AFTER = 7 * 24 * 3600
 
 
-class Plan(NamedTuple):
-    architecture: str
-    cpus: int
-    memory_mib: int
-    kit: KitFiles
-    disks: Mapping[str, Disk]
-    wiring: Wiring
-    accel: Accel = "auto"
-    cold: bool = False
-    memory: Memory | None = None
-
-
 class Launched(NamedTuple):
-    vm: Vm
+    started: Started
     needs: Mapping[str, str]  # those of its memory, should that be saved
-    warm: bool = False
-    restored: bool = False  # from the plan's memory; its processes are still frozen
 
 
 def launch(plan: Plan, folder: Path, saved: SavedGuests, facts: Facts) -> Launched:
@@ -57,15 +40,14 @@ def launch(plan: Plan, folder: Path, saved: SavedGuests, facts: Facts) -> Launch
         needs_rate = (plan.architecture, accelerator) == ("amd64", EMULATION)
         tsc_khz = host.emulated_tsc_khz() if needs_rate else None
         hardware = Hardware(target, plan.cpus, plan.memory_mib, tsc_khz)
-        starter = Starter(
-            qemu, hardware, plan.kit, plan.disks, plan.wiring, folder, boot_patience, patience
-        )
+        starter = Starter(qemu, hardware, plan, folder, boot_patience, patience)
         if plan.cold:
-            return Launched(starter.cold(), starter.needs())
-        if plan.memory and (restored := starter.restore(plan.memory)):
-            return Launched(restored, starter.needs(), warm=True, restored=True)
-        vm, is_warm = starter.warm(saved, facts)
-        return Launched(vm, starter.needs(), is_warm)
+            started = Started(starter.cold())
+        elif plan.memory and (restored := starter.restore(plan.memory)):
+            started = Started(restored, warm=True, restored=True)
+        else:
+            started = starter.warm(saved, facts)
+        return Launched(started, starter.needs())
 
     if plan.accel == "emulate":
         return start(EMULATION, patience)

@@ -1,17 +1,20 @@
 """The cache of saved guests, which warm starts resume. Each is a folder, and appears whole."""
 
+import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from smolpack.launcher.facts import Facts
 from smolpack.support.files import scratch_folder
 from smolpack_registry.durable import sync_path
 
 RAM, DEVICES = "ram", "devices"
 
 _KEPT = 8  # each takes 100 to 300 MB
+_REMEMBERED = 64
 
 
 class SavedGuests:
@@ -48,3 +51,20 @@ class SavedGuests:
         """Guests that were resumed from it run on, since they hold its files open."""
         with scratch_folder(self._scratch) as scratch, suppress(FileNotFoundError):
             shutil.move(self._folder / key, scratch)
+
+
+class FirstBoots:
+    """The disks that have been booted once, each with the paths of the first program it ran."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+
+    def find(self, key: str) -> list[str] | None:
+        return self._all().get(key)
+
+    def add(self, key: str, program_paths: Sequence[str] = ()) -> None:
+        newest = [*{**self._all(), key: list(program_paths)}.items()][-_REMEMBERED:]
+        self._facts.set("first boots", value=json.dumps(dict(newest)))
+
+    def _all(self) -> dict[str, list[str]]:
+        return dict(json.loads(self._facts.get("first boots") or "{}"))

@@ -7,20 +7,23 @@ that kit. A *mounted* one serves one set of disks. Neither has seen an environme
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.errors import GuestError, LaunchError
-from smolpack.launcher import argv, guest, host, nbd, pausing
+from smolpack.launcher import argv, guest, host, nbd, pausing, rehearsal
 from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, RamFile, Share
+from smolpack.launcher.channel import Channel
 from smolpack.launcher.facts import Facts, fingerprint
 from smolpack.launcher.initramfs import NIC_MODULES, SHARE_MODULES, launcher_archive
 from smolpack.launcher.memory import NIC_NEED, Memory, is_direct_copy
 from smolpack.launcher.nic import Nic
+from smolpack.launcher.plan import Plan
 from smolpack.launcher.qcow2 import create_overlay
-from smolpack.launcher.saved import DEVICES, RAM, SavedGuests
+from smolpack.launcher.saved import DEVICES, RAM, FirstBoots, SavedGuests
 from smolpack.launcher.vm import Vm
 from smolpack.limits import GIB
 from smolpack.support import report
@@ -30,58 +33,32 @@ _RESUME_PATIENCE = 15
 _RETRY_WARM_AFTER = 24 * 3600
 
 
-class KitFiles(NamedTuple):
-    identity: str
-    modules: Mapping[str, Sequence[str]]
-    files: Callable[[], tuple[Path, Path]]  # the kernel and the initramfs; a resume needs neither
-
-
-class Disk(NamedTuple):
-    """A raw file. Unless it is `direct`, it is never written, and its name stands for its bytes."""
-
-    path: Path
-    size: int  # as the guest is to see it, which may be more than the file's
-    direct: bool = False
-    export: nbd.Export | None = None  # serves the bytes while the file does not exist
-    overlays: tuple[Path, ...] = ()  # a lasting disk's qcow2 files, top first
-    filesystem_size: int | None = None  # if the guest has grown it in those
-
-    @property
-    def stored_size(self) -> int:
-        return self.filesystem_size or (
-            self.export.size if self.export else self.path.stat().st_size
-        )
-
-
-class Wiring(NamedTuple):
-    """What joins a VM to its host, besides its disks."""
-
-    plug: Callable[[], AbstractContextManager[Nic]] | None = None  # called for each QEMU
-    shares: Sequence[Share] = ()
-    locks: Sequence[int] = ()
-    on_console: Callable[[bytes], None] = lambda _: None
+class Started(NamedTuple):
+    vm: Vm
+    warm: bool = False
+    restored: bool = False  # from saved memory; its processes are still frozen
+    on_first_program: Callable[[Sequence[str]], None] | None = None  # given the paths to try
 
 
 class Starter:
-    """`disks` are by the names in `guest.DISKS`. `folder` lasts as long as the VM."""
+    """`folder` lasts as long as the VM."""
 
     def __init__(
         self,
         qemu: host.Qemu,
         hardware: Hardware,
-        kit: KitFiles,
-        disks: Mapping[str, Disk],
-        wiring: Wiring,
+        plan: Plan,
         folder: Path,
         boot_patience: float,
         patience: float,
     ) -> None:
-        self._qemu, self._hardware, self._kit, self._disks = qemu, hardware, kit, disks
-        self._wiring, self._folder = wiring, folder
+        self._qemu, self._hardware, self._folder = qemu, hardware, folder
+        self._kit, self._disks, self._host_name = plan.kit, plan.disks, plan.host_name
+        wiring = self._wiring = plan.wiring
         self._extra_devices = len(wiring.shares) + bool(wiring.plug)
         self._boot_patience, self._patience = boot_patience, patience
         drivers = (NIC_MODULES if wiring.plug else ()) + (SHARE_MODULES if wiring.shares else ())
-        self._archive = launcher_archive(hardware.target.guest, kit.modules, drivers)
+        self._archive = launcher_archive(hardware.target.guest, plan.kit.modules, drivers)
 
     def cold(self) -> Vm:
         with _closed_on_failure(self._boot(self._drives(self._folder), None)) as vm:
@@ -89,14 +66,15 @@ class Starter:
             self._mount(vm)
         return vm
 
-    def warm(self, saved: SavedGuests, facts: Facts) -> tuple[Vm, bool]:
-        """Returns the VM, and whether it was resumed. If anything is off, it boots cold."""
+    def warm(self, saved: SavedGuests, facts: Facts) -> Started:
+        """If anything is off, it boots cold."""
         booted_key = self._booted_key()
         failed_at = facts.get("cannot resume", booted_key)
         if failed_at and time.time() - float(failed_at) < _RETRY_WARM_AFTER:
-            return self.cold(), False
+            return Started(self.cold())
         mounted_key = fingerprint(
             booted_key,
+            self._host_name,
             [(disk.path.name, disk.size, disk.overlays) for disk in self._disks.values()],
         )
         is_first = has_booted = False
@@ -108,13 +86,14 @@ class Starter:
                 is_first = booted is None
                 booted = booted or saved.save(booted_key, self._save_booted)
                 has_booted = True
+                first_boots = FirstBoots(facts)
                 # Most disks that are booted once are never booted again, and are not worth saving.
-                if not self._seen_before(mounted_key, facts):
-                    return self._resume_and_mount(
-                        booted, self._folder, RamFile(str(booted / RAM), False)
-                    ), True
-                mounted = saved.save(mounted_key, lambda staged: self._save_mounted(booted, staged))
-            return self._resume_mounted(mounted), True
+                if (program_paths := first_boots.find(mounted_key)) is None:
+                    return self._first_boot(booted, partial(first_boots.add, mounted_key))
+                mounted = saved.save(
+                    mounted_key, partial(self._save_mounted, booted, program_paths)
+                )
+            return Started(self._resume_mounted(mounted), warm=True)
         except (LaunchError, OSError) as error:
             if isinstance(error, GuestError) and not has_booted:
                 raise  # the kernel itself failed, and would again
@@ -125,7 +104,7 @@ class Starter:
             saved.discard(booted_key)
             if is_first:
                 facts.set("cannot resume", booted_key, value=str(time.time()))
-        return vm, False
+        return Started(vm)
 
     def restore(self, memory: Memory) -> Vm | None:
         """Resumes a machine, with its processes still frozen. If it cannot, it says why."""
@@ -136,6 +115,7 @@ class Starter:
                 vm = self._resume(devices, self._drives(self._folder), mapping)
                 with _closed_on_failure(vm):
                     pausing.rejoin(vm.channel)
+                    guest.name_host(vm.channel, self._host_name)
                 return vm
             except (LaunchError, OSError) as error:
                 reason = str(error).splitlines()[0]
@@ -175,16 +155,16 @@ class Starter:
             self._bare_arguments(BootFiles("", "")),
             self._kit.identity,
             self._archive,
-            os.stat(guest.__file__).st_mtime_ns,  # the steps that a saved guest has been through
+            # The steps that a saved guest has been through.
+            [os.stat(str(module.__file__)).st_mtime_ns for module in (guest, rehearsal)],
         )
 
-    def _seen_before(self, key: str, facts: Facts) -> bool:
-        if any(disk.direct or disk.overlays for disk in self._disks.values()):
-            return False
-        seen = (facts.get("booted once") or "").split()
-        if key not in seen:
-            facts.set("booted once", value=" ".join([*seen[-63:], key]))
-        return key in seen
+    def _first_boot(self, booted: Path, remember: Callable[[Sequence[str]], None]) -> Started:
+        will_change = any(disk.direct or disk.overlays for disk in self._disks.values())
+        if not will_change:
+            remember(())
+        vm = self._resume_and_mount(booted, self._folder, RamFile(str(booted / RAM), False))
+        return Started(vm, warm=True, on_first_program=None if will_change else remember)
 
     def _save_booted(self, staged: Path) -> None:
         report.step("Booting this kit for the first time")
@@ -192,9 +172,10 @@ class Starter:
             guest.release_disks(vm.channel, self._extra_devices)
             (staged / DEVICES).write_bytes(vm.save_devices())
 
-    def _save_mounted(self, booted: Path, staged: Path) -> None:
+    def _save_mounted(self, booted: Path, program_paths: Sequence[str], staged: Path) -> None:
         copy_sparse(booted / RAM, staged / RAM)
         with self._resume_and_mount(booted, staged, RamFile(str(staged / RAM), True)) as vm:
+            rehearsal.prepare(vm.channel, program_paths)
             (staged / DEVICES).write_bytes(vm.save_devices())
 
     def _resume_and_mount(self, booted: Path, overlays: Path, ram: RamFile) -> Vm:
@@ -205,7 +186,8 @@ class Starter:
 
     def _resume_mounted(self, mounted: Path) -> Vm:
         drives = self._drives(self._folder, copy_from=mounted)
-        return self._resume(mounted / DEVICES, drives, RamFile(str(mounted / RAM), False))
+        ram = RamFile(str(mounted / RAM), False)
+        return self._resume(mounted / DEVICES, drives, ram, rehearsal.begin)
 
     def _boot(self, drives: Sequence[Drive], ram: RamFile | None) -> Vm:
         kernel, kit_initramfs = self._kit.files()
@@ -220,13 +202,20 @@ class Starter:
         vm.channel.set_patience(self._patience)
         return vm
 
-    def _resume(self, devices: Path, drives: Sequence[Drive], ram: RamFile) -> Vm:
+    def _resume(
+        self,
+        devices: Path,
+        drives: Sequence[Drive],
+        ram: RamFile,
+        on_waking: Callable[[Channel], None] = lambda _: None,
+    ) -> Vm:
         # QEMU would make a missing file, and the guest would wake to empty RAM.
         if os.stat(ram.path).st_size != self._hardware.memory_mib << 20:
             raise LaunchError("the saved RAM has the wrong size")
         vm = self._start(drives, None, ram, _RESUME_PATIENCE)
         with _closed_on_failure(vm):
             vm.load_devices(devices.read_bytes())
+            on_waking(vm.channel)
             guest.refresh(vm.channel)
         vm.channel.set_patience(self._patience)
         return vm
@@ -264,6 +253,7 @@ class Starter:
         guest.mount_machine(
             vm.channel, {name: (old, new) for name, (old, new) in sizes.items() if new > old}
         )
+        guest.name_host(vm.channel, self._host_name)
 
     def _placeholders(self) -> list[Drive]:
         return [Drive(name, name == "rootfs") for name in guest.DISKS]

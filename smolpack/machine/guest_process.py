@@ -2,9 +2,10 @@
 
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from smolpack.errors import GuestError, LaunchError
+from smolpack.launcher import guest
 from smolpack.launcher.channel import Channel, Inbox
 from smolpack.launcher.protocol import EAGAIN, ENOENT, Ask, Event, Program, Request, describe_errno
 from smolpack.machine.accounts import Account
@@ -95,17 +96,21 @@ class GuestProcess(Process):
         return b"", f"smolpack: {printable(''.join(self._call.command[:1]))}: {problem}\n".encode()
 
 
+def program_paths(command: Sequence[str], search_path: str) -> list[str]:
+    name = "".join(command[:1])
+    if "/" in name or not name:
+        return [name]
+    return [f"{folder or '.'}/{name}" for folder in search_path.split(":")]
+
+
 def _spawn_request(call: Call, account: Account) -> Request:
-    name = "".join(call.command[:1])
-    folders = call.env.get("PATH", "").split(":")
-    paths = [name] if "/" in name or not name else [f"{each or '.'}/{name}" for each in folders]
-    environment = [f"{key}={value}" for key, value in call.env.items()]
-    return Request(
-        Ask.SPAWN,
-        (
-            *(call.program, call.terminal is not None, *(call.terminal or (0, 0))),
-            *(account.uid, account.gid),
-            *(len(paths), len(call.command), len(environment), *account.groups),
-        ),
-        (call.workdir or "/", *paths, *call.command, *environment),
+    return guest.spawn(
+        program_paths(call.command, call.env.get("PATH", "")),
+        call.command,
+        [f"{key}={value}" for key, value in call.env.items()],
+        program=call.program,
+        folder=call.workdir or "/",
+        terminal=call.terminal,
+        user=(account.uid, account.gid),
+        groups=account.groups,
     )

@@ -3,7 +3,7 @@
 import posixpath
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from msgspec.structs import replace
@@ -15,16 +15,16 @@ from smolpack.launcher import guest, pausing
 from smolpack.launcher.argv import Share
 from smolpack.launcher.facts import Facts
 from smolpack.launcher.host import total_memory_mib
-from smolpack.launcher.launch import Plan, launch
+from smolpack.launcher.launch import launch
 from smolpack.launcher.memory import NIC_NEED, Memory
 from smolpack.launcher.nic import configure_guest
+from smolpack.launcher.plan import Disk, KitFiles, Plan, Wiring
 from smolpack.launcher.protocol import Program
 from smolpack.launcher.saved import SavedGuests
-from smolpack.launcher.starter import Disk, KitFiles, Wiring
 from smolpack.limits import CONSOLE_TAIL, MAX_ACCOUNT_FILE
 from smolpack.machine.accounts import Account, find_account
 from smolpack.machine.credentials import Credentials
-from smolpack.machine.guest_process import GuestProcess
+from smolpack.machine.guest_process import GuestProcess, program_paths
 from smolpack.machine.host_paths import check_unmoved
 from smolpack.machine.process import SHELL, Call, Process
 from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
@@ -96,10 +96,10 @@ class RunningMachine:
             wiring = Wiring(plug, shares, owner.locks, owner.on_console)
             self.folder = stack.enter_context(library.scratch())
             saved = SavedGuests(library.folder("warm"), library.folder("tmp"))
-            plan = self._plan(disks, wiring)._replace(cold=cold, memory=memory)
+            plan = self._plan(disks, wiring, owner.host_name)._replace(cold=cold, memory=memory)
             owner.on_launch()
-            launched = launch(plan, self.folder, saved, Facts(library.folder("host")))
-            self.vm, self.needs, self.warm, self.restored = launched
+            started, self.needs = launch(plan, self.folder, saved, Facts(library.folder("host")))
+            self.vm, self.warm, self.restored, self._on_first_program = started
             if lazy:
                 stack.callback(lazy.close)
             self.channel = stack.enter_context(self.vm).channel
@@ -107,7 +107,7 @@ class RunningMachine:
             inherited = self.restored and memory is not None and memory.held_secrets
             self.has_held_secrets = inherited or bool(credentials.secrets)
             self._clock_offset = time.time() - time.monotonic()
-            self._connect_guest(owner.host_name)
+            self._connect_guest()
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -175,6 +175,7 @@ class RunningMachine:
         complete = replace(call, env=environment, workdir=folder, program=program)
         process = GuestProcess(self.channel, complete, account, self._explain_failures)
         on_cancel(process.kill)
+        self._note_first_program(call)
         return process
 
     def mind_clock(self) -> None:
@@ -183,6 +184,14 @@ class RunningMachine:
         if abs(offset - self._clock_offset) > _CLOCK_SLACK:
             self._clock_offset = offset
             guest.perform(self.channel, [guest.set_clock()])
+
+    def _note_first_program(self, call: Call) -> None:
+        """By the bundle's own PATH, since no part of a user's environment may be kept."""
+        if call.program == Program.COMMAND and (note := self._on_first_program):
+            self._on_first_program = None
+            own = dict(each.split("=", 1) for each in self.bundle.config.settings.env)
+            with suppress(OSError):  # it only saves time
+                note(program_paths(call.command, own.get("PATH", _DEFAULT_PATH)))
 
     def _make_link(self, owner: Owner, memory: Memory | None) -> "Link | None":
         """A guest that is resumed keeps its device, even if nothing may now pass through it."""
@@ -198,7 +207,7 @@ class RunningMachine:
         ports = list(map(parse_ports, grants.ports))
         return Link(self.settings.network, grants.loopback_ports, ports, owner.on_refusal or note)
 
-    def _plan(self, disks: Mapping[str, Disk], wiring: Wiring) -> Plan:
+    def _plan(self, disks: Mapping[str, Disk], wiring: Wiring, host_name: str) -> Plan:
         bundle, config = self.bundle, self.bundle.config
         kit = KitFiles(
             config.parts["kernel"].index + config.parts["initramfs"].index,
@@ -207,10 +216,11 @@ class RunningMachine:
         )
         cpus = self.settings.cpus or min(_DEFAULT_CPUS, usable_cores())
         memory = _memory_mib(self.settings)
-        return Plan(config.architecture, cpus, memory, kit, disks, wiring, self.setup.accel)
+        return Plan(
+            config.architecture, cpus, memory, kit, disks, wiring, host_name, self.setup.accel
+        )
 
-    def _connect_guest(self, host_name: str) -> None:
-        guest.name_host(self.channel, host_name)
+    def _connect_guest(self) -> None:
         if self.restored:
             pausing.thaw_processes(self.channel)
         else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from smolpack.launcher.launch import Accel
+from smolpack.launcher.plan import Accel
 from smolpack.smolfile.settings import Secret, Settings, Texts, Value, overlay_settings
 
 DEFAULT_HOST_NAME = "smolpack"

@@ -55,6 +55,21 @@ def test_one_saved_guest_serves_disks_of_any_size(warm):
     assert set(os.listdir(warm / "warm")) <= saved_before
 
 
+def test_a_bundle_booted_again_has_its_first_program_in_memory_and_nothing_else_running(warm):
+    Path("Smolfile").write_text(SMALL_MACHINE)
+    for name in ("first", "other"):
+        Path(name).write_text(f"#!/bin/sh\nexit\n{name * 100_000}")
+        os.chmod(name, 0o755)
+    bundle = smolpack.build(copy=["first:/usr/bin/", "other:/usr/bin/"])
+    assert [machine.exec(["first"]).exit_code for machine in boots(1, bundle)] == [0]
+    for machine in boots(1, bundle):
+        sectors = "awk '{ sum += $6 } END { print sum }' /proc/diskstats"
+        counts = f"for name in first other; do cat /usr/bin/$name >/dev/null; {sectors}; done"
+        start, first, other = map(int, machine.exec(f"{sectors}; {counts}").stdout.split())
+        assert first - start < 100 < other - first
+        assert machine.exec("pidof init; hostname").stdout == b"1\nsmolpack\n"
+
+
 def test_no_saved_guest_holds_an_environment(warm):
     for machine in boots(3, overlay=3, env={"MARK": "very-private-value"}):
         assert machine.exec("echo $MARK").stdout == b"very-private-value\n"

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from smolpack.bundle.config import MEMORY, WRITABLE_DISKS
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import part_file
+from smolpack.launcher.plan import Disk
 from smolpack.launcher.qcow2 import create_overlay
-from smolpack.launcher.starter import Disk
 from smolpack.machine.disks import bundle_disks, wanted_size
 from smolpack.machine.named.stored import Chain, Ledger, Record
 from smolpack.smolfile.settings import Settings

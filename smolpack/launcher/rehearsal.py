@@ -1,0 +1,34 @@
+"""Readies a guest that is about to be saved, so that its first command is quick.
+
+Under emulation most of a warm boot is QEMU translating the code that runs, which it cannot save.
+Nothing of the image is run here.
+"""
+
+from collections.abc import Sequence
+
+from smolpack.launcher import guest
+from smolpack.launcher.channel import Channel
+from smolpack.launcher.protocol import Ask, Request
+from smolpack.limits import MIB
+
+# What nearly every command reads, in the places where the usual distributions keep it.
+_COMMON_FILES = (
+    *("/etc/passwd", "/etc/group", "/bin/sh", "/etc/ld.so.cache", "/etc/ld.so.preload"),
+    *("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1"),
+    *("/lib/x86_64-linux-gnu/libc.so.6", "/lib/aarch64-linux-gnu/libc.so.6", "/lib64/libc.so.6"),
+    *("/lib/ld-musl-x86_64.so.1", "/lib/ld-musl-aarch64.so.1"),
+)
+_MOST_OF_A_FILE = 8 * MIB
+
+
+def prepare(channel: Channel, program_paths: Sequence[str]) -> None:
+    """Files that are in its memory need none of the code that reads a disk."""
+    guest.read_files(channel, [*_COMMON_FILES, *program_paths], _MOST_OF_A_FILE)
+    guest.sync(channel)
+    # A second init waits for the end of its input, starts itself again, and exits.
+    guest.perform(channel, [guest.Step("rehearse", guest.spawn(["/proc/self/exe"], ["init"]))])
+
+
+def begin(channel: Channel) -> None:
+    """Lets the second init go. A spare CPU then translates exec and exit before they are needed."""
+    channel.tell(Request(Ask.DETACH_ALL))
