@@ -1,4 +1,7 @@
-"""Every limit on input, with its reason. Writers enforce the limits that readers do."""
+"""Every limit on input, with its reason. Writers enforce the limits that readers do.
+
+docs/limits.md states them for users.
+"""
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -7,7 +10,8 @@ GIB = 1 << 30
 # The format. spec/README.md repeats these.
 
 MAX_CHUNK = 4 * MIB  # one chunk is unpacked in memory, on each core
-MAX_FRAME = MAX_CHUNK + 64 * KIB  # zstd's worst case, and room for a seal
+MAX_PLAIN_FRAME = MAX_CHUNK + 32 * KIB  # zstd's worst case adds 16
+MAX_FRAME = MAX_CHUNK + 64 * KIB  # as it lies in a pack, so any plain frame has room for a seal
 MAX_PAGE_ENTRIES = 1024  # so a page is at most 40 KiB
 MAX_INDEX_LEVEL = 24  # enough for MAX_EXTENTS even with two entries a page
 MAX_EXTENTS = 1 << 25  # pages can be shared, so a small index could otherwise take for ever to walk
@@ -17,7 +21,7 @@ MAX_PARTS = 64
 MAX_CONFIG = 1 * MIB
 MAX_BLOBS = 190  # GitLab allows 200 references in a manifest
 MAX_TABLES = 8  # a push and a pull read them all
-MAX_TABLE = 1280 * MIB  # MAX_EXTENTS entries
+MAX_TABLE = 512 * MIB  # of them all together, which are held in memory: 900 GiB of a disk's data
 MAX_MODULES = 512  # their paths fit init's buffer
 
 # Signatures. spec/trust.md repeats these.
@@ -39,19 +43,28 @@ MAX_SEALED_SIGNATURE = 512 * KIB  # a blob and its documents, in base64
 # Smolfiles
 
 MAX_SMOLFILE = 128 * KIB  # it goes into the config twice: as text and as settings
-MAX_PORTS = 4096  # as in smolvm
+MAX_PORTS = 3500  # QEMU is told of them in one argument, which Linux holds to 128 KiB
 MAX_DISK_GIB = 8192  # within MAX_PART
 
-# Images
+# Images, and the files on a bundle's disks
 
 MAX_LAYERS = 1024  # eight times what Docker can run
-MAX_FILES = 10_000_000  # each costs a few hundred bytes of memory
+MAX_FILES = 2_000_000  # each is held in memory, and compresses to almost nothing
+MAX_DEPTH = 2048  # no path that Linux accepts is deeper
 MAX_NAME = 255  # Linux's NAME_MAX
 MAX_LINK_TARGET = 4095  # Linux's PATH_MAX, less the NUL
 MAX_SYMLINK_HOPS = 40  # as in Linux
-MAX_TAR_METADATA = 16 * MIB  # a long name, a PAX header or a sparse map is read whole
+MAX_TAR_METADATA = 16 * MIB  # an entry's long names, PAX headers and sparse map are read whole
+MAX_TAR_DEFAULTS = 8 * KIB  # what global PAX headers say is looked through for every entry
 MAX_IMAGE_JSON = 16 * MIB
 MAX_OWNER = (1 << 32) - 2  # the next one means "no change" to Linux
+
+# Chunks can repeat, so without these a small bundle could describe metadata without end.
+
+MAX_FOLDER = 1 * GIB  # room for MAX_FILES of the longest names
+MAX_FILE_EXTENTS = 1 << 22  # a file of 16 GiB with every block apart
+MAX_METADATA_BLOCKS = 1 << 20  # of folders, or of files' maps, beyond one for each folder
+MAX_JOURNAL_BLOCKS = 1 << 20  # in the log, or revoked by it; mke2fs makes a quarter of that
 
 # smolvm's files
 
@@ -69,4 +82,30 @@ MAX_ACCOUNT_FILE = 16 * MIB  # /etc/passwd and /etc/group
 MAX_SECRET = 120 * KIB  # Linux allows a variable 128 KiB, with its name
 MAX_VOLUMES = 16  # each is a device, and an x86 guest has room for 24
 MAX_LOG = 16 * MIB  # of each of a machine's logs; the file before it is kept too
-CONSOLE_TAIL = 16 * KIB
+MAX_REQUEST = 4 * MIB  # a command with its environment; guest/init.h has the same
+CONSOLE_TAIL = 16 * KIB  # a panic's trace fits
+
+# A guest's files. It decides how many and how long they are.
+
+MAX_READ = 512 * MIB  # it is held in memory
+MAX_LISTED = 512 * MIB  # of memory for all the entries that one call lists: about a million
+MAX_LISTED_NAME = 1024  # a volume on macOS has names of 255 characters, not bytes
+MAX_COPY_DEPTH = 256  # far beyond real trees, and within what the host's own tools can remove
+MAX_UNSIZED_FILE = 16 * MIB  # a file in /proc says that it is empty
+MAX_SEARCHED_FILE = 1 * GIB  # it might never end
+MAX_SEARCHED_LINE = 1 * MIB  # a line is held in memory; the rest of a longer one is passed over
+MAX_SHOWN_LINE = 2000  # characters; one line of minified code would swamp a result
+
+# A guest's network
+
+MAX_FLOWS = 8192  # of each protocol; QEMU has a socket for each, and runs out of those first
+MAX_ADMISSIONS = 8192  # a guest can make up any number of subdomains
+MAX_LOOK_UPS = 64  # at once; each has a thread, since getaddrinfo blocks
+MAX_BACKLOG = 4 * MIB  # for a side that does not read; the rest is lost, as on a wire
+
+# The MCP tools
+
+MAX_TOOL_CALLS = 32  # at once; more wait their turn
+MAX_TOOL_RESULT = 40_000  # characters; clients refuse or cut a result of some 25,000 tokens
+MAX_TOOL_MATCHES = 200  # a model does better to search again than to read more
+MAX_TOOL_FILE = 32 * MIB  # it is held in memory, to count lines or to edit

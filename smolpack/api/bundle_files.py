@@ -3,22 +3,20 @@
 The readers are imported late, since most uses of a bundle need none of them.
 """
 
-import os
 import posixpath
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.view_change import Change as Change
-from smolpack.errors import UsageError
-from smolpack.machine.files.entry import Entry, to_text
+from smolpack.machine.files.entry import AnyPath as AnyPath
+from smolpack.machine.files.entry import Entry, path_text
 from smolpack.support.failures import translated_errors
 
 if TYPE_CHECKING:
     from smolpack.api.bundle import BundleLike
     from smolpack.fs.overlay import File
 
-AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Value = TypeVar("Value")
 
 
@@ -75,8 +73,8 @@ class BundleFiles:
         from smolpack.machine.files.from_bundle import extract
 
         # The name is the user's, never the bundle's.
-        name = posixpath.basename(_text(path).rstrip("/"))
-        extract(self._file(path), None if name in ("", ".", "..") else name, _text(output))
+        name = posixpath.basename(path_text(path).rstrip("/"))
+        extract(self._file(path), None if name in ("", ".", "..") else name, path_text(output))
 
     @translated_errors()
     def diff(self, other: "BundleLike", path: AnyPath = "/") -> list[Change]:
@@ -84,7 +82,7 @@ class BundleFiles:
         from smolpack.api.bundle import open
         from smolpack.bundle.view import absolute, changes, open_view
 
-        new, where = open(other)._opened, _text(path)
+        new, where = open(other)._opened, path_text(path)
         found = list(changes(self._opened, new, where))
         if not found and not open_view(new).find(absolute(new, where), follow=False):
             self._file(path, follow=False)  # a misspelt path must not pass for an unchanged one
@@ -93,17 +91,9 @@ class BundleFiles:
     def _file(self, path: AnyPath, *, follow: bool = True) -> "File":
         from smolpack.bundle.view import absolute, open_view
 
-        return open_view(self._opened).get(absolute(self._opened, _text(path)), follow=follow)
+        return open_view(self._opened).get(absolute(self._opened, path_text(path)), follow=follow)
 
 
 def _translated(values: Iterator[Value]) -> Iterator[Value]:
     with translated_errors():
         yield from values
-
-
-def _text(path: AnyPath) -> str:
-    name = os.fspath(path)
-    text = to_text(name) if isinstance(name, bytes) else name
-    if not text or "\0" in text:
-        raise UsageError("the path is empty, or has a NUL in it")
-    return text

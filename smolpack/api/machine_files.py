@@ -4,22 +4,19 @@ Their modules are imported late, since most uses of a machine are only `exec`.
 """
 
 import itertools
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from smolpack.errors import UsageError
+from smolpack.machine.files.entry import AnyPath, path_text
 from smolpack.machine.files.entry import Entry as Entry
 from smolpack.machine.files.entry import Match as Match
-from smolpack.machine.files.entry import to_text
 from smolpack.machine.process import Process
 
 if TYPE_CHECKING:
     from smolpack.machine.files.client import FileClient
-
-AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class FileTools(ABC):
@@ -35,7 +32,7 @@ class FileTools(ABC):
         from smolpack.machine.files.operations import read_file
 
         with self._files(user) as client:
-            return read_file(client, _text(path), offset, size)
+            return read_file(client, path_text(path), offset, size)
 
     def write_file(
         self, path: AnyPath, data: bytes | str, *, mode: int | None = None, user: str | None = None
@@ -44,21 +41,23 @@ class FileTools(ABC):
         from smolpack.machine.files.operations import write_file
 
         with self._files(user) as client:
-            write_file(client, _text(path), data.encode() if isinstance(data, str) else data, mode)
+            write_file(
+                client, path_text(path), data.encode() if isinstance(data, str) else data, mode
+            )
 
     def list_dir(self, path: AnyPath = ".", *, user: str | None = None) -> list[Entry]:
         """In order of name."""
         from smolpack.machine.files.operations import list_folder
 
         with self._files(user) as client:
-            return list_folder(client, _text(path))
+            return list_folder(client, path_text(path))
 
     def remove(self, path: AnyPath, *, recursive: bool = False, user: str | None = None) -> None:
         """Removes a file, a symlink or an empty folder; with `recursive`, any folder."""
         from smolpack.machine.files.operations import remove
 
         with self._files(user) as client:
-            remove(client, _text(path), recursive)
+            remove(client, path_text(path), recursive)
 
     def glob(self, pattern: str, *, user: str | None = None) -> list[str]:
         """The paths that match, in order. It knows `*`, `?`, `[a-z]`, `{a,b}` and `**`."""
@@ -86,24 +85,24 @@ class FileTools(ABC):
         if max_matches < 0:
             raise UsageError("max_matches cannot be negative")
         with self._files(user) as client:
-            matches = grep(client, pattern, _text(path), include, ignore_case)
+            matches = grep(client, pattern, path_text(path), include, ignore_case)
             return list(itertools.islice(matches, max_matches))
 
     def copy_in(self, host_path: AnyPath, guest_path: AnyPath, *, user: str | None = None) -> None:
         """Copies a file or a folder, as `smolpack cp` does. The copy belongs to the user."""
         from smolpack.machine.files import copy_guest, copy_host, copy_rules
 
-        source = copy_host.HostPlace(_text(host_path))
+        source = copy_host.HostPlace(path_text(host_path))
         with self._files(user) as client:
-            copy_rules.copy(source, copy_guest.GuestPlace(client, _text(guest_path)))
+            copy_rules.copy(source, copy_guest.GuestPlace(client, path_text(guest_path)))
 
     def copy_out(self, guest_path: AnyPath, host_path: AnyPath, *, user: str | None = None) -> None:
         """Copies a file or a folder, as `smolpack cp` does, and alters nothing outside it."""
         from smolpack.machine.files import copy_guest, copy_host, copy_rules
 
-        destination = copy_host.HostPlace(_text(host_path))
+        destination = copy_host.HostPlace(path_text(host_path))
         with self._files(user) as client:
-            copy_rules.copy(copy_guest.GuestPlace(client, _text(guest_path)), destination)
+            copy_rules.copy(copy_guest.GuestPlace(client, path_text(guest_path)), destination)
 
     @contextmanager
     def _files(self, user: str | None) -> Iterator["FileClient"]:
@@ -121,11 +120,4 @@ def copy_between(
     from smolpack.machine.files.copy_rules import copy
 
     with source._files(user) as reader, target._files(user) as writer:
-        copy(GuestPlace(reader, _text(source_path)), GuestPlace(writer, _text(target_path)))
-
-
-def _text(path: AnyPath) -> str:
-    name = os.fspath(path)
-    if not name:
-        raise UsageError("the path is empty")
-    return to_text(name) if isinstance(name, bytes) else name
+        copy(GuestPlace(reader, path_text(source_path)), GuestPlace(writer, path_text(target_path)))

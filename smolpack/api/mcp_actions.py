@@ -8,15 +8,11 @@ from collections.abc import Iterable, Iterator
 
 from smolpack.api.machine import Machine
 from smolpack.errors import Error, UnsupportedError, UsageError
-from smolpack.limits import MIB
+from smolpack.limits import MAX_SHOWN_LINE, MAX_TOOL_FILE, MAX_TOOL_MATCHES, MAX_TOOL_RESULT, MIB
 from smolpack.machine.files.entry import Entry
 from smolpack.machine.files.protocol import shown
 from smolpack.support.text import format_size, printable
 
-MAX_RESULT = 40_000  # characters; clients refuse or cut a result of some 25,000 tokens
-MAX_LINE = 2000  # characters; one line of minified code would fill the result
-MAX_MATCHES = 200  # a model does better to search again than to read more
-MAX_TEXT_FILE = 32 * MIB  # it is held in memory, to count lines or to edit
 GREP_TIMEOUT = 120  # seconds
 
 _PIECE = 1 * MIB
@@ -31,18 +27,20 @@ def run(machine: Machine, command: str, timeout: float, workdir: str, stdin: str
         parts.append("[The start of the output was cut.]")
     for label, data in (("stdout", result.stdout), ("stderr", result.stderr)):
         if data:
-            parts.append(f"{label}:\n{_both_ends(data, MAX_RESULT // 2)}".removesuffix("\n"))
+            parts.append(f"{label}:\n{_both_ends(data, MAX_TOOL_RESULT // 2)}".removesuffix("\n"))
     return "\n".join(parts)
 
 
 def read(machine: Machine, path: str, offset: int, limit: int) -> str:
     rows: list[str] = []
-    room, number = MAX_RESULT, 0
+    room, number = MAX_TOOL_RESULT, 0
     for number, data in enumerate(_lines(machine, path), start=1):
         if number >= offset:
             line = data.decode(errors="replace")
-            cut = f"[{len(line) - MAX_LINE} more characters were cut]" * (len(line) > MAX_LINE)
-            row = f"{number}\t{line[:MAX_LINE]}{cut}"
+            cut = f"[{len(line) - MAX_SHOWN_LINE} more characters were cut]" * (
+                len(line) > MAX_SHOWN_LINE
+            )
+            row = f"{number}\t{line[:MAX_SHOWN_LINE]}{cut}"
             if len(rows) == limit or (room := room - len(row) - 1) < 0:
                 return "\n".join([*rows, f"[There is more. Go on from offset {number}.]"])
             rows.append(row)
@@ -55,10 +53,10 @@ def write(machine: Machine, path: str, content: str) -> str:
 
 
 def edit(machine: Machine, path: str, old_text: str, new_text: str, replace_all: bool) -> str:
-    data = machine.read_file(path, size=MAX_TEXT_FILE + 1)
+    data = machine.read_file(path, size=MAX_TOOL_FILE + 1)
     old, new = old_text.encode(), new_text.encode()
     count = data.count(old)
-    if max(len(data), len(data) + count * (len(new) - len(old))) > MAX_TEXT_FILE:
+    if max(len(data), len(data) + count * (len(new) - len(old))) > MAX_TOOL_FILE:
         raise _too_long(path)
     if not count:
         hint = "Its lines end in \\r\\n." if b"\r\n" in data else "Whitespace must match too."
@@ -82,15 +80,15 @@ def glob(machine: Machine, pattern: str) -> str:
 
 def grep(machine: Machine, pattern: str, path: str, include: str, ignore_case: bool) -> str:
     matches = machine.grep(
-        pattern, path, include=include, ignore_case=ignore_case, max_matches=MAX_MATCHES + 1
+        pattern, path, include=include, ignore_case=ignore_case, max_matches=MAX_TOOL_MATCHES + 1
     )
     rows = (f"{_name(each.path)}:{each.line_number}:{each.line}" for each in matches)
-    return _listed(rows, MAX_MATCHES) or "[Nothing matches.]"
+    return _listed(rows, MAX_TOOL_MATCHES) or "[Nothing matches.]"
 
 
 def _lines(machine: Machine, path: str) -> Iterator[bytes]:
     rest = b""
-    for offset in range(0, MAX_TEXT_FILE, _PIECE):
+    for offset in range(0, MAX_TOOL_FILE, _PIECE):
         piece = machine.read_file(path, offset, _PIECE)
         if b"\0" in piece:
             raise UnsupportedError(f"{shown(path)} is not text", _USE_A_COMMAND)
@@ -103,7 +101,7 @@ def _lines(machine: Machine, path: str) -> Iterator[bytes]:
 
 
 def _too_long(path: str) -> Error:
-    size = format_size(MAX_TEXT_FILE)
+    size = format_size(MAX_TOOL_FILE)
     return UnsupportedError(f"{shown(path)} goes beyond this tool's {size}", _USE_A_COMMAND)
 
 
@@ -116,7 +114,7 @@ def _both_ends(data: bytes, room: int) -> str:
 
 def _listed(rows: Iterable[str], most: int | None = None) -> str:
     kept: list[str] = []
-    room = MAX_RESULT
+    room = MAX_TOOL_RESULT
     for row in rows:
         if len(kept) == most or (room := room - len(row) - 1) < 0:
             return "\n".join([*kept, f"[The list was cut after {len(kept)}. Ask for less.]"])

@@ -16,11 +16,11 @@ from pydantic import Field
 from smolpack.api import mcp_actions as actions
 from smolpack.api.machine import Machine
 from smolpack.errors import Error
+from smolpack.limits import MAX_TOOL_CALLS
 from smolpack.support.cancel import Cancellation
 from smolpack.version import VERSION
 
 DEFAULT_TIMEOUT = 120  # seconds
-MAX_CALLS = 32  # at once; more wait their turn
 
 _INSTRUCTIONS = (
     "These tools act in the Linux virtual machine {name!r}, and not on the user's own computer. "
@@ -40,7 +40,7 @@ class _Tools:
     def __init__(self, name: str) -> None:
         self._name = name
         # The SDK reads its input on the default limiter's threads, so calls must not use them up.
-        self._threads = anyio.CapacityLimiter(MAX_CALLS)
+        self._threads = anyio.CapacityLimiter(MAX_TOOL_CALLS)
         self._writing = anyio.Lock()  # models send several edits of one file at once
 
     async def run_command(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from smolpack.errors import DamagedError, NotFoundError, UnsupportedError
-from smolpack.limits import MAX_BLOBS, MAX_TABLES
+from smolpack.limits import MAX_BLOBS, MAX_TABLE, MAX_TABLES
 from smolpack.platforms import platform_name
 from smolpack_registry import oci
 
@@ -137,3 +137,5 @@ def _check_counts(manifest: oci.Manifest) -> None:
     tables = blobs_of(manifest, ENCRYPTED_TYPES.table if is_encrypted(manifest) else TABLE_TYPE)
     if 1 + len(manifest.layers or ()) > MAX_BLOBS or len(tables) > MAX_TABLES:
         raise DamagedError(f"a manifest has more than {MAX_BLOBS} blobs or {MAX_TABLES} tables")
+    if sum(table.size for table in tables) > MAX_TABLE:
+        raise DamagedError(f"a manifest has more than {MAX_TABLE} bytes of tables")

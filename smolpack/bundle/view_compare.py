@@ -16,9 +16,10 @@ from smolpack.support.files import is_zero
 def compare(old: File | None, new: File | None) -> Iterator[Change]:
     top = new or old
     pending: list[tuple[TreePath, File | None, File | None]] = [(top.path, old, new)] if top else []
+    links = _Links()
     while pending:
         path, old, new = pending.pop()
-        if change := _change(path, old, new):
+        if change := _change(path, old, new, links):
             yield change
         names = _names_to_compare(old, new)
         before, after = old.children(names) if old else {}, new.children(names) if new else {}
@@ -31,17 +32,36 @@ def compare(old: File | None, new: File | None) -> Iterator[Change]:
         pending += below
 
 
-def _change(path: TreePath, old: File | None, new: File | None) -> Change | None:
+class _Links:
+    """Tells whether the names that were one file still are, and no others."""
+
+    def __init__(self) -> None:
+        self._became: dict[object, object] = {}
+        self._was: dict[object, object] = {}
+
+    def differ(self, old: File, new: File) -> bool:
+        if (
+            new.is_folder
+            or not (old.inode and new.inode)
+            or old.inode.links == new.inode.links == 1
+        ):
+            return False
+        one, other = _place(old.inode), _place(new.inode)
+        partners = self._became.setdefault(one, other), self._was.setdefault(other, one)
+        return old.inode.links != new.inode.links or partners != (other, one)
+
+
+def _change(path: TreePath, old: File | None, new: File | None, links: _Links) -> Change | None:
     text = (b"/" + b"/".join(path)).decode(errors="surrogateescape")
     if old and new:
-        aspects = _aspects(old, new)
+        aspects = _aspects(old, new, links)
         return Change(text, "changed", kind_of(new.status.mode), aspects) if aspects else None
     file = old or new
     assert file is not None
     return Change(text, "added" if new else "removed", kind_of(file.status.mode))
 
 
-def _aspects(old: File, new: File) -> tuple[Aspect, ...]:
+def _aspects(old: File, new: File, links: _Links) -> tuple[Aspect, ...]:
     was, now = old.status, new.status
     if stat.S_IFMT(was.mode) != stat.S_IFMT(now.mode):
         return ("type",)
@@ -51,6 +71,7 @@ def _aspects(old: File, new: File) -> tuple[Aspect, ...]:
         "owner": (was.uid, was.gid) != (now.uid, now.gid),
         "xattrs": old.xattrs() != new.xattrs(),
     }
+    differs["links"] = links.differ(old, new) and not any(differs.values())
     # A folder's time moves with each file that comes and goes, and with each mount point made.
     differs["time"] = not (any(differs.values()) or new.is_folder or was.mtime_ns == now.mtime_ns)
     return tuple(aspect for aspect, changed in differs.items() if changed)

@@ -18,7 +18,7 @@ from smolpack.fs.inode_read import (
 
 # Magic, the block size's logarithm, the root, the inodes' first block, incompatible features.
 _SUPERBLOCK = struct.Struct("<I8xBxH24xI36xI")
-_INODE = struct.Struct("<HHH2xQI4xIIqI20x")
+_INODE = struct.Struct("<HHH2xQI4xIIqII16x")
 _ENTRY = struct.Struct("<QH2x")
 _XATTR_HEADER_SIZE = 12
 _PLAIN, _INLINE = 1, 1 | 2 << 1  # both of the extended form
@@ -47,13 +47,13 @@ class _ErofsInode(Inode):
     def __init__(self, filesystem: Erofs, number: int) -> None:
         offset = filesystem.locate(number)
         fields = _INODE.unpack(filesystem.read(offset, _INODE.size))
-        form, xattr_count, mode, size, address, uid, gid, seconds, nanoseconds = fields
+        form, xattr_count, mode, size, address, uid, gid, seconds, nanoseconds, links = fields
         if form not in (_PLAIN, _INLINE):
             raise filesystem.damaged(f"inode {number} has a layout that no bundle has")
         is_device = stat.S_ISCHR(mode) or stat.S_ISBLK(mode)
         device = decode_device(address) if is_device else (0, 0)
         status = Status(mode, uid, gid, seconds * 10**9 + nanoseconds, size, device)
-        super().__init__(filesystem, number, status)
+        super().__init__(filesystem, number, status, links)
         self._is_inline: bool = form == _INLINE
         self._address: int = address * BLOCK
         self._xattr_start = offset + _INODE.size

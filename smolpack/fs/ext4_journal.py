@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from smolpack.errors import UnsupportedError
 from smolpack.fs.content import pieces
 from smolpack.fs.inode_read import Disk, Inode, Range
+from smolpack.limits import MAX_JOURNAL_BLOCKS
 
 _MAGIC = b"\xc0\x3b\x39\x98"
 _HEADER = struct.Struct(">4sII")  # magic, type, transaction
 _DESCRIPTOR, _COMMIT, _REVOCATION = 1, 2, 5
 _REVOKES, _WIDE, _CHECKSUM_2, _CHECKSUM_3 = 0x1, 0x2, 0x8, 0x10
 _ESCAPED, _SAME_UUID, _LAST_TAG = 0x1, 0x2, 0x8
-_MAX_BLOCKS = 1 << 22  # in the log, or revoked by it; mke2fs makes a sixteenth of that
 
 Copy = tuple[int, bool]  # a block of the journal, and whether its first bytes were escaped
 
@@ -27,7 +27,7 @@ def _committed(journal: Inode, block_size: int) -> dict[int, Copy]:
     magic, size, length, first, sequence, start, features = struct.unpack(
         ">4s8xIIIII8xI", journal.content.read(0, 44)
     )
-    if magic != _MAGIC or size != block_size or not 0 < first < length <= _MAX_BLOCKS:
+    if magic != _MAGIC or size != block_size or not 0 < first < length <= MAX_JOURNAL_BLOCKS:
         raise damaged("its journal is malformed")
     if start and features & ~(_REVOKES | _WIDE | _CHECKSUM_2 | _CHECKSUM_3):
         raise UnsupportedError(
@@ -38,6 +38,7 @@ def _committed(journal: Inode, block_size: int) -> dict[int, Copy]:
     copies: dict[int, Copy] = {}
     pending: dict[int, Copy] = {}
     revoked: set[int] = set()
+    revocations = 0
     for position in ring if start else ():
         block = journal.content.read(position * block_size, block_size)
         magic, kind, transaction = _HEADER.unpack_from(block)
@@ -48,9 +49,10 @@ def _committed(journal: Inode, block_size: int) -> dict[int, Copy]:
                 pending[target] = place, is_escaped
         elif kind == _REVOCATION:
             width, end = 8 if features & _WIDE else 4, min(int.from_bytes(block[12:16]), size)
-            revoked.update(int.from_bytes(block[at : at + width]) for at in range(16, end, width))
-            if len(revoked) > _MAX_BLOCKS:
+            places = range(16, end, width)
+            if (revocations := revocations + len(places)) > MAX_JOURNAL_BLOCKS:
                 raise damaged("its journal revokes too many blocks")
+            revoked.update(int.from_bytes(block[at : at + width]) for at in places)
         elif kind == _COMMIT:
             copies |= pending
             for target in revoked:

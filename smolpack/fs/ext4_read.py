@@ -81,7 +81,7 @@ class _Ext4Inode(Inode):
         owner = high_uid << 16 | uid, high_gid << 16 | gid
         mtime_ns = seconds * 10**9 + (fine_time >> 2)
         status = Status(mode, *owner, mtime_ns, high_size << 32 | size, device)
-        super().__init__(filesystem, number, status)
+        super().__init__(filesystem, number, status, links)
 
     def xattrs(self) -> dict[bytes, bytes]:
         spare = self._raw[_OLD_INODE_SIZE + self._extra_size :]

@@ -10,13 +10,17 @@ from typing import NamedTuple, Protocol
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.fs.content import Sparse
 from smolpack.fs.tree import XATTR_NAMESPACES
-from smolpack.limits import MAX_FILES, MAX_LINK_TARGET, MAX_NAME, MIB
+from smolpack.limits import (
+    MAX_FILE_EXTENTS,
+    MAX_FILES,
+    MAX_FOLDER,
+    MAX_LINK_TARGET,
+    MAX_METADATA_BLOCKS,
+    MAX_NAME,
+    MAX_PART,
+)
 
 BLOCK = 4096
-MAX_FOLDER = 1024 * MIB  # room for MAX_FILES names of a usual length
-# Chunks can repeat, so a small bundle could otherwise describe metadata without end.
-_MAX_RUNS = 1 << 22  # of one file
-_MAX_SPARE_BLOCKS = 1 << 20  # of one kind of metadata, beyond one for each folder
 _CACHED_INODES = 4096  # so that a folder which many paths pass through is decoded once
 
 XATTR_PREFIXES = {number: prefix for prefix, number in XATTR_NAMESPACES.items()}
@@ -76,7 +80,7 @@ class Filesystem(ABC):
     def claim(self, what: str, number: int, owner: Hashable) -> None:
         """A folder or a block of metadata has one owner, so no walk can loop or multiply."""
         self._claimed[what] += (what, number) not in self._owners
-        if self._claimed[what] > self._claimed["folder"] + _MAX_SPARE_BLOCKS:
+        if self._claimed[what] > self._claimed["folder"] + MAX_METADATA_BLOCKS:
             raise self.damaged("it has more metadata than any real disk")
         if self._owners.setdefault((what, number), owner) != owner:
             raise self.damaged(f"a {what} is used twice, or is part of a loop")
@@ -101,14 +105,15 @@ class Filesystem(ABC):
 
 
 class Inode(ABC):
-    def __init__(self, filesystem: Filesystem, number: int, status: Status) -> None:
+    def __init__(self, filesystem: Filesystem, number: int, status: Status, links: int) -> None:
         self.filesystem = filesystem
         self.number = number
+        self.links = links
         self.status = status
         kind = stat.S_IFMT(status.mode)
         self.is_folder = kind == stat.S_IFDIR
         limit = MAX_FOLDER if self.is_folder else MAX_LINK_TARGET if kind == stat.S_IFLNK else None
-        if kind not in _TYPES or status.size > (limit or 1 << 44):
+        if kind not in _TYPES or status.size > (limit or MAX_PART):
             raise filesystem.damaged(f"inode {number} has an impossible type or size")
 
     @abstractmethod
@@ -130,7 +135,7 @@ class Inode(ABC):
             stored += size
             if offset < end or stored > self.filesystem.disk.size:
                 raise self.filesystem.damaged(f"the blocks of inode {self.number} overlap")
-            if len(runs) == _MAX_RUNS:
+            if len(runs) == MAX_FILE_EXTENTS:
                 raise self.filesystem.damaged(f"inode {self.number} has too many extents")
             end = offset + size
             if size and offset < self.status.size:

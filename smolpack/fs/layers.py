@@ -3,19 +3,24 @@
 from collections.abc import Iterable
 
 from smolpack.errors import BuildError, UnsupportedError
+from smolpack.fs.tally import OBJECT_BYTES, Tally
 from smolpack.fs.tar import Entry
 from smolpack.fs.tree import Node, TreePath, ensure_folder, lookup, resolve, show, split_path
-from smolpack.limits import MAX_FILES
+from smolpack.limits import MAX_DEPTH
 
 _WHITEOUT = b".wh."
 _OPAQUE = b".wh..wh..opq"
 
 
-def apply_layer(root: Node, entries: Iterable[Entry]) -> None:
-    """Whiteouts go first, since they hide only what lower layers made, wherever they stand."""
+def apply_layer(root: Node, entries: Iterable[Entry], tally: Tally | None = None) -> None:
+    """Whiteouts go first, since they hide only what lower layers made, wherever they stand.
+
+    Give all the layers of one image the same `tally`.
+    """
+    tally = tally or Tally()
     additions: list[tuple[TreePath, Entry]] = []
     whiteouts: list[TreePath] = []
-    for path, entry in _with_paths(entries):
+    for path, entry in _with_paths(entries, tally):
         if _WHITEOUT not in entry.name or not any(name.startswith(_WHITEOUT) for name in path):
             additions.append((path, entry))
         elif not any(name.startswith(_WHITEOUT) for name in path[:-1]):
@@ -29,21 +34,33 @@ def apply_layer(root: Node, entries: Iterable[Entry]) -> None:
         for path in whiteouts:
             if not _is_under_replaced(root, path, replacements):
                 _white_out(root, path)
-    _add_all(root, additions, lower)
+    _add_all(root, additions, lower, tally)
 
 
 def add_entries(root: Node, entries: Iterable[Entry]) -> None:
     """For what is not a layer, and so has no whiteouts."""
-    _add_all(root, _with_paths(entries), {})
+    tally = Tally()
+    _add_all(root, _with_paths(entries, tally), {}, tally)
 
 
-def _with_paths(entries: Iterable[Entry]) -> Iterable[tuple[TreePath, Entry]]:
-    for count, entry in enumerate(entries):
-        if count >= MAX_FILES:
-            raise UnsupportedError(f"the image has more than {MAX_FILES} files")
+def _with_paths(entries: Iterable[Entry], tally: Tally) -> Iterable[tuple[TreePath, Entry]]:
+    for entry in entries:
+        names = entry.name + (entry.link_to or b"")
+        slashes = names.count(b"/")
+        if (
+            slashes >= MAX_DEPTH
+            and max(map(_depth, (entry.name, entry.link_to or b""))) > MAX_DEPTH
+        ):
+            raise UnsupportedError(f"the image has folders more than {MAX_DEPTH} deep")
+        tally.add_file(entry.node, len(names) + OBJECT_BYTES * slashes)
         # The root is always 0755 and root's own, as in Docker.
         if path := split_path(entry.name):
             yield path, entry
+
+
+def _depth(name: bytes) -> int:
+    """Without splitting it, which could take much memory."""
+    return name.removeprefix(b"./").strip(b"/").count(b"/") + 1
 
 
 def _is_under_replaced(root: Node, path: TreePath, replacements: dict[TreePath, Node]) -> bool:
@@ -66,34 +83,41 @@ def _white_out(root: Node, path: TreePath) -> None:
 
 
 def _add_all(
-    root: Node, additions: Iterable[tuple[TreePath, Entry]], lower: dict[TreePath, Node | None]
+    root: Node,
+    additions: Iterable[tuple[TreePath, Entry]],
+    lower: dict[TreePath, Node | None],
+    tally: Tally,
 ) -> None:
     early_links: dict[TreePath, TreePath] = {}  # to a file that comes later in the tar
     for path, entry in additions:
         early_links.pop(path, None)
         if entry.link_to is None:
-            _place(root, path, entry.node)
+            _place(root, path, entry.node, tally)
             continue
         target = split_path(entry.link_to)
         if node := lookup(root, target) or lower.get(target):
-            _link(root, path, node)
+            _link(root, path, node, tally)
         else:
             early_links[path] = target
     for path, target in early_links.items():
         node = lookup(root, target)
         if node is None:
             raise BuildError(f"{show(path)} is a hard link to {show(target)}, which does not exist")
-        _link(root, path, node)
+        _link(root, path, node, tally)
 
 
-def _link(root: Node, path: TreePath, node: Node) -> None:
+def _link(root: Node, path: TreePath, node: Node, tally: Tally) -> None:
     if node.is_folder:
         raise BuildError(f"{show(path)} is a hard link to a folder")
-    _place(root, path, node)
+    _place(root, path, node, tally)
 
 
-def _place(root: Node, path: TreePath, node: Node) -> None:
-    siblings = ensure_folder(root, path[:-1]).children
+def _place(root: Node, path: TreePath, node: Node, tally: Tally) -> None:
+    parent = resolve(root, path[:-1])
+    if parent is None or not parent.is_folder:
+        tally.add(len(path) - 1)  # at most so many folders have no entry of their own
+        parent = ensure_folder(root, path[:-1])
+    siblings = parent.children
     old = siblings.get(path[-1])
     if old is not None and old.is_folder and node.is_folder:
         node.children = old.children

@@ -8,7 +8,7 @@ from smolpack.errors import NotFoundError, UnsupportedError
 from smolpack.fs.content import InMemory, Sparse
 from smolpack.fs.inode_read import Disk, Inode, Status
 from smolpack.fs.tree import FIXED_TIME, TreePath, show
-from smolpack.limits import MAX_FILES, MAX_SYMLINK_HOPS
+from smolpack.limits import MAX_DEPTH, MAX_FILES, MAX_SYMLINK_HOPS
 
 OVERLAY_XATTRS = b"trusted.overlay."
 OPAQUE, REDIRECT = OVERLAY_XATTRS + b"opaque", OVERLAY_XATTRS + b"redirect"
@@ -23,7 +23,6 @@ _MOUNTS = {
     WORKSPACE: 0o755,
 }
 
-MAX_DEPTH = 2048  # no path that Linux accepts is deeper
 _PATH_BYTES = 256  # of memory. A file counts as one more for each so many that its path takes
 _NO_CONTENT = Sparse(InMemory(b""), [])
 

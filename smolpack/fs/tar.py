@@ -14,7 +14,14 @@ from typing import NamedTuple
 from smolpack.errors import BuildError, DamagedError, UnsupportedError
 from smolpack.fs.content import InMemory, InOpenFile, Sparse
 from smolpack.fs.tree import SECOND, Node
-from smolpack.limits import MAX_LINK_TARGET, MAX_NAME, MAX_OWNER, MAX_PART, MAX_TAR_METADATA
+from smolpack.limits import (
+    MAX_LINK_TARGET,
+    MAX_NAME,
+    MAX_OWNER,
+    MAX_PART,
+    MAX_TAR_DEFAULTS,
+    MAX_TAR_METADATA,
+)
 from smolpack.support.text import printable
 
 BLOCK = 512
@@ -73,6 +80,7 @@ class _Scanner:
         self._descriptor = descriptor
         self._position = start
         self._end = end
+        self._taken = 0  # since the last entry
 
     def entries(self, whole: bool) -> Iterator[Entry]:
         defaults: dict[bytes, bytes] = {}
@@ -84,15 +92,19 @@ class _Scanner:
             kind = header[156:157]
             if kind not in _EXTENSIONS:
                 yield self._entry(header, defaults | records)
-                records = {}
+                records, self._taken = {}, 0
                 continue
             data = self._take(_number(header[124:136]))
             if kind == _LONG_NAME:
                 records[b"path"] = _text(data)
             elif kind == _LONG_LINK:
                 records[b"linkpath"] = _text(data)
+            elif kind == _GLOBAL:
+                defaults |= _parse_pax(data)
+                if sum(len(key) + len(value) for key, value in defaults.items()) > MAX_TAR_DEFAULTS:
+                    raise ValueError(f"its global headers hold over {MAX_TAR_DEFAULTS} bytes")
             elif kind != _LABEL:
-                (defaults if kind == _GLOBAL else records).update(_parse_pax(data))
+                records |= _parse_pax(data)
         if records or not (whole or header == _END):
             raise ValueError("it is cut short")
 
@@ -105,8 +117,9 @@ class _Scanner:
         return start
 
     def _take(self, size: int) -> bytes:
-        if size > MAX_TAR_METADATA:
-            raise ValueError(f"it has a header of {size} bytes")
+        self._taken += size
+        if self._taken > MAX_TAR_METADATA:
+            raise ValueError(f"an entry has over {MAX_TAR_METADATA} bytes of headers")
         return os.pread(self._descriptor, size, self._skip(size))
 
     def _entry(self, header: bytes, records: dict[bytes, bytes]) -> Entry:
@@ -166,7 +179,7 @@ class _Scanner:
 
     def _old_sparse_map(self, header: bytes) -> list[int]:
         fields, continued = bytearray(header[386:482]), header[482]
-        while continued and len(fields) <= MAX_TAR_METADATA:
+        while continued:
             block = self._take(BLOCK)
             fields += block[:504]
             continued = block[504]
@@ -176,7 +189,7 @@ class _Scanner:
     def _sparse_map(self) -> list[int]:
         text = bytearray(self._take(BLOCK))
         wanted, lines = 1 + 2 * int(text.partition(b"\n")[0]), text.count(b"\n")
-        while lines < wanted and len(text) <= MAX_TAR_METADATA:
+        while lines < wanted:
             text += (block := self._take(BLOCK))
             lines += block.count(b"\n")
         return [int(line) for line in text.split(b"\n")[1:wanted]]

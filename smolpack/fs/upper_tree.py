@@ -5,15 +5,18 @@ import stat
 from smolpack.errors import UnsupportedError
 from smolpack.fs.content import InMemory
 from smolpack.fs.inode_read import Inode
-from smolpack.fs.overlay import MAX_DEPTH, OPAQUE, OVERLAY_XATTRS, REDIRECT, is_whiteout
+from smolpack.fs.overlay import OPAQUE, OVERLAY_XATTRS, REDIRECT, is_whiteout
+from smolpack.fs.tally import Tally
 from smolpack.fs.tree import Node
+from smolpack.limits import MAX_DEPTH
 
 _METACOPY = OVERLAY_XATTRS + b"metacopy"
 
 
-def read_tree(top: Inode, lower: Node | None = None) -> Node:
+def read_tree(top: Inode, lower: Node | None = None, tally: Tally | None = None) -> Node:
     """The result shares nodes with `lower`, which is not changed."""
-    root, files = _node(top), dict[int, Node]()
+    root, files, merged = _node(top), dict[int, Node](), set[Node]()
+    tally = tally or Tally()
     pending = [(top, root, None if root.xattrs.get(OPAQUE) == b"y" else lower, 0)]
     while pending:
         inode, folder, below, depth = pending.pop()
@@ -26,13 +29,19 @@ def read_tree(top: Inode, lower: Node | None = None) -> Node:
             if lower and is_whiteout(child):
                 folder.children.pop(name, None)
                 continue
-            node = folder.children[name] = files.get(child.number) or _node(child)
+            if child.number in files:  # one more name for it
+                folder.children[name] = files[child.number]
+                continue
+            node = folder.children[name] = _node(child)
+            tally.add_file(node, len(name))
             old = _origin(node, name, below, lower)
             if child.is_folder:
                 if old and old.is_folder:
-                    top.filesystem.claim("renamed folder", id(old), child.number)
+                    if old in merged:
+                        raise top.filesystem.damaged("a renamed folder is used twice")
+                    merged.add(old)
                 pending.append((child, node, old if old and old.is_folder else None, depth + 1))
-            elif child.number not in files:
+            else:
                 files[child.number] = node
                 if lower and _METACOPY in node.xattrs:
                     if not (old and old.is_file and node.is_file):

@@ -117,6 +117,7 @@ def stored_members(store: Members, index: StoreIndex) -> Members:
         content = _Chunked(file.chunks, read_object, store)
         files[file.path] = Node(stat.S_IFREG, size=file.size, content=content)
     names = dict.fromkeys(name for file in index.files for name in file.chunks if name)
+    store.spend(len(names) * _CHUNK)
     with report.progress("Checking", None) as advance:
         for name in names:
             advance(len(read_object(name)))

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import lru_cache
 
 from smolpack.errors import DamagedError
 from smolpack.interop.manifest import Egress, EgressRule, Manifest, Ports
@@ -128,6 +129,7 @@ def _overlap(one: EgressRule, other: EgressRule) -> bool:
     return _range(one.cidr).overlaps(_range(other.cidr))
 
 
+@lru_cache(4 * MAX_SMOLVM_RULES)  # rules are compared in pairs, and parsing is slow
 def _range(cidr: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
     return ipaddress.ip_network(syntax.check_cidr(cidr), strict=False)
 

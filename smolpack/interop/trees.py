@@ -9,6 +9,7 @@ from smolpack.fs.ext4_foreign import open_foreign
 from smolpack.fs.inode_read import Inode
 from smolpack.fs.layers import add_entries, apply_layer
 from smolpack.fs.overlay import OPAQUE, WORKSPACE
+from smolpack.fs.tally import Tally
 from smolpack.fs.tar import Entry, is_tar
 from smolpack.fs.tree import Node, count_links, new_file, new_folder
 from smolpack.fs.upper_tree import read_tree
@@ -35,9 +36,9 @@ def guest_tree(manifest: Manifest, members: Members, spool: Spool) -> Node:
         storage = disk(assets.storage_template, assets.storage_logical_size, "storage")
         root = _bare_machine(tars.agent(assets.agent_rootfs), overlay, storage)
     elif assets.layers:
-        root = new_folder()
+        root, tally = new_folder(), Tally()
         for layer in assets.layers:
-            apply_layer(root, _with_named_whiteouts(tars.entries(layer)))
+            apply_layer(root, _with_named_whiteouts(tars.entries(layer)), tally)
     else:
         raise members.damaged("it is of a container, but lists no layers")
     if assets.workspace_seed:
@@ -161,14 +162,14 @@ def _container(storage: Inode | None, workload: Workload) -> Node | None:
         return None
     names = [layer.digest.partition(":")[2].encode() for layer in image.layers or ()]
     names = list(dict.fromkeys(reversed(names)))[::-1]  # of a repeated layer, the top one counts
-    root = new_folder()
+    root, tally = new_folder(), Tally()
     for layer in [
         *(_folder(storage, b"layers", each) for each in names),
         _folder(changes, b"upper"),
     ]:
         if layer is None:
             return None
-        root = read_tree(layer, root)
+        root = read_tree(layer, root, tally)
     return root
 
 

@@ -9,8 +9,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from smolpack.errors import GuestError, UsageError
+from smolpack.limits import MAX_REQUEST
 
-MAX_REQUEST = 4 << 20
 MAX_BLOCK = 128 << 10
 OUTPUT_WINDOW = 1 << 20
 

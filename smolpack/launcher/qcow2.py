@@ -3,12 +3,14 @@
 None names a backing file. The launcher tells QEMU what lies beneath.
 """
 
+import itertools
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from smolpack.errors import DamagedError
+from smolpack.limits import MAX_PART
 from smolpack.support.files import is_zero, write_at
 
 _CLUSTER_BITS = 16
@@ -75,14 +77,20 @@ class Overlay:
         header = _HEADER.unpack(self._bytes(0, _HEADER.size))
         if (header[0], header[4]) != (_MAGIC, _CLUSTER_BITS):
             raise DamagedError("one of a machine's overlays is not smolpack's qcow2")
+        if header[7] > MAX_PART // (_ENTRIES * CLUSTER) or header[8] > _ADDRESS:
+            raise DamagedError("one of a machine's overlays has a malformed header")
         self._l1 = self._entries(header[8], header[7])
+        addresses = [each & _ADDRESS for each in self._l1 if each & _ADDRESS]
+        if len(set(addresses)) != len(addresses):
+            raise DamagedError("one of a machine's overlays uses a table twice")
         self._tables: dict[int, tuple[int, ...]] = {}
 
     def clusters(self) -> Iterator[int]:
         """Those that it holds."""
         for index in range(len(self._l1)):
-            for within, entry in enumerate(self._table(index)):
-                if entry & (_ADDRESS | _READS_AS_ZERO):
+            table = self._table(index)
+            for within in itertools.compress(itertools.count(), table):
+                if table[within] & (_ADDRESS | _READS_AS_ZERO):
                     yield index * _ENTRIES + within
 
     def read(self, cluster: int, start: int, size: int) -> bytes | None:

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 
-MAX_ADMISSIONS = 8192  # a guest can make up any number of subdomains
+from smolpack.limits import MAX_ADMISSIONS
 
 
 class Admissions:

@@ -4,10 +4,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from smolpack.limits import MAX_FLOWS
 from smolpack.network.addresses import GUEST
 from smolpack.network.packets import ACK, FIN, RST, SEQUENCE_MASK, TCP, Packet, tcp_frame
 
-MAX_FLOWS = 8192  # of each protocol; QEMU has a socket for each, and runs out of those first
 UDP_SECONDS = 120  # after that, the port of a client on the host may be another program's
 
 

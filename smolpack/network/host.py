@@ -6,11 +6,9 @@ import threading
 from collections.abc import Callable, Sequence
 
 from smolpack.errors import LaunchError, UsageError
+from smolpack.limits import MAX_LOOK_UPS, MAX_PORTS
 from smolpack.network.addresses import format_address, parse_address
 from smolpack.smolfile.syntax import PortMapping
-
-MAX_LOOK_UPS = 64  # at once; each has a thread, since getaddrinfo blocks
-MAX_PUBLISHED = 3500  # QEMU is told of them in one argument, which Linux holds to 128 KiB
 
 _NOT_OURS = (errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EINVAL)
 _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
@@ -31,8 +29,8 @@ def is_hosts_address(address: int) -> bool:
 
 def check_ports_are_free(mappings: Sequence[PortMapping]) -> None:
     """QEMU would find out too, but its message is about its own options."""
-    if sum(len(mapping.host) for mapping in mappings) > MAX_PUBLISHED:
-        raise UsageError(f"a machine can publish at most {MAX_PUBLISHED} ports")
+    if sum(len(mapping.host) for mapping in mappings) > MAX_PORTS:
+        raise UsageError(f"a machine can publish at most {MAX_PORTS} ports")
     seen = set()
     for mapping in mappings:
         for port in mapping.host:

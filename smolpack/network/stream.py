@@ -2,9 +2,10 @@
 
 import struct
 
+from smolpack.limits import MAX_BACKLOG
+
 _LENGTH = struct.Struct("!I")
 _LONGEST = 69632  # QEMU's buffer
-MAX_BACKLOG = 4 << 20  # for a side that does not read; the rest is lost, as on a wire
 
 
 class FrameStream:

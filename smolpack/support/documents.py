@@ -15,5 +15,5 @@ def load(data: bytes, kind: Any) -> Any:
     """Raises ValueError."""
     try:
         return msgspec.convert(json.loads(data), kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(str(error)) from None

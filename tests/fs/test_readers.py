@@ -236,7 +236,7 @@ def test_loops_and_pointers_outside_are_damage():
 
 
 def test_a_folder_of_endless_empty_blocks_is_given_up(monkeypatch):
-    monkeypatch.setattr("smolpack.fs.inode_read._MAX_SPARE_BLOCKS", 100)
+    monkeypatch.setattr("smolpack.fs.inode_read.MAX_METADATA_BLOCKS", 100)
     rootfs, delta = small_disks()
     _, folder_at = inode_at(view_of(rootfs, delta), b"a")
     empty = [((20000 + at) * BLOCK, struct.pack("<IH", 0, BLOCK)) for at in range(200)]

@@ -10,7 +10,7 @@ from mcp import Client, StdioServerParameters
 
 import smolpack
 from helpers import SMOLPACK, cli, eventually
-from smolpack.api.mcp_actions import MAX_RESULT
+from smolpack.limits import MAX_TOOL_RESULT
 
 NAME = "mcp-test"
 
@@ -31,7 +31,7 @@ def converse(conversation):
                 result = await client.call_tool(tool, arguments)
                 (content,) = result.content
                 assert result.is_error == fails, content.text
-                assert len(content.text) < MAX_RESULT + 500
+                assert len(content.text) < MAX_TOOL_RESULT + 500
                 return content.text
 
             await conversation(client, call)

@@ -158,7 +158,7 @@ def test_the_network_is_on_only_if_asked_for(text, network):
         ("ports = ['127.0.0.1:80:80']", ":1: ports:", "address"),
         ("ports = ['0']", ":1: ports:", "1 to 65535"),
         ("ports = ['1-2:1-3']", ":1: ports:", "differ"),
-        ("ports = ['1-4097']", ":1: ports:", "4096"),
+        ("ports = ['1-3501']", ":1: ports:", "3500"),
         ("volumes = ['.:relative']", ":1: volumes:", "HOST:/GUEST"),
         ("[health]\ninterval = 'soon'", ":2: health.interval:", "duration"),
         ("[network]\nallow_cidrs = ['nowhere']", ":2: network.allow_cidrs:", "range"),

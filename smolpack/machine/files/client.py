@@ -5,13 +5,12 @@ from contextlib import suppress
 
 from smolpack.errors import Error, GuestError, UnsupportedError
 from smolpack.launcher.protocol import MAX_BLOCK
-from smolpack.limits import KIB, MIB
+from smolpack.limits import KIB, MAX_LISTED
 from smolpack.machine.files import protocol
 from smolpack.machine.files.entry import Entry, to_text
 from smolpack.machine.files.protocol import Do, Reply, Request, failure, malformed, shown
 from smolpack.machine.process import Process
 
-MAX_LISTED = 512 * MIB  # of memory for all the entries that one call lists: about a million
 _ENTRY_COST = 400  # in memory, besides its strings and a pointer to each name in its path
 # The guest's pipe takes this much whatever the server is doing. So we never wait to write while
 # it waits for us to read, and need no second thread.

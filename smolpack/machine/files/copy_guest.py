@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator, Sequence
 
 from smolpack.launcher.protocol import EEXIST, ENOENT
-from smolpack.limits import MIB
+from smolpack.limits import MAX_UNSIZED_FILE
 from smolpack.machine.files.client import FileClient
 from smolpack.machine.files.copy_rules import Contents, own_path
 from smolpack.machine.files.copy_writer import KEPT_MODE, draft_name
@@ -19,8 +19,6 @@ from smolpack.machine.files.protocol import (
     parse_status,
 )
 from smolpack.support.files import is_zero
-
-MAX_UNSIZED_FILE = 16 * MIB  # a file in /proc says that it is empty
 
 
 class GuestPlace:

@@ -8,10 +8,10 @@ from contextlib import closing
 
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.launcher.protocol import MAX_BLOCK
+from smolpack.limits import MAX_COPY_DEPTH
 from smolpack.machine.files.copy_rules import Contents, own_path
 from smolpack.machine.files.copy_writer import Folders, Names, TreeWriter, naming
 from smolpack.machine.files.entry import Entry, Item, kind_of, to_bytes, to_text
-from smolpack.machine.files.operations import MAX_DEPTH
 from smolpack.machine.files.protocol import shown
 
 
@@ -74,8 +74,10 @@ class HostPlace:
             writer.finish()
 
     def _list(self, folders: Folders, names: Names) -> list[Item]:
-        if len(names) > MAX_DEPTH:
-            raise UnsupportedError(f"{shown(self.path)} has folders more than {MAX_DEPTH} deep")
+        if len(names) > MAX_COPY_DEPTH:
+            raise UnsupportedError(
+                f"{shown(self.path)} has folders more than {MAX_COPY_DEPTH} deep"
+            )
         with naming(self.path, names):
             folder = folders.open((*self._first, *names))
             children = sorted(to_text(os.fsencode(each)) for each in os.listdir(folder))

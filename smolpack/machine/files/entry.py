@@ -1,11 +1,15 @@
 """What is known of a file, wherever it lies."""
 
+import os
 from typing import NamedTuple
 
 import msgspec
 
+from smolpack.errors import UsageError
 from smolpack.fs.kinds import Kind as Kind
 from smolpack.fs.kinds import kind_of as kind_of
+
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -42,3 +46,11 @@ def to_bytes(name: str) -> bytes:
 
 def to_text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
+
+
+def path_text(path: AnyPath) -> str:
+    name = os.fspath(path)
+    text = to_text(name) if isinstance(name, bytes) else name
+    if not text or "\0" in text:
+        raise UsageError("the path is empty, or has a NUL in it")
+    return text

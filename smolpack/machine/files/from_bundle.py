@@ -8,11 +8,10 @@ from smolpack.bundle.view_disk import BATCH, fetch_pieces, pieces_of, read_spars
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.fs.inode_read import BLOCK
 from smolpack.fs.overlay import File, shown_path, walk
-from smolpack.limits import MIB
+from smolpack.limits import MAX_COPY_DEPTH, MAX_READ, MIB
 from smolpack.machine.files.copy_rules import without_special
 from smolpack.machine.files.copy_writer import TreeWriter, naming
 from smolpack.machine.files.entry import Entry, Item, kind_of, to_text
-from smolpack.machine.files.operations import MAX_DEPTH, MAX_READ
 from smolpack.support import report
 from smolpack.support.parallel import batches
 from smolpack.support.text import format_size
@@ -74,8 +73,10 @@ def extract(top: File, name: str | None, folder: str) -> None:
         raise Error(f"{shown_path(top.path)} is a device, a FIFO or a socket, and cannot be copied")
     # Listed first, so that a damaged tree fails before anything is written.
     files = {tuple(map(to_text, file.path[len(top.path) :])): file for file in walk(top)}
-    if max(map(len, files)) > MAX_DEPTH:
-        raise UnsupportedError(f"{shown_path(top.path)} has folders more than {MAX_DEPTH} deep")
+    if max(map(len, files)) > MAX_COPY_DEPTH:
+        raise UnsupportedError(
+            f"{shown_path(top.path)} has folders more than {MAX_COPY_DEPTH} deep"
+        )
     items = [Item(names, entry_of(file)) for names, file in files.items() if names or name]
     items = without_special(path_of(top), items)
     with naming(folder):

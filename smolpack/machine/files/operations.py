@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from smolpack.errors import UnsupportedError, UsageError
 from smolpack.launcher.protocol import EEXIST, MAX_BLOCK
-from smolpack.limits import MIB
+from smolpack.limits import MAX_COPY_DEPTH, MAX_READ
 from smolpack.machine.files.client import FileClient
 from smolpack.machine.files.entry import Entry, Item
 from smolpack.machine.files.protocol import (
@@ -18,8 +18,6 @@ from smolpack.machine.files.protocol import (
 )
 from smolpack.support.text import format_size
 
-MAX_READ = 512 * MIB  # it is held in memory, and the guest decides how long a file is
-MAX_DEPTH = 256  # far beyond real trees, and within what the host's own tools can remove
 _MAX_OFFSET = 1 << 62
 
 
@@ -97,9 +95,9 @@ def walk(
         for names, entry in level
         if entry.kind == "folder" and (not enter or not names or enter(names))
     ]:
-        if len(folders[0]) > MAX_DEPTH:
+        if len(folders[0]) > MAX_COPY_DEPTH:
             raise UnsupportedError(
-                f"{shown(path)} in the machine has folders more than {MAX_DEPTH} deep"
+                f"{shown(path)} in the machine has folders more than {MAX_COPY_DEPTH} deep"
             )
         level = []
         listings = client.ask_each(Request(Do.LIST, below(path, names)) for names in folders)

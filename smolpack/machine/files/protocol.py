@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 from smolpack.errors import Error, GuestError, NotFoundError, UsageError
 from smolpack.launcher.protocol import ENOENT, MAX_BLOCK, describe_errno
-from smolpack.limits import MAX_LINK_TARGET
+from smolpack.limits import MAX_LINK_TARGET, MAX_LISTED_NAME
 from smolpack.machine.files.entry import Entry, is_plain_name, kind_of, to_bytes, to_text
 from smolpack.support.text import printable
 
 MAX_PATH = 4095  # Linux's PATH_MAX, less the NUL
-MAX_LISTED_NAME = 1024  # a volume on macOS has names of 255 characters, not bytes
 
 ORDER, FLUSH = 1, 2
 MORE = 1

@@ -7,16 +7,12 @@ from collections.abc import Iterable, Iterator
 
 from smolpack.errors import UsageError
 from smolpack.launcher.protocol import MAX_BLOCK
-from smolpack.limits import GIB, MIB
+from smolpack.limits import MAX_SEARCHED_FILE, MAX_SEARCHED_LINE, MAX_SHOWN_LINE, MIB
 from smolpack.machine.files.client import FileClient
 from smolpack.machine.files.entry import Entry, Item, Match
 from smolpack.machine.files.operations import below, walk
 from smolpack.machine.files.protocol import Do, Request, parse_status
 from smolpack.support.globs import ANY_DEPTH, Glob, expand_braces, has_wildcard
-
-MAX_SEARCHED_FILE = 1 * GIB  # the guest decides how long a file is
-MAX_SEARCHED_LINE = 1 * MIB  # a line is held in memory; the rest of a longer one is passed over
-MAX_MATCHED_LINE = 2000  # characters; minified code would swamp the result
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")  # vast, and some of their files never end
 _PIECE = 4 * MIB
@@ -111,8 +107,8 @@ def _search(regex: re.Pattern[str], path: str, blocks: Iterable[bytes]) -> Itera
     for number, data in enumerate(_lines(blocks), start=1):
         line = data[:MAX_SEARCHED_LINE].removesuffix(b"\r").decode(errors="replace")
         if found := regex.search(line):
-            start = 0 if found.end() <= MAX_MATCHED_LINE else max(found.start() - 100, 0)
-            yield Match(path, number, line[start : start + MAX_MATCHED_LINE])
+            start = 0 if found.end() <= MAX_SHOWN_LINE else max(found.start() - 100, 0)
+            yield Match(path, number, line[start : start + MAX_SHOWN_LINE])
 
 
 def _lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
