@@ -1,0 +1,14 @@
+import tracemalloc
+from contextlib import contextmanager
+
+
+@contextmanager
+def at_most(size):
+    """Of Python's allocations at once, which include those that are never touched."""
+    tracemalloc.start()
+    try:
+        yield
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak <= size

@@ -1,0 +1,52 @@
+"""What people write: Smolfiles, references and patterns."""
+
+import os
+from pathlib import Path
+
+from downloads import PROJECT
+from fuzz.target import CUT, sections, target
+from helpers import digest
+from smolpack.network.policy import Policy
+from smolpack.smolfile.parse import parse_smolfile
+from smolpack.smolfile.settings import Settings
+from smolpack.support import documents
+from smolpack.support.globs import Glob, expand_braces
+from smolpack_registry.reference import parse_reference
+
+
+def _smolfiles():
+    paths = [
+        PROJECT / "tests/smolfile/every-key.toml",
+        *sorted(PROJECT.glob("examples/*/Smolfile")),
+    ]
+    return [path.read_bytes() for path in paths]
+
+
+@target(_smolfiles, rounds=100)
+def smolfile(data):
+    """What it accepts, a bundle's config can hold."""
+    found = parse_smolfile(data, Path("Smolfile").absolute())
+    found.image, found.architecture, found.kernel, found.copies  # noqa: B018
+    settings = found.settings(dev=True)
+    assert documents.load(documents.dump(settings), Settings) == settings
+    Policy(settings.network)
+
+
+@target(
+    lambda: [b"localhost:5000/a/b-c:v1", b"[::1]:1/a", f"alpine:3@{digest(b'')}".encode()],
+    rounds=300,
+)
+def reference(data):
+    found = parse_reference(os.fsdecode(data), short_names=True)
+    assert not set(f"{found.repository}/{found.target}".split("/")) & {"", ".", ".."}
+    assert str(found).isascii()
+    assert not set(str(found)) & set("?#% \n\\")
+
+
+@target(lambda: [b"src/**/[a-z]*.{ts,t{s,x}?}" + CUT + b"src/a/b/c.ts"])
+def glob(data):
+    pattern, path = map(os.fsdecode, sections(data, 2))
+    names = path.split("/")
+    for each in expand_braces(pattern):
+        found = Glob(each.split("/"))
+        assert found.may_match_below(names[:-1]) or not found.matches(names)

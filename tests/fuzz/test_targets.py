@@ -1,0 +1,23 @@
+"""The fuzz targets, briefly and always on the same inputs. `scripts/fuzz` runs them at length."""
+
+import random
+
+import pytest
+
+from fuzz.memory import at_most
+from fuzz.mutator import mutated
+from fuzz.target import all_targets
+from smolpack.limits import MIB
+
+TARGETS = all_targets()
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_any_input_gives_a_value_or_a_typed_error(name):
+    target, chance = TARGETS[name], random.Random(name)
+    for seed in target.seeds():
+        target.parse(seed)
+    for _ in range(target.rounds):
+        data = mutated(chance.choice(target.seeds()), chance)
+        with at_most(64 * MIB):
+            target.accepts(data)
