@@ -114,7 +114,8 @@ class Connections:
         for _ in range(_MAX_REDIRECTS):
             credential = {"Authorization": authorization} if authorization else {}
             answer = self._exchange(method, url, {**_HEADERS, **headers, **credential}, body)
-            moved = answer.status in (301, 302, 307, 308) or (answer.status, method) == (303, "GET")
+            sees_other = answer.status == 303 and method in ("GET", "HEAD")
+            moved = sees_other or answer.status in (301, 302, 307, 308)
             if not moved or not (target := answer.location()):
                 return answer
             url = self.checked(target, answer.site)

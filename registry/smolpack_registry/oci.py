@@ -13,6 +13,7 @@ MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
+INDEX_TYPES = (INDEX, DOCKER_INDEX)
 MANIFEST_TYPES = (MANIFEST, INDEX, DOCKER_MANIFEST, DOCKER_INDEX)
 TAG_ANNOTATION = "org.opencontainers.image.ref.name"
 
@@ -61,6 +62,7 @@ class Index(_Document, frozen=True):
     media_type: str | None = None
     artifact_type: str | None = None
     annotations: dict[str, str] | None = None
+    subject: Descriptor | None = None
 
 
 def digest_of(data: bytes) -> str:
@@ -114,6 +116,11 @@ def decode(data: bytes, kind: type[Value], what: str) -> Value:
 
 def decode_manifest(data: bytes) -> Manifest | Index:
     document = parse_json(data, "the manifest")
+    if isinstance(document, dict) and "fsLayers" in document:
+        raise CorruptError(
+            "the manifest is of Docker's old schema 1, not schema 2 or OCI's",
+            "Convert it with `skopeo copy --format oci`.",
+        )
     if isinstance(document, dict) and "manifests" in document:
         if "layers" in document:
             raise CorruptError("the manifest is both an index and an image manifest")
@@ -130,8 +137,8 @@ def contents(document: Manifest | Index) -> tuple[Descriptor, ...]:
 
 def subject_of(data: bytes) -> str | None:
     """The digest that a manifest refers to, if any."""
-    manifest = decode_manifest(data)
-    return manifest.subject.digest if isinstance(manifest, Manifest) and manifest.subject else None
+    subject = decode_manifest(data).subject
+    return subject.digest if subject else None
 
 
 def referrers_tag(digest: str) -> str:

@@ -10,9 +10,9 @@ from smolpack_registry.oci import DIGEST_PATTERN
 DOCKER_HUB = "registry-1.docker.io"
 DEFAULT_TAG = "latest"
 MAX_TAG = 128
+MAX_NAME = 255
 
 _DOCKER_HUB_NAMES = ("docker.io", "index.docker.io", DOCKER_HUB)
-_MAX_NAME = 255
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
 _HOST = rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9A-Fa-f:]+\])(?::([0-9]{{1,5}}))?"
 _COMPONENT = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
@@ -41,6 +41,10 @@ def names_a_host(text: str) -> bool:
     return bool(slash and first.strip(".")) and (
         "." in first or ":" in first or first == "localhost"
     )
+
+
+def is_repository(text: str) -> bool:
+    return re.fullmatch(rf"{_COMPONENT}(?:/{_COMPONENT})*", text) is not None
 
 
 def is_tag(text: str) -> bool:
@@ -91,11 +95,11 @@ def parse_reference(text: str, *, short_names: bool = False) -> Reference:
         raise invalid("it names no host")
     repository, colon, tag = name.partition(":")
 
-    if len(host) + 1 + len(repository) > _MAX_NAME:
-        raise invalid(f"it is longer than {_MAX_NAME} characters")
+    if len(host) + 1 + len(repository) > MAX_NAME:
+        raise invalid(f"it is longer than {MAX_NAME} characters")
     if not _is_host(host):
         raise invalid("the host is malformed")
-    if not re.fullmatch(rf"{_COMPONENT}(?:/{_COMPONENT})*", repository):
+    if not is_repository(repository):
         raise invalid("a repository has lower-case letters and digits, joined by . _ - or /")
     if colon and not is_tag(tag):
         raise invalid(f"a tag has up to {MAX_TAG} letters, digits, dots, dashes and underscores")

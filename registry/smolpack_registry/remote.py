@@ -18,6 +18,7 @@ from smolpack_registry.errors import (
     RefusedError,
 )
 from smolpack_registry.reference import DEFAULT_TAG, Reference, is_tag
+from smolpack_registry.referrer_lists import as_referrer, read_referrers, with_referrer
 from smolpack_registry.retries import TransientError, retrying
 from smolpack_registry.store import BlobContent
 from smolpack_registry.transport import Transport
@@ -37,10 +38,6 @@ _HOW_TO_DELETE = (
 
 class _Tags(msgspec.Struct):
     tags: list[str] | None = None
-
-
-class _Referrers(msgspec.Struct):
-    manifests: list[oci.Descriptor] | None = None
 
 
 class Repository:
@@ -100,10 +97,9 @@ class Repository:
         first, data = retrying(partial(self._page, f"referrers/{digest}", oci.INDEX))
         # Without the API, the answer should be 404, but may be any refusal or a web page.
         if first.status != 200 or "json" not in first.headers.get("Content-Type", ""):
-            return self._tagged_referrers(digest)
+            return read_referrers(self._referrers_index(digest))
         pages = self._pages(first, data, oci.INDEX)
-        listed = (oci.decode(page, _Referrers, "the referrers").manifests or () for page in pages)
-        return list({each.digest: each for entries in listed for each in entries}.values())
+        return list({each.digest: each for page in pages for each in read_referrers(page)}.values())
 
     def mount_blob(self, blob: oci.Descriptor, repository: str) -> bool:
         """Whether the registry linked it from another of its repositories, with no upload."""
@@ -120,8 +116,9 @@ class Repository:
         answer = retrying(partial(self._put_manifest_once, manifest, data, tag))
         subject = oci.subject_of(data)
         if subject and "OCI-Subject" not in answer.headers:
+            referrer = as_referrer(manifest, oci.decode_manifest(data))
             with self._referrers_lock:
-                retrying(partial(self._tag_referrer, subject, _as_referrer(manifest, data)))
+                retrying(partial(self._tag_referrer, subject, referrer))
             if tag is None:
                 # Distribution 2's collector can be told to delete what has no tag of its own.
                 own_tag = f"{oci.referrers_tag(subject)}.{manifest.digest[-_TAG_DIGITS:]}"
@@ -162,21 +159,24 @@ class Repository:
             )
         raise self._http.refusal(answer, f"store a manifest in {self.name}")
 
-    def _tagged_referrers(self, digest: str) -> list[oci.Descriptor]:
+    def _referrers_index(self, digest: str) -> bytes:
         try:
-            data = self.get_manifest(oci.referrers_tag(digest))
+            return self.get_manifest(oci.referrers_tag(digest))
         except MissingError:
-            return []
-        return oci.decode(data, _Referrers, "the referrers").manifests or []
+            return oci.encode(oci.Index(2, ()))
 
     def _tag_referrer(self, subject: str, referrer: oci.Descriptor) -> None:
         """Read back, since nothing stops another writer from replacing the tag meanwhile."""
-        listed = self._tagged_referrers(subject)
-        if any(each.digest == referrer.digest for each in listed):
+
+        def is_in(index: bytes) -> bool:
+            return any(each.digest == referrer.digest for each in read_referrers(index))
+
+        tag = oci.referrers_tag(subject)
+        if is_in(index := self._referrers_index(subject)):
             return
-        index = oci.encode(oci.Index(2, (*listed, referrer), oci.INDEX))
-        self._put_manifest_once(oci.describe(oci.INDEX, index), index, oci.referrers_tag(subject))
-        if all(each.digest != referrer.digest for each in self._tagged_referrers(subject)):
+        index = with_referrer(index, referrer, f"{self.name}:{tag}")
+        self._put_manifest_once(oci.describe(oci.INDEX, index), index, tag)
+        if not is_in(self._referrers_index(subject)):
             raise TransientError(f"{self.name} did not keep the list of referrers")
 
     def _page(self, url: str, accept: str) -> tuple[Answer, bytes]:
@@ -197,13 +197,3 @@ class Repository:
                 return
             seen.add(url)
             answer, data = retrying(partial(self._page, url, accept))
-
-
-def _as_referrer(manifest: oci.Descriptor, data: bytes) -> oci.Descriptor:
-    """As the referrers API would list it, so that other tools can filter the list."""
-    parsed = oci.decode(data, oci.Manifest, "the manifest")
-    return msgspec.structs.replace(
-        oci.describe(manifest.media_type, data),
-        artifact_type=parsed.artifact_type or parsed.config.media_type,
-        annotations=parsed.annotations,
-    )

@@ -1,6 +1,5 @@
-"""Container images, from an OCI store or from `docker save`, as a tree and settings."""
+"""Container images, as a tree and settings."""
 
-import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -10,18 +9,19 @@ import msgspec
 
 from smolpack.builder.spool import Spool
 from smolpack.bundle.manifest import IMAGE_CONFIG_TYPES, describe, no_such_platform, real_type
-from smolpack.bundle.stores import list_offers
+from smolpack.bundle.stores import Offer, list_offers
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.fs.layers import apply_layer
-from smolpack.fs.tree import Node, new_folder, resolve
-from smolpack.limits import MAX_IMAGE_JSON, MAX_LAYERS, MIB
+from smolpack.fs.tree import Node, new_folder
+from smolpack.limits import MAX_IMAGE_JSON, MAX_LAYERS
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
 from smolpack.smolfile.settings import Settings, Text, Texts
 from smolpack.smolfile.syntax import parse_signal
 from smolpack.support import report
 from smolpack_registry import oci
-from smolpack_registry.layout import Layout
 from smolpack_registry.store import Source, fetch_blob
+
+_MAX_CANDIDATES = 16  # each costs two requests
 
 
 class Image(NamedTuple):
@@ -40,10 +40,11 @@ class _Process(msgspec.Struct, rename="pascal"):
 
 
 class _Rootfs(msgspec.Struct):
+    type: str = "layers"
     diff_ids: tuple[str, ...] | None = None
 
 
-class _ImageConfig(msgspec.Struct):
+class ImageConfig(msgspec.Struct):
     rootfs: _Rootfs
     os: str = ""
     architecture: str = ""
@@ -54,64 +55,15 @@ class _ImageConfig(msgspec.Struct):
         return f"{self.os or 'linux'}/{self.architecture or 'unknown'}"
 
 
-class _SavedImage(msgspec.Struct, rename="pascal"):
-    config: str
-    layers: tuple[str, ...] | None = None
-    repo_tags: tuple[str, ...] | None = None
-
-
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     size: int
     blocks: Iterable[bytes]
-
-
-class ArchiveFiles(Layout):
-    """The files of an image archive. `docker save` links a layer that it has written before."""
-
-    def __init__(self, root: Node, name: str) -> None:
-        self._root = root
-        self.name = name
-
-    def file_size(self, path: str) -> int | None:
-        node = self._node(path)
-        return node.size if node and node.is_file else None
-
-    def read_file(self, path: str, start: int, end: int) -> Iterator[bytes]:
-        node = self._node(path)
-        assert node is not None
-        return (node.content.read(at, min(MIB, end - at)) for at in range(start, end, MIB))
-
-    def whole(self, path: str) -> _Layer:
-        size = self.file_size(path)
-        if size is None:
-            raise DamagedError(f"{self.name} is incomplete: it has no {path}")
-        return _Layer(size, self.read_file(path, 0, size))
-
-    def document(self, path: str) -> bytes:
-        size, blocks = self.whole(path)
-        if size > MAX_IMAGE_JSON:
-            raise UnsupportedError(f"{path} in {self.name} is larger than {MAX_IMAGE_JSON} bytes")
-        return b"".join(blocks)
-
-    def _node(self, path: str) -> Node | None:
-        return resolve(self._root, posixpath.normpath(path).encode(errors="replace").split(b"/"))
 
 
 def read_oci_image(
     source: Source, reference: str | None, where: str, architecture: str | None, spool: Spool
 ) -> Image:
-    _, offers = list_offers(source, reference)
-    wanted = architecture or host_architecture()
-    matching = [each for each in offers if str(each.platform) == platform_name(wanted)]
-    matching += [each for each in offers if each.platform is None]
-    if not matching:
-        raise no_such_platform(where, sorted({str(each.platform) for each in offers}), wanted)
-    manifest = matching[0].read(source)
-    if real_type(manifest.config) not in IMAGE_CONFIG_TYPES:
-        raise UnsupportedError(f"{where} is {describe(manifest)}, not a container image")
-    config = oci.decode(
-        fetch_blob(source, manifest.config, MAX_IMAGE_JSON), _ImageConfig, "the image's config"
-    )
+    manifest, config = _choose(source, reference, where, architecture or host_architecture())
 
     def blocks(blob: oci.Descriptor) -> Iterator[bytes]:
         yield from oci.verified(blob, source.read_blob(blob))
@@ -119,46 +71,41 @@ def read_oci_image(
     for blob in manifest.layers or ():
         if not re.search(r"\.tar([.+](gzip|zstd))?\Z", blob.media_type):
             raise UnsupportedError(f"{where} has a layer of type {blob.media_type}, not a tar")
-    layers = [_Layer(blob.size, blocks(blob)) for blob in manifest.layers or ()]
-    return _flatten(config, layers, where, architecture, spool)
+    layers = [Layer(blob.size, blocks(blob)) for blob in manifest.layers or ()]
+    return flatten(config, layers, where, architecture, spool)
 
 
-def is_docker_archive(files: ArchiveFiles) -> bool:
-    """A root filesystem could have a manifest.json of another sort."""
-    return files.file_size("manifest.json") is not None and b'"Config"' in next(
-        iter(files.whole("manifest.json").blocks), b""
-    )
-
-
-def read_docker_archive(files: ArchiveFiles, architecture: str | None, spool: Spool) -> Image:
+def _choose(
+    source: Source, reference: str | None, where: str, architecture: str
+) -> tuple[oci.Manifest, ImageConfig]:
+    """The image for that architecture. Failing that, one that the index says nothing of."""
+    _, offers = list_offers(source, reference)
+    wanted = platform_name(architecture)
+    stated = sorted((each for each in offers if str(each.platform) == wanted), key=_cpu_level)
+    candidates = [*stated, *(each for each in offers if each.platform is None)]
+    if not candidates:
+        raise no_such_platform(where, sorted({str(each.platform) for each in offers}), architecture)
     images = []
-    for saved in oci.decode(files.document("manifest.json"), list[_SavedImage], "manifest.json"):
-        data = files.document(saved.config)
-        stated = re.search(r"([0-9a-f]{64})(\.json)?\Z", saved.config)
-        if stated and oci.digest_of(data) != f"sha256:{stated[1]}":
-            raise DamagedError(f"the image's config in {files.name} does not match its digest")
-        images.append((saved, oci.decode(data, _ImageConfig, "the image's config")))
-
-    wanted = architecture or host_architecture()
-    if len(images) != 1:
-        offered = sorted({config.platform for _, config in images})
-        images = [each for each in images if each[1].platform == platform_name(wanted)]
-        if not images:
-            raise no_such_platform(files.name, offered, wanted)
-    if len(images) > 1:
-        tags = ", ".join(tag for saved, _ in images for tag in saved.repo_tags or ())
-        raise UnsupportedError(
-            f"{files.name} holds {len(images)} images ({tags})", "Save just one."
-        )
-    saved, config = images[0]
-    return _flatten(
-        config, [files.whole(path) for path in saved.layers or ()], files.name, architecture, spool
-    )
+    for offer in candidates[:_MAX_CANDIDATES]:
+        manifest = offer.read(source)
+        if real_type(manifest.config) in IMAGE_CONFIG_TYPES:
+            data = fetch_blob(source, manifest.config, MAX_IMAGE_JSON)
+            images.append((manifest, oci.decode(data, ImageConfig, "the image's config")))
+            if offer.platform or images[-1][1].platform == wanted:
+                return images[-1]
+    if not images:
+        raise UnsupportedError(f"{where} is {describe(manifest)}, not a container image")
+    return images[0]
 
 
-def _flatten(
-    config: _ImageConfig,
-    layers: Sequence[_Layer],
+def _cpu_level(offer: Offer) -> str:
+    """Sorts amd64's v1 to v4, or arm64's v8 to v9. A bundle travels, so it takes the lowest."""
+    return (offer.platform and offer.platform.variant) or ""
+
+
+def flatten(
+    config: ImageConfig,
+    layers: Sequence[Layer],
     where: str,
     architecture: str | None,
     spool: Spool,
@@ -166,6 +113,8 @@ def _flatten(
     usable = [architecture] if architecture else ARCHITECTURES
     if config.os not in ("", "linux") or config.architecture not in ("", *usable):
         raise no_such_platform(where, [config.platform], architecture or host_architecture())
+    if config.rootfs.type != "layers":
+        raise UnsupportedError(f"{where} has a rootfs of type {config.rootfs.type!r}, not layers")
     diff_ids = config.rootfs.diff_ids or ()
     if len(diff_ids) != len(layers):
         raise DamagedError(
@@ -190,7 +139,8 @@ def _settings(process: _Process) -> Settings:
     with suppress(ValueError):
         stop_signal = parse_signal(process.stop_signal or "")
     return Settings(
-        entrypoint=process.entrypoint or None,
+        # Docker takes one empty word for none, and images use that to clear their base's.
+        entrypoint=None if process.entrypoint == ("",) else process.entrypoint or None,
         cmd=process.cmd or None,
         env=tuple(each for each in process.env or () if each.find("=") > 0),
         workdir=process.working_dir or None,

@@ -9,13 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from smolpack.builder.images import (
-    ArchiveFiles,
-    Image,
-    is_docker_archive,
-    read_docker_archive,
-    read_oci_image,
-)
+from smolpack.builder.image_archives import ArchiveFiles, is_docker_archive, read_docker_archive
+from smolpack.builder.images import Image, read_oci_image
 from smolpack.builder.recipe import STDIN
 from smolpack.builder.spool import Spool, TarFile
 from smolpack.bundle import stores

@@ -66,7 +66,7 @@ def _flatten(
     source: Source, index: oci.Index, above: tuple[bytes, ...], budget: Iterator[int]
 ) -> Iterator[Offer]:
     for entry in index.manifests:
-        if entry.media_type in (oci.INDEX, oci.DOCKER_INDEX):
+        if entry.media_type in oci.INDEX_TYPES:
             if len(above) == _MAX_INDEX_DEPTH or next(budget, None) is None:
                 raise DamagedError("an index nests too many others")
             data = source.get_manifest(entry.digest)

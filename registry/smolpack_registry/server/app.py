@@ -138,7 +138,7 @@ def _page(request: Request, names: list[str]) -> tuple[list[str], dict[str, str]
     """The names that `n` and `last` ask for, and the link to the rest."""
     count = request.args.get("n", str(_PAGE))
     if not re.fullmatch("[0-9]{1,19}", count):
-        raise RefusalError(400, "PAGINATION_NUMBER_INVALID", "n is not a whole number")
+        raise RefusalError(400, "UNSUPPORTED", "n is not a whole number")
     last = tag_order(request.args.get("last", ""))
     rest = [name for name in names if tag_order(name) > last]
     page = rest[: min(int(count), _PAGE)]

@@ -73,10 +73,11 @@ class Blobs:
         return Response(status=202)
 
     def start_upload(self, request: Request, repository: StoredRepository) -> Response:
-        if "mount" in request.args and request.args.get("from"):
-            digest = checked_digest(request.args["mount"])
-            if repository.mount_blob(digest, self._storage.repository(request.args["from"])):
-                return _created(repository, digest)
+        digest, source = request.args.get("mount", ""), request.args.get("from", "")
+        # What cannot be mounted, for whatever reason, is uploaded.
+        may_mount = source and re.match(oci.DIGEST_PATTERN, digest)
+        if may_mount and repository.mount_blob(digest, self._storage.repository(source)):
+            return _created(repository, digest)
         upload = self._uploads.start(repository.name)
         if "digest" not in request.args:
             return Response(status=202, headers=_progress(upload))

@@ -6,8 +6,7 @@ import msgspec
 
 from smolpack_registry import oci
 from smolpack_registry.errors import CorruptError
-
-INDEX_TYPES = (oci.INDEX, oci.DOCKER_INDEX)
+from smolpack_registry.referrer_lists import as_referrer
 
 
 class Outline(NamedTuple):
@@ -17,33 +16,26 @@ class Outline(NamedTuple):
     children: list[oci.Descriptor]
 
 
-class _Extras(msgspec.Struct):
-    subject: oci.Descriptor | None = None  # an index may have one too
+class _RawLayers(msgspec.Struct):
     layers: list[dict[str, object]] | None = None
 
 
 def outline(data: bytes) -> Outline:
     """Raises CorruptError unless it is an image manifest or an index."""
     document = oci.decode_manifest(data)
-    extras = oci.decode(data, _Extras, "the manifest")
     if document.schema_version != 2:
         raise CorruptError("the manifest's schemaVersion is not 2")
     is_index = isinstance(document, oci.Index)
     media_type = document.media_type or (oci.INDEX if is_index else oci.MANIFEST)
-    if media_type not in oci.MANIFEST_TYPES or (media_type in INDEX_TYPES) != is_index:
+    if media_type not in oci.MANIFEST_TYPES or (media_type in oci.INDEX_TYPES) != is_index:
         raise CorruptError(f"the manifest is not a {media_type[:100]!r} that this server knows")
 
-    artifact_type = document.artifact_type
-    blobs: list[oci.Descriptor] = []
-    children: list[oci.Descriptor] = []
+    descriptor = as_referrer(oci.describe(media_type, data), document)
+    subject = document.subject.digest if document.subject else None
     if isinstance(document, oci.Index):
-        children += document.manifests
-    else:
-        artifact_type = artifact_type or document.config.media_type
-        layers = zip(document.layers or (), extras.layers or (), strict=True)
-        # A layer with `urls` is fetched from those, and is never pushed.
-        blobs += [document.config, *(layer for layer, raw in layers if not raw.get("urls"))]
-    descriptor = oci.Descriptor(
-        media_type, oci.digest_of(data), len(data), artifact_type, None, document.annotations
-    )
-    return Outline(descriptor, extras.subject.digest if extras.subject else None, blobs, children)
+        return Outline(descriptor, subject, [], list(document.manifests))
+    raw_layers = oci.decode(data, _RawLayers, "the manifest").layers
+    layers = zip(document.layers or (), raw_layers or (), strict=True)
+    # A layer with `urls` is fetched from those, and is never pushed.
+    pushed = [layer for layer, raw in layers if not raw.get("urls")]
+    return Outline(descriptor, subject, [document.config, *pushed], [])

@@ -4,8 +4,8 @@ The layouts are the only state, so other tools may read and write them while the
 """
 
 import os
-import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -20,15 +20,13 @@ from smolpack_registry.layout import (
     tag_of,
     tagged,
 )
-from smolpack_registry.reference import is_tag
-from smolpack_registry.server.manifests import INDEX_TYPES, Outline, outline
+from smolpack_registry.reference import MAX_NAME, is_repository, is_tag
+from smolpack_registry.server.manifests import Outline, outline
 from smolpack_registry.server.refusal import RefusalError
 
 # What a root that is itself a layout is served as.
 ROOT_REPOSITORY = "default"
 
-_MAX_NAME = 255
-_COMPONENT = re.compile(r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*")
 # A component that a layout uses itself is stored with a leading underscore, which no name has.
 # oras keeps its unfinished blobs in `ingest`.
 _RESERVED = ("blobs", "ingest", INDEX_FILE, MARKER_FILE)
@@ -49,13 +47,13 @@ class Storage:
 
     def repository(self, name: str) -> "StoredRepository":
         """It need not exist yet."""
-        components = name.split("/")
-        if len(name) > _MAX_NAME or not all(map(_COMPONENT.fullmatch, components)):
-            rule = f"up to {_MAX_NAME} lower-case letters and digits, joined by . _ - or /"
+        if len(name) > MAX_NAME or not is_repository(name):
+            rule = f"up to {MAX_NAME} lower-case letters and digits, joined by . _ - or /"
             raise RefusalError(400, "NAME_INVALID", f"a repository's name has {rule}")
         if name == ROOT_REPOSITORY and _is_layout(self.root):
             return StoredRepository(name, self.root, self.root)
-        return StoredRepository(name, self.root.joinpath(*map(_folder_name, components)), self.root)
+        folder = self.root.joinpath(*map(_folder_name, name.split("/")))
+        return StoredRepository(name, folder, self.root)
 
     def names(self) -> list[str]:
         found = {ROOT_REPOSITORY} if _is_layout(self.root) else set()
@@ -63,8 +61,7 @@ class Storage:
             inner[:] = [
                 each
                 for each in inner
-                if _COMPONENT.fullmatch(name := each.removeprefix("_"))
-                and _folder_name(name) == each
+                if is_repository(name := each.removeprefix("_")) and _folder_name(name) == each
             ]
             parts = Path(folder).relative_to(self.root).parts
             if parts and _is_layout(Path(folder)):
@@ -108,6 +105,8 @@ class StoredRepository:
             os.link(source.blob_file(digest), file)
         except OSError:
             return file.is_file()
+        with suppress(PermissionError):
+            os.utime(file)  # a sweep takes an old blob that no manifest lists yet
         sync_path(file.parent)
         return True
 
@@ -204,7 +203,7 @@ class StoredRepository:
             if each.digest not in seen:
                 seen.add(each.digest)
                 yield each
-                if each.media_type in INDEX_TYPES:
+                if each.media_type in oci.INDEX_TYPES:
                     try:
                         queue.extend(outline(self._layout.get_manifest(each.digest)).children)
                     except (MissingError, CorruptError):
