@@ -15,6 +15,13 @@ from smolpack_registry.remote import Repository
 DATA = b"some bytes"
 BLOB = oci.describe("application/octet-stream", DATA)
 CONFIG = Path("docker/config.json")
+KEYCHAIN = """#!/bin/sh
+case $1 in
+store) cat > keychain ;;
+erase) rm keychain ;;
+get) cat keychain || { echo credentials not found in native keychain; exit 1; } ;;
+esac
+"""
 
 
 def configure(**config):

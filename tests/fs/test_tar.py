@@ -101,3 +101,15 @@ def test_gnu_tars_sparse_files(tmp_path, form):
         (b"sparse", (tmp_path / "sparse").read_bytes()),
         (b"after", b"next"),
     ]
+
+
+@pytest.mark.parametrize("tar_format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_file_too_large_for_an_octal_size(tar_format):
+    huge, _ = tar_file("huge", size=9 << 30)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(huge.tobuf(tar_format))
+        file.seek(huge.size - 3, os.SEEK_CUR)
+        file.write(b"end" + tar_bytes([tar_file("after")]))
+        first, second = tar.scan(file.fileno(), 0, file.tell(), "it", whole=False)
+        assert (first.node.size, second.name) == (huge.size, b"after")
+        assert first.node.content.read(huge.size - 3, 3) == b"end"

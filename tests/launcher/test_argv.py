@@ -1,9 +1,10 @@
+"""QEMU's command line."""
+
 import itertools
 import json
 
 import pytest
 
-from helpers import need, run
 from smolpack import LaunchError
 from smolpack.launcher.argv import (
     TABLE,
@@ -18,10 +19,7 @@ from smolpack.launcher.argv import (
     hardware_accelerator,
     qemu_arguments,
 )
-from smolpack.launcher.facts import Facts
-from smolpack.launcher.host import find_qemu, kvm_obstacle
 from smolpack.launcher.initramfs import load_order
-from smolpack.launcher.qcow2 import create_overlay
 
 HARDWARE_ROWS = [
     ("linux", "amd64", "amd64", "kvm", "microvm", "host"),
@@ -96,41 +94,6 @@ def test_options_that_depend_on_the_host():
     assert values(arguments(boot=None), "-incoming") == ["defer"]
 
 
-@pytest.mark.parametrize(
-    ("facts", "problem"),
-    [
-        (("amd64", ["vmx"], True, True), None),
-        (("arm64", [], True, True), None),
-        (("amd64", ["sse2"], True, True), "neither vmx nor svm"),
-        (("amd64", ["svm"], False, False), "there is no"),
-        (("arm64", [], True, False), "may not open"),
-    ],
-)
-def test_when_kvm_is_worth_trying(facts, problem):
-    obstacle = kvm_obstacle(*facts)
-    assert obstacle is None if problem is None else problem in obstacle.problem and obstacle.remedy
-
-
 def test_modules_load_after_what_they_need_even_if_a_bundle_lists_a_loop():
     modules = {"a": ["b", "built_in"], "b": ["c"], "c": ["a"], "unused": []}
     assert load_order(modules, ["a", "absent", "c"]) == ["c", "b", "a"]
-
-
-@pytest.mark.parametrize("size", [1 << 30, 8192 << 30])
-def test_qemu_img_finds_our_overlay_sound(tmp_path, size):
-    need("qemu-img")
-    create_overlay(tmp_path / "o", size)
-    run("qemu-img", "check", "-f", "qcow2", "o")
-    assert json.loads(run("qemu-img", "info", "--output=json", "o"))["virtual-size"] == size
-
-
-@pytest.mark.parametrize("built_with_seccomp", [True, False])
-def test_the_sandbox_is_used_only_if_qemu_runs_with_it(tmp_path, monkeypatch, built_with_seccomp):
-    sandboxed = "echo QMP" if built_with_seccomp else "exit 1"
-    program = tmp_path / "qemu-system-x86_64"
-    program.write_text(
-        f"#!/bin/sh\n[ $1 = -sandbox ] && {sandboxed}\necho version 9.1.0 -sandbox\n"
-    )
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert find_qemu("amd64", Facts(tmp_path)).has_sandbox == built_with_seccomp

@@ -2,10 +2,6 @@
 
 import json
 import logging
-import os
-import pty
-import subprocess
-import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,56 +9,20 @@ from pathlib import Path
 import pytest
 from werkzeug import Response
 
-import smolpack
-from clients import CONFIG, DATA, configure, connect, put, read, remember
-from helpers import SMOLPACK, cli
+from clients import CONFIG, DATA, KEYCHAIN, configure, connect, put, read, remember
 from quirks import (
     IDENTITY_TOKEN,
     PASSWORD,
     USERNAME,
     encoded_login,
-    listening,
-    quirky_registry,
 )
-from smolpack.api.logins import login, logout
 from smolpack_registry import authorization, connections
 from smolpack_registry.answers import site_of
 from smolpack_registry.credentials import Login, store_login, stored_logins
-from smolpack_registry.ecr import Endpoint, ecr_endpoint, ecr_login
 from smolpack_registry.errors import RefusedError, StoreError
 from smolpack_registry.reference import DOCKER_HUB, parse_host
 
 pytestmark = pytest.mark.usefixtures("fresh_client")
-
-KEYCHAIN = """#!/bin/sh
-case $1 in
-store) cat > keychain ;;
-erase) rm keychain ;;
-get) cat keychain || { echo credentials not found in native keychain; exit 1; } ;;
-esac
-"""
-
-
-@pytest.fixture
-def server(tmp_path):
-    """It holds a blob, and then asks for tokens."""
-    with quirky_registry(tmp_path / "registry") as registry:
-        put(connect(registry))
-        registry.auth = "bearer"
-        registry.log.clear()
-        yield registry
-
-
-@pytest.fixture
-def helper(tmp_path, monkeypatch):
-    """Call it with a script, to make that the credential helper named `test`."""
-
-    def install(script):
-        (tmp_path / "docker-credential-test").write_text(script)
-        (tmp_path / "docker-credential-test").chmod(0o755)
-
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    return install
 
 
 @pytest.mark.parametrize(
@@ -234,131 +194,3 @@ def test_tls_is_never_given_up_for_a_servers_word():
         False,
         True,
     ]
-
-
-@pytest.mark.parametrize("auth", ["basic", "bearer"])
-def test_a_login_is_checked_before_it_is_stored(server, auth):
-    server.auth, server.public = auth, True
-    with pytest.raises(smolpack.TransferError, match="refused the login"):
-        login(server.address, USERNAME, "wrong")
-    assert not CONFIG.exists()
-    login(server.address, USERNAME, PASSWORD)
-    assert list(stored_logins(server.address)) == [Login(USERNAME, PASSWORD)]
-
-
-def test_an_identity_token_can_be_stored(server):
-    login(server.address, "<token>", IDENTITY_TOKEN)
-    assert (
-        json.loads(CONFIG.read_text())["auths"][server.address]["identitytoken"] == IDENTITY_TOKEN
-    )
-    assert read(connect(server)) == DATA
-
-
-def test_the_commands_keep_the_rest_of_the_config(server):
-    others = {"auths": {"example.com": {"auth": "eDp5"}}, "psFormat": "table"}
-    configure(**others)
-    CONFIG.symlink_to(CONFIG.rename("dotfile").resolve())
-    cli(
-        "login",
-        server.address,
-        "--username",
-        USERNAME,
-        "--password-stdin",
-        stdin=f"{PASSWORD}\r\n".encode(),
-    )
-    assert (CONFIG.is_symlink(), CONFIG.stat().st_mode & 0o777) == (True, 0o600)
-    assert read(connect(server)) == DATA
-    assert b"Logged out" in cli("logout", server.address).stderr
-    assert json.loads(CONFIG.read_text()) == others
-    assert not logout(server.address)
-
-
-def test_a_password_is_asked_for_only_on_a_terminal(server):
-    assert b"--password-stdin" in cli("login", server.address, code=2).stderr
-    ours, theirs = pty.openpty()
-    command = [*SMOLPACK, "login", server.address, "-u", USERNAME]
-    with subprocess.Popen(
-        command, stdin=theirs, stderr=subprocess.PIPE, start_new_session=True
-    ) as process:
-        assert process.stderr.read(10) == b"Password: "
-        os.write(ours, f"{PASSWORD}\n".encode())
-        assert b"Logged in" in process.stderr.read()
-    os.close(ours)
-    os.close(theirs)
-
-
-def test_a_helper_keeps_the_login_out_of_the_file(server, helper):
-    helper(KEYCHAIN)
-    configure(credsStore="test", auths={server.address: {"auth": encoded_login("old", "old")}})
-    assert login(server.address, USERNAME, PASSWORD) == "docker-credential-test"
-    assert json.loads(CONFIG.read_text())["auths"] == {server.address: {}}
-    assert json.loads(Path("keychain").read_text())["ServerURL"] == server.address
-    assert read(connect(server)) == DATA
-    assert (logout(server.address), logout(server.address)) == (True, False)
-    assert not Path("keychain").exists()
-
-
-def test_a_failed_login_changes_nothing(server):
-    for host, username, password in [
-        (f"{server.address}/team", USERNAME, PASSWORD),
-        (f"me:{PASSWORD}@{server.address}", USERNAME, PASSWORD),
-        (server.address, "a:b", PASSWORD),
-        (server.address, USERNAME, ""),
-    ]:
-        with pytest.raises(smolpack.UsageError) as caught:
-            login(host, username, password)
-        assert PASSWORD not in str(caught.value)
-    configure()
-    for text, problem in [("{", "not a valid"), ('{"credsStore": "absent"}', "cannot be run")]:
-        CONFIG.write_text(text)
-        with pytest.raises(smolpack.Error, match=problem):
-            login(server.address, USERNAME, PASSWORD)
-        assert CONFIG.read_text() == text
-
-
-@pytest.mark.parametrize(
-    ("host", "endpoint"),
-    [
-        ("123456789012.dkr.ecr.eu-west-1.amazonaws.com", ("eu-west-1", False)),
-        ("123456789012.dkr.ecr-fips.us-gov-east-1.amazonaws.com", ("us-gov-east-1", True)),
-        ("123456789012.dkr.ecr.cn-north-1.amazonaws.com.cn", ("cn-north-1", False)),
-        ("123456789012.dkr-ecr.us-east-1.on.aws", ("us-east-1", False)),
-        ("123456789012.dkr.ecr.eu-west-1.amazonaws.com.example.com", None),
-        ("123456789012.dkr.ecr.s3-us-west-2.amazonaws.com", None),
-    ],
-)
-def test_which_hosts_are_ecr(host, endpoint):
-    assert ecr_endpoint(host) == endpoint
-
-
-def test_ecr_gives_a_login_when_dockers_is_stale(server, monkeypatch, caplog):
-    pytest.importorskip("boto3")
-    caplog.set_level(logging.DEBUG)
-    answer = Response(json.dumps({"authorizationData": [{"authorizationToken": encoded_login()}]}))
-    monkeypatch.setattr(authorization, "ecr_endpoint", lambda _: Endpoint("eu-west-1", False))
-    server.auth = "basic"
-    remember(server, "stale")
-    with listening(answer) as address:
-        settings = {
-            "ACCESS_KEY_ID": "dummy",
-            "SECRET_ACCESS_KEY": "dummy",
-            "ENDPOINT_URL": f"http://{address}",
-        }
-        for name, value in {
-            **settings,
-            "CONFIG_FILE": "none",
-            "SHARED_CREDENTIALS_FILE": "none",
-        }.items():
-            monkeypatch.setenv(f"AWS_{name}", value)
-        assert read(connect(server)) == DATA
-        assert encoded_login() not in caplog.text
-        answer.status_code, answer.data = 400, '{"__type": "AccessDeniedException"}'
-        with pytest.raises(RefusedError, match="401"):
-            read(connect(server))
-    assert "AccessDeniedException" in caplog.text
-
-
-def test_ecr_without_boto3_names_the_extra(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "boto3", None)
-    assert ecr_login(Endpoint("eu-west-1", False)) is None
-    assert "smolpack-vm[ecr]" in caplog.text
