@@ -3,8 +3,6 @@
 import time
 from collections.abc import Iterable
 
-import msgspec
-
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import Located
 from smolpack.bundle.referrers import read_signatures
@@ -13,8 +11,9 @@ from smolpack.bundle.trust_store import trusted_keys
 from smolpack.errors import DamagedError
 from smolpack.limits import MAX_SIGNATURES, MAX_SIGNATURES_BY_KEY
 from smolpack.trust.rules import claim_on, find_proof
-from smolpack.trust.signature import Signature
+from smolpack.trust.signature import Signature, decode_carried, encode_carried
 from smolpack_registry import oci
+from smolpack_registry.errors import CorruptError
 from smolpack_registry.store import Source
 
 
@@ -54,19 +53,35 @@ def describe_signatures(library: Library, bundle: Located) -> list[dict[str, obj
 
 
 def keep_found(bundle: Located) -> None:
-    """Copies the store's signatures to the library."""
-    if bundle.trail is not None:
-        keep_signatures(bundle.opened.library, bundle.opened.id, signatures_of(bundle))
+    """Copies the store's signatures to the library. Junk cannot crowd out a trusted key's."""
+    opened, trail = bundle
+    if trail is not None and (found := signatures_of(bundle)):
+        for key in trusted_keys(opened.library):
+            if proof := find_proof(opened.id, found, [key]):
+                keep_signatures(opened.library, opened.id, [proof.signature], key.fingerprint)
+        keep_signatures(opened.library, opened.id, found)
 
 
-def kept_signatures(library: Library, bundle_id: str) -> list[Signature]:
+def signatures_to_pass_on(bundle: Located) -> list[Signature]:
+    """If there are too many, those that were seen to be good go first, and then the store's."""
+    keep_found(bundle)
+    library, bundle_id = bundle.opened.library, bundle.opened.id
+    known = kept_signatures(library, bundle_id, only_checked=True) + signatures_of(bundle)
+    return list(dict.fromkeys(known + kept_signatures(library, bundle_id)))[:MAX_SIGNATURES]
+
+
+def kept_signatures(
+    library: Library, bundle_id: str, *, only_checked: bool = False
+) -> list[Signature]:
     """Those that were once seen to be good come first."""
     rows = library.database.run(
-        "SELECT signature FROM signatures WHERE id = ? ORDER BY signer IS NULL, name", bundle_id
+        """SELECT signature FROM signatures WHERE id = ? AND (signer IS NOT NULL OR NOT ?)
+        ORDER BY signer IS NULL, name""",
+        *(bundle_id, only_checked),
     )
     try:
-        return [msgspec.msgpack.decode(data, type=Signature) for (data,) in rows]
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        return [decode_carried(data) for (data,) in rows]
+    except CorruptError:
         raise DamagedError(
             f"the library's signatures of {bundle_id[:19]} are damaged",
             "Remove the bundle with `smolpack bundles rm`, and pull it again.",
@@ -81,7 +96,7 @@ def keep_signatures(
     It decides only what stays when there are too many: a key's newest, and the oldest of the
     unchecked, so that no flood of junk pushes a good one out. It is never taken as proof.
     """
-    encoded = list(map(msgspec.msgpack.encode, signatures))
+    encoded = list(map(encode_carried, signatures))
     if not encoded:
         return
     order, room = ("seen DESC", MAX_SIGNATURES_BY_KEY) if signer else ("rowid", MAX_SIGNATURES)

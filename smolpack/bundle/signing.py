@@ -11,7 +11,7 @@ from smolpack.bundle.locate import Located, Trail
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.referrers import write_signature
 from smolpack.bundle.sealing import PLAIN, Sealing
-from smolpack.bundle.signatures import keep_found, keep_signatures, kept_signatures, signatures_of
+from smolpack.bundle.signatures import keep_signatures, signatures_of, signatures_to_pass_on
 from smolpack.limits import MAX_SIGNATURES
 from smolpack.trust.rules import sign_documents
 from smolpack.trust.signature import Signature
@@ -32,11 +32,8 @@ class Attacher:
         self._made: list[tuple[OpenedBundle, Signature]] = []
         self._known: dict[str, list[Signature]] = {}
         for bundle in bundles:
-            opened = bundle.opened
-            keep_found(bundle)
-            known = self._known.get(opened.id, []) + signatures_of(bundle)
-            known += kept_signatures(opened.library, opened.id)
-            self._known[opened.id] = list(dict.fromkeys(known))[:MAX_SIGNATURES]
+            known = self._known.get(bundle.opened.id, []) + signatures_to_pass_on(bundle)
+            self._known[bundle.opened.id] = list(dict.fromkeys(known))[:MAX_SIGNATURES]
 
     def __call__(
         self,

@@ -23,13 +23,13 @@ _SHA256_SIZE = 32
 Form = Literal["sigstore", "simple"]
 
 
-class Signature(NamedTuple):
+class Signature(Struct, frozen=True, omit_defaults=True):
     """As it was found, and so proof of nothing until `rules` has checked it."""
 
     form: Form
     blob: bytes
-    detached: str  # the simple form keeps the signature itself outside its blob, in base64
-    documents: tuple[bytes, ...]  # what was signed, and on down to the bundle's manifest
+    detached: str = ""  # the simple form keeps the signature itself outside its blob, in base64
+    documents: tuple[bytes, ...] = ()  # what was signed, and on down to the bundle's manifest
     salt: bytes = b""  # if that manifest is encrypted: what ties its keyed id to the bundle's
 
     @property
@@ -89,22 +89,13 @@ class _Simple(Struct):
     critical: _Critical
 
 
-class _Carried(Struct):
-    form: Form
-    blob: bytes
-    documents: tuple[bytes, ...]
-    detached: str = ""
-    salt: bytes = b""
-
-
 def encode_carried(signature: Signature) -> bytes:
-    """A signature with all that it needs, as one document to seal."""
-    return oci.encode(_Carried(**signature._asdict()))
+    """A signature with all that it needs, as one document to seal or to keep."""
+    return oci.encode(signature)
 
 
 def decode_carried(data: bytes) -> Signature:
-    found = oci.decode(data, _Carried, "a sealed signature")
-    return Signature(found.form, found.blob, found.detached, found.documents, found.salt)
+    return oci.decode(data, Signature, "a carried signature")
 
 
 def statement_for(digest: str) -> bytes:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import smolpack
 from helpers import LayoutMaker, flip, noise
@@ -135,7 +136,7 @@ def test_a_salt_ties_a_signature_to_one_bundle(tiny, alice, bob):
     assert claim_on(built.id, signature)
     assert not claim_on(other.id, signature)
     for salt in (b"", bytes(32), signature.salt + b"\0"):  # HMAC pads a key with zeros
-        assert not claim_on(built.id, signature._replace(salt=salt))
+        assert not claim_on(built.id, replace(signature, salt=salt))
     image = signature.documents[0].replace(b"smolpack.encrypted.config.v1", b"oci.image.config.v1")
     with pytest.raises(smolpack.UnsupportedError, match="does not name it"):
         sign_documents(alice.key, built.id, [image], signature.salt)

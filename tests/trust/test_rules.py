@@ -7,6 +7,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from downloads import PROJECT
 from helpers import digest
@@ -147,10 +148,10 @@ def test_junk_in_any_field_hides_no_good_signature(alice, mallory, form, data):
     parent[name] = data.draw(JSON)
     good = form(alice.key, manifest())
     others = [
-        junk._replace(blob=encoded(document)),
-        junk._replace(blob=data.draw(st.binary()), detached=data.draw(st.text())),
-        good._replace(documents=(encoded(data.draw(JSON)),)),
-        good._replace(documents=()),
+        replace(junk, blob=encoded(document)),
+        replace(junk, blob=data.draw(st.binary()), detached=data.draw(st.text())),
+        replace(good, documents=(encoded(data.draw(JSON)),)),
+        replace(good, documents=()),
     ]
     assert find_proof(ID, [*others, good], [alice.key.public]).signature == good
 

@@ -8,16 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import smolpack
 from downloads import FOREIGN, NATIVE
 from helpers import LayoutMaker, cli, cli_json, noise, run
 from quirks import quirky_registry
-from smolpack.bundle import amend, collect, packs, referrers
+from smolpack.bundle import amend, collect, packs, referrers, signatures
 from smolpack.bundle.library import Library
 from smolpack.bundle.sealing import PLAIN
 from smolpack.bundle.signatures import keep_signatures, kept_signatures
 from smolpack.limits import MAX_SIGNATURES, MAX_SIGNATURES_BY_KEY
+from smolpack.trust.rules import sign_documents
 from smolpack.trust.signature import SIGSTORE_TYPE
 from smolpack_registry import oci
 from smolpack_registry.layout import LayoutFolder
@@ -214,11 +216,39 @@ def test_only_so_many_referrers_are_read(tiny, alice, mallory, monkeypatch, capl
 def test_a_flood_pushes_no_good_signature_out_of_the_library(tiny, alice):
     bundle, library = tiny(sign_key=alice.key), Library()
     (good,) = kept_signatures(library, bundle.id)
-    flood = [good._replace(blob=b"%d" % number) for number in range(MAX_SIGNATURES * 2)]
+    flood = [replace(good, blob=b"%d" % number) for number in range(MAX_SIGNATURES * 2)]
     keep_signatures(library, bundle.id, flood[:99], "another key")
     keep_signatures(library, bundle.id, flood[99:])
     assert len(kept_signatures(library, bundle.id)) == 1 + MAX_SIGNATURES_BY_KEY + MAX_SIGNATURES
     assert smolpack.verify(bundle, alice.public)
+
+
+def flooded_layout(tiny, good, junk):
+    """As many signatures by `junk` as a bundle can keep, and after them one by `good`."""
+    bundle = tiny()
+    bundle.push("oci:layout")
+    layout, subject = LayoutFolder(Path("layout")), oci.convert(entries()[0], oci.Descriptor, "")
+    documents = [layout.get_manifest(subject.digest)]
+    signature = sign_documents(junk, bundle.id, documents)
+    for number in range(signatures.MAX_SIGNATURES):
+        padded = replace(signature, blob=signature.blob + b" " * number)
+        referrers.write_signature(layout, subject, padded)
+    referrers.write_signature(layout, subject, sign_documents(good, bundle.id, documents))
+    return bundle.id
+
+
+@pytest.mark.parametrize("how", ["trusted", "named"])
+def test_a_flood_in_a_store_does_not_cost_a_copy_its_good_signature(
+    tiny, new_home, alice, mallory, monkeypatch, how
+):
+    monkeypatch.setattr(signatures, "MAX_SIGNATURES", 3)
+    bundle_id = flooded_layout(tiny, alice.key, mallory.key)
+    new_home()
+    if how == "trusted":
+        smolpack.trust_add(alice.public)
+    smolpack.pull("layout", output=FILE, verify_key=alice.public if how == "named" else None)
+    assert smolpack.verify(bundle_id, alice.public)
+    assert smolpack.verify(FILE, alice.public)
 
 
 @pytest.mark.parametrize("also", [(), (SIGSTORE_TYPE,)], ids=["ours", "cosign's too"])
