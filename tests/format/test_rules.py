@@ -22,6 +22,17 @@ def compressor(**options):
     return zstandard.ZstdCompressor(**options).compress
 
 
+def padded(size):
+    """Frames of that size, or up to 2 bytes more: a raw block after a run of empty ones."""
+
+    def frame(chunk):
+        header = b"\x28\xb5\x2f\xfd\x20" + bytes([len(chunk)])
+        block = (len(chunk) << 3 | 1).to_bytes(3, "little") + chunk
+        return header + bytes(3 * -((len(header + block) - size) // 3)) + block
+
+    return frame
+
+
 def layers(edit):
     return lambda manifest: manifest | {"layers": edit(*manifest["layers"])}
 
@@ -64,6 +75,7 @@ SOUND = {
     "the largest chunk": one_chunk(LARGEST),
     "a chunk that is also a page": root(page(0, (len(ROOT), ROOT)), len(ROOT)),
     "a chunk listed twice": {"chunks": [HELLO, HELLO, ROOT]},
+    "the largest frames": {"frame": padded(4_227_072 - 2)},
     "frames with checksums": {"frame": compressor(write_checksum=True)},
     "a table that outlived a pack": {"table": lambda it: b"SPTB\2" + it[5:] + GONE_PACK},
     "eight tables": {"manifest": layers(lambda table, pack: [pack, *[table] * 8])},
@@ -112,11 +124,12 @@ BROKEN = {
     "a table of other sizes": ("add up", {"table": lambda it: it[:-4] + b"\1\0\0\0"}),
     "an empty pack": ("no frames", {"table": lambda it: b"SPTB\2" + it[5:] + bytes(36)}),
     "nine tables": ("Tables", {"manifest": layers(lambda table, pack: [pack, *[table] * 9])}),
+    "too large tables": ("tables", {"manifest": layers(lambda table, pack: [pack, *[table | {"size": 300 << 20}] * 2])}),
     "191 blobs": ("Blobs", {"manifest": layers(lambda table, pack: [table, *[pack] * 189])}),
     "an unlisted pack": ("no table lists", {"manifest": layers(lambda table, _: [table])}),
     "another id": ("another id", {"manifest": fields(annotations={"vnd.smolpack.bundle.id": ""})}),
     "a config of another size": ("size is wrong", {"manifest": fields(config={"size": 9})}),
-    "too large a manifest": ("Bytes in a manifest", {"manifest": fields(new="x" * (4 << 20))}),
+    "too large a manifest": ("Bytes in one manifest", {"manifest": fields(new="x" * (4 << 20))}),
     "five indexes": ("Indexes above", {"top": under_indexes(5)}),
     "a false platform": ("another platform", {"config": fields(platform=AMD), "top": under_indexes(1)}),
     "a repeated key": ("repeated", {"text": lambda it: b'{"format":1,' + it[1:]}),

@@ -55,6 +55,7 @@ class Bundle:
 
         tables, packs = map(self.layers, TABLE_AND_PACK[kind])
         within(len(tables), "Tables in a manifest")
+        within(sum(table["size"] for table in tables), "Bytes in a manifest's tables")
         sizes = {pack["digest"]: pack["size"] for pack in packs}
         self.places = {}
         for table in tables:

@@ -15,7 +15,6 @@ HOLE = bytes(32)
 
 def table_rows(table, pack_sizes):
     """Yields each chunk's name, with its pack's digest and its frame's offset and size."""
-    within(len(table), "Bytes in a table")
     stream = io.BytesIO(table)
 
     def take(layout):
@@ -32,7 +31,7 @@ def table_rows(table, pack_sizes):
         for _ in range(frames):
             name, size = take("<32sI")
             require(size >= 1, "a frame is empty")
-            within(size, "Bytes in a frame")
+            within(size, "Bytes that a table gives")
             if pack in pack_sizes:
                 yield name, (pack, offset, size)
             offset += size
@@ -41,6 +40,7 @@ def table_rows(table, pack_sizes):
 
 
 def decompress(name, frame):
+    within(len(frame), "Bytes in a frame")
     try:
         header = zstandard.get_frame_parameters(frame)
         require(header.content_size >= 1 and not header.dict_id, "a frame's header is wrong")

@@ -45,7 +45,7 @@ class Store:
 
     def document(self, descriptor):
         data = self.blob(descriptor)
-        within(len(data), "Bytes in a manifest")
+        within(len(data), "Bytes in one manifest")
         return data
 
     def _top(self, tag):
