@@ -1,40 +1,44 @@
 """Lets a machine run before its bundle has arrived.
 
-A read fetches the chunks that it needs. In between, one thread fetches the rest.
+A read fetches the chunks that it needs. In between, one thread fetches the rest, beginning with
+the files that the first command will want.
 """
 
-import math
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from smolpack.bundle import part_files
 from smolpack.bundle.config import KIT_PARTS
 from smolpack.bundle.filling import FillingFiles
+from smolpack.bundle.foresight import file_ranges
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin, Place
 from smolpack.bundle.outage import Outage
+from smolpack.bundle.pace import Pace
 from smolpack.errors import Error
-from smolpack.limits import KIB, MIB
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
 _STALLED = 1.0  # how long a read waits for a chunk that another thread is fetching
-# The background asks for this much time's worth at once, so a read never queues behind more.
-_SLICE = 0.1
-_SMALLEST_RANGE, _LARGEST_RANGE = 128 * KIB, 4 * MIB
-_QUIET = 0.05  # one read is usually followed at once by another
-_POLL = 0.025
+_QUIET = 0.25  # a program that is starting will soon read again
+_POLL = 0.01
 _WORTH_FINISHING = 1.0  # at the end, a download that needs no more seconds than this is finished
 
 
 class LazyBundle:
     """Holds `gc` off until the disks are whole."""
 
-    def __init__(self, bundle: OpenedBundle, origin: Origin, disks: Sequence[str]) -> None:
+    def __init__(
+        self,
+        bundle: OpenedBundle,
+        origin: Origin,
+        disks: Sequence[str],
+        first_files: Sequence[str] = (),
+    ) -> None:
         self.disks = disks
         self._bundle, self._origin = bundle, origin
         self._reporter = report.current()
@@ -46,8 +50,7 @@ class LazyBundle:
         self._closing = threading.Event()
         self._arrived = threading.Event()
         self._outage = Outage(self._closing)
-        self._rate = _SMALLEST_RANGE / _SLICE
-        self._round_trip = math.inf
+        self._pace = Pace()
         self._tag_at_start = bundle.tag and bundle.library.tag(bundle.tag.name)
         self._writing = threading.Lock()
 
@@ -71,7 +74,7 @@ class LazyBundle:
             self._writer = self._library_use.enter_context(library.chunks.writer())
             self._in_library = True
             self._resources = stack.pop_all()
-        threading.Thread(target=self._fetch_the_rest, daemon=True).start()
+        threading.Thread(target=self._fetch_the_rest, args=[first_files], daemon=True).start()
 
     def read(self, disk: str, offset: int, size: int) -> bytes | None:
         """None if a chunk cannot be had. Never zeros in its place."""
@@ -99,7 +102,7 @@ class LazyBundle:
         """What has arrived stays in the library, for the next boot or pull to go on from."""
         with self._changed:
             left = sum(place.end - place.start for place in self._absent.values())
-        if left < self._rate * _WORTH_FINISHING:
+        if left < self._pace.bytes_per_second * _WORTH_FINISHING:
             self._arrived.wait(2 * _WORTH_FINISHING)
         self._closing.set()
         self._resources.close()
@@ -156,10 +159,12 @@ class LazyBundle:
             self._in_library = False
             self._library_use.close()
 
-    def _fetch_the_rest(self) -> None:
+    def _fetch_the_rest(self, first_files: Sequence[str]) -> None:
         try:
             with translated_errors():
                 try:
+                    with suppress(Error):  # if it matters, the guest's own read will fail
+                        self._fetch_files(first_files)
                     self._fetch_absent()
                     self._record()
                     for name in self._files.unfilled():
@@ -185,6 +190,21 @@ class LazyBundle:
             )
         self._arrived.set()
 
+    def _fetch_files(self, paths: Sequence[str]) -> None:
+        """While the guest wakes and mounts its disks, it needs little of the link."""
+        if not paths or "rootfs" not in self.disks:
+            return
+
+        def read(offset: int, size: int) -> bytes:
+            self._obtain(self._files.chunks_in("rootfs", offset, size))
+            return self._files.read("rootfs", offset, size)
+
+        for offset, size in file_ranges(paths, self._bundle.config.parts["rootfs"].size, read):
+            names = self._files.chunks_in("rootfs", offset, size)
+            queue = deque(filter(None, map(self._absent.get, names)))
+            while queue and not self._closing.is_set():
+                self._fetch_next(queue, quiet=0)
+
     def _fetch_absent(self) -> None:
         """Gets all that it can, and then raises if there is anything that it could not."""
         queue: deque[Place] = deque()
@@ -197,27 +217,27 @@ class LazyBundle:
                 queue = queue or deque(sorted(self._absent.values()))
             if not queue:
                 return
-            is_busy = self.is_waiting() or time.monotonic() - self._last_read < _QUIET
-            if is_busy or not (places := self._claim_range(queue)):
-                self._closing.wait(_POLL)
-                continue
             try:
-                with self._releasing([place.name for place in places]):
-                    self._outage.outlast(partial(self._fetch_timed, places), for_ever=True)
+                self._fetch_next(queue, _QUIET)
             except Error as error:
                 failure = failure or error
+
+    def _fetch_next(self, queue: deque[Place], quiet: float) -> None:
+        is_busy = self.is_waiting() or time.monotonic() - self._last_read < quiet
+        if is_busy or not (places := self._claim_range(queue)):
+            self._closing.wait(_POLL)
+            return
+        with self._releasing([place.name for place in places]):
+            self._outage.outlast(partial(self._fetch_timed, places), for_ever=True)
 
     def _fetch_timed(self, places: list[Place]) -> None:
         started = time.monotonic()
         self._fetch([place.name for place in places])
-        seconds = max(time.monotonic() - started, 1e-3)
-        self._round_trip = min(self._round_trip, seconds)
-        self._rate = min(sum(each.end - each.start for each in places) / seconds, 4 * self._rate)
+        size = sum(each.end - each.start for each in places)
+        self._pace.observe(size, time.monotonic() - started)
 
     def _claim_range(self, queue: deque[Place]) -> list[Place]:
-        # On a distant link a short slice would be all waiting, and the ranges would dwindle.
-        seconds = max(_SLICE, 3 * self._round_trip) if self._round_trip < math.inf else _SLICE
-        room = min(max(self._rate * seconds, _SMALLEST_RANGE), _LARGEST_RANGE)
+        room = self._pace.room()
         places = []
         with self._changed:
             while queue and room > 0:

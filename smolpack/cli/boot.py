@@ -49,7 +49,8 @@ def boot(
             raise click.UsageError("-d cannot go with -i, -t or --timeout.")
         print(smolpack.boot(detach=True, command=command or None, **rest).name)
         return 0
-    machine = smolpack.boot(**rest)
+    # A named machine would keep the command. Any other only starts the sooner for knowing it.
+    machine = smolpack.boot(command=None if rest["name"] else command or None, **rest)
     try:
         workload = machine.workload(command)
         if not workload:  # a shell is all that is left to run, and it is no use without input

@@ -7,14 +7,15 @@
 enum stream { IN, OUT, ERR };
 enum start_step { STEP_USER = 1, STEP_WORKDIR, STEP_EXEC };
 enum program { COMMAND, WORKLOAD, FILE_SERVER, AGENT_RELAY };
-enum spawn_number { PROGRAM, TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
+enum spawn_number { PROGRAM, CHECKSUM, TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
 
 struct process {
     u32 id;   /* the host's name for it; 0 marks a free slot */
     int pid;  /* 0 once it has exited */
     int streams[3];
     int failure; /* a pipe on which the child says why it could not start */
-    int terminal, is_workload;
+    int terminal;
+    u32 workload; /* a checksum of its arguments, if it is the workload */
     long unconsumed; /* output that the host has yet to hand on */
     u32 input_request;
     long input_start, input_end;
@@ -155,7 +156,7 @@ static long spawn(struct request *request) {
     process->id = request->id;
     process->pid = result;
     process->failure = failure[0];
-    process->is_workload = numbers[PROGRAM] == WORKLOAD;
+    process->workload = numbers[PROGRAM] == WORKLOAD ? numbers[CHECKSUM] : 0;
     return 0;
 }
 
@@ -231,9 +232,9 @@ static long detach_all(void) {
     return 0;
 }
 
-static long attach_workload(u32 id) {
+static long attach_workload(u32 id, u32 checksum) {
     for (struct process *process = processes; process < processes + MAX_PROCESSES; process++)
-        if (process->id == DETACHED && process->pid && process->is_workload) {
+        if (process->id == DETACHED && process->pid && process->workload == checksum) {
             process->id = id;
             return 0;
         }
@@ -243,7 +244,7 @@ static long attach_workload(u32 id) {
 long handle_process_request(struct request *request) {
     if (request->kind == SPAWN) return spawn(request);
     if (request->kind == DETACH_ALL) return detach_all();
-    if (request->kind == ATTACH) return attach_workload(request->id);
+    if (request->kind == ATTACH) return attach_workload(request->id, request->numbers[0]);
     const i64 *numbers = request->numbers;
     struct process *process = find_process(numbers[0]);
     if (!process || !process->pid) return -ESRCH;

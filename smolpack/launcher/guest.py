@@ -4,6 +4,7 @@ import itertools
 import os
 import struct
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -249,8 +250,17 @@ def spawn(
     groups: Sequence[int] = (),
 ) -> Request:
     counts = map(len, (paths, arguments, environment))
-    numbers = (program, terminal is not None, *(terminal or (0, 0)), *user, *counts, *groups)
+    screen = (terminal is not None, *(terminal or (0, 0)))
+    numbers = (program, _checksum(arguments), *screen, *user, *counts, *groups)
     return Request(Ask.SPAWN, numbers, (folder, *paths, *arguments, *environment))
+
+
+def attach(arguments: Sequence[str]) -> Request:
+    return Request(Ask.ATTACH, (_checksum(arguments),))
+
+
+def _checksum(arguments: Sequence[str]) -> int:
+    return zlib.crc32(ascii(tuple(arguments)).encode()) or 1
 
 
 def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> Step:

@@ -31,7 +31,7 @@ class Ask(IntEnum):
     WRITE = 8  # mode to create it with, or 0; path; data
     IOCTL = 9  # command; path, or nothing for a socket; argument
     ENTER_ROOT = 10  # ; path
-    # program, terminal, rows, columns, uid, gid, counts of the three lists, groups;
+    # program, checksum, terminal, rows, columns, uid, gid, counts of the three lists, groups;
     # folder, paths to try, arguments, environment. The request's id names the process.
     SPAWN = 11
     INPUT = 12  # process; ; data. The reply comes when the process has been given it all.
@@ -45,7 +45,7 @@ class Ask(IntEnum):
     REMOVE = 20  # ; path
     HOLD = 21  # Init then sends nothing until its next request.
     DETACH_ALL = 22  # Processes lose their input, and their output is dropped.
-    ATTACH = 23  # The request's id names the detached workload, if there is one.
+    ATTACH = 23  # checksum. The request's id names the detached workload, if it has that one.
 
 
 class Program(IntEnum):

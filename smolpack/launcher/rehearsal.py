@@ -12,7 +12,7 @@ from smolpack.launcher.protocol import Ask, Request
 from smolpack.limits import MIB
 
 # What nearly every command reads, in the places where the usual distributions keep it.
-_COMMON_FILES = (
+COMMON_FILES = (
     *("/etc/passwd", "/etc/group", "/bin/sh", "/etc/ld.so.cache", "/etc/ld.so.preload"),
     *("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1"),
     *("/lib/x86_64-linux-gnu/libc.so.6", "/lib/aarch64-linux-gnu/libc.so.6", "/lib64/libc.so.6"),
@@ -23,7 +23,7 @@ _MOST_OF_A_FILE = 8 * MIB
 
 def prepare(channel: Channel, program_paths: Sequence[str]) -> None:
     """Files that are in its memory need none of the code that reads a disk."""
-    guest.read_files(channel, [*_COMMON_FILES, *program_paths], _MOST_OF_A_FILE)
+    guest.read_files(channel, [*COMMON_FILES, *program_paths], _MOST_OF_A_FILE)
     guest.sync(channel)
     # A second init waits for the end of its input, starts itself again, and exits.
     guest.perform(channel, [guest.Step("rehearse", guest.spawn(["/proc/self/exe"], ["init"]))])

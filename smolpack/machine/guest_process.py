@@ -61,7 +61,7 @@ class GuestProcess(Process):
     def _start(self, request: Request) -> Event:
         channel = self._channel
         if self._call.program == Program.WORKLOAD:  # a restored machine may be running it already
-            (reply,) = channel.call([Request(Ask.ATTACH)], self._inbox)
+            (reply,) = channel.call([guest.attach(self._call.command)], self._inbox)
             if not reply.status:
                 return reply
         # The guest runs only so many at once. The rest wait their turn.

@@ -42,7 +42,6 @@ if TYPE_CHECKING:
     from smolpack.bundle.lazy import LazyBundle
     from smolpack.machine.link import Link
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _AGENT_SOCKET = "/run/ssh-agent.sock"
 _DEFAULT_CPUS = 4
 _DEFAULT_MEMORY_MIB = 8192
@@ -161,10 +160,10 @@ class RunningMachine:
         account = self._account(call.user or self.settings.user or "0")
         granted = {each.name for each in self._grants.secrets}
         environment = {
-            "PATH": _DEFAULT_PATH,
+            "PATH": self.settings.search_path,
             "HOME": account.home,
             **({"TERM": "xterm"} if call.terminal else {}),
-            **dict(each.split("=", 1) for each in self.settings.env),
+            **self.settings.variables,
             **({"SSH_AUTH_SOCK": _AGENT_SOCKET} if self._agent_relay else {}),
             **{name: value for name, value in self.credentials.secrets.items() if name in granted},
             **call.env,
@@ -189,9 +188,8 @@ class RunningMachine:
         """By the bundle's own PATH, since no part of a user's environment may be kept."""
         if call.program == Program.COMMAND and (note := self._on_first_program):
             self._on_first_program = None
-            own = dict(each.split("=", 1) for each in self.bundle.config.settings.env)
             with suppress(OSError):  # it only saves time
-                note(program_paths(call.command, own.get("PATH", _DEFAULT_PATH)))
+                note(program_paths(call.command, self.bundle.config.settings.search_path))
 
     def _make_link(self, owner: Owner, memory: Memory | None) -> "Link | None":
         """A guest that is resumed keeps its device, even if nothing may now pass through it."""

@@ -8,10 +8,13 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import cached_path
 from smolpack.errors import LaunchError
 from smolpack.launcher.guest import DISKS
+from smolpack.launcher.rehearsal import COMMON_FILES
 from smolpack.machine.credentials import Credentials
 from smolpack.machine.disks import bundle_disks, saved_memory
+from smolpack.machine.guest_process import program_paths
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import Setup
+from smolpack.smolfile.settings import Settings
 
 if TYPE_CHECKING:
     from smolpack.bundle.lazy import LazyBundle
@@ -22,10 +25,11 @@ def start_machine(
 ) -> RunningMachine:
     bundle = admitted.bundle
     with ExitStack() as stack:
-        lazy = _fetch_lazily(bundle)
+        settings = setup.over(bundle.config.settings)
+        lazy = _fetch_lazily(bundle, settings)
         if lazy:
             stack.callback(lazy.close)
-        disks = bundle_disks(bundle, setup.over(bundle.config.settings), lazy)
+        disks = bundle_disks(bundle, settings, lazy)
         memory = saved_memory(bundle) if resume else None
         try:
             machine = RunningMachine(
@@ -39,13 +43,13 @@ def start_machine(
     return machine
 
 
-def _fetch_lazily(bundle: OpenedBundle) -> "LazyBundle | None":
+def _fetch_lazily(bundle: OpenedBundle, settings: Settings) -> "LazyBundle | None":
     if bundle.origin is None or bundle.library.has(bundle.id):
         bundle.pull()
         return None
     from smolpack.bundle.lazy import LazyBundle  # a local boot need not import it
 
     disks = [name for name in DISKS if name in bundle.config.parts]
-    return LazyBundle(
-        bundle, bundle.origin, [name for name in disks if not cached_path(bundle, name).exists()]
-    )
+    uncached = [name for name in disks if not cached_path(bundle, name).exists()]
+    first_files = [*COMMON_FILES, *program_paths(settings.workload(), settings.search_path)]
+    return LazyBundle(bundle, bundle.origin, uncached, first_files)

@@ -11,6 +11,7 @@ DEFAULT_STORAGE_GIB = 20
 DEFAULT_OVERLAY_GIB = 10
 
 _DEFAULT_STOP_TIMEOUT = 10
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SIGTERM = 15
 
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]
@@ -109,6 +110,14 @@ class Settings(Value, frozen=True):
     @property
     def time_to_stop(self) -> int:
         return _DEFAULT_STOP_TIMEOUT if self.stop_timeout is None else self.stop_timeout
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return dict(each.split("=", 1) for each in self.env)
+
+    @property
+    def search_path(self) -> str:
+        return self.variables.get("PATH", _DEFAULT_PATH)
 
     def workload(self, arguments: Sequence[str] = ()) -> tuple[str, ...]:
         """`arguments` replace the cmd."""
