@@ -87,3 +87,9 @@ class GuestError(LaunchError):
         if not self.console:
             return super().__str__()
         return f"{super().__str__()}\nThe console ended with:\n{self.console}"
+
+
+def class_named(name: str) -> type[Error]:
+    """For an error from another process, which may be of another version."""
+    found = globals().get(name)
+    return found if isinstance(found, type) and issubclass(found, Error) else Error

@@ -41,17 +41,14 @@ def boot(
         else:
             library = Library()
             with library.in_use():
-                # A cold boot resumes nothing, so it has no memory to distrust.
-                options["trust_memory"] = cold or options.get("trust_memory", False)
-                admitted, setup, resumes = prepare(library, bundle, command, options)
+                admitted, setup, resumes = prepare(library, bundle, command, options, cold=cold)
                 running = start_machine(
                     admitted, setup, look_up(library, setup.grants), cold=cold, resume=resumes
                 )
                 on_failure.enter_context(running)
             if options.get("idle_timeout"):
                 report.note("the idle timeout applies only to a machine with a name")
-            if not running.restored:
-                running.run_init()
+            running.run_init()
             running.prepare_workload()
             machine = Machine(Throwaway(running, on_failure.pop_all()))
         on_failure.pop_all()

@@ -66,7 +66,12 @@ def create_machine(
 
 
 def prepare(
-    library: Library, bundle: BundleLike | None, command: Command | None, options: BootOptions
+    library: Library,
+    bundle: BundleLike | None,
+    command: Command | None,
+    options: BootOptions,
+    *,
+    cold: bool = False,
 ) -> Prepared:
     """The caller holds `gc` off."""
     check_options(options, BootOptions)
@@ -85,9 +90,10 @@ def prepare(
         architecture = parse_platform(platform) if platform else None
         afresh = options.get("pull") == "always"
         bundle = Bundle(build_if_changed(library, recipe, architecture, afresh=afresh))
-    admitted, resumes = find_admitted(bundle, options)
-    if (donor := options.get("workspace_from")) is not None:
-        admitted, resumes = with_workspace_of(admitted, find_donor(donor, options)), False
+    donor = options.get("workspace_from")
+    admitted, resumes = find_admitted(bundle, options, would_resume=not cold and donor is None)
+    if donor is not None:
+        admitted = with_workspace_of(admitted, find_donor(donor, options))
     config = admitted.bundle.config
     setup = choices.for_new(config.settings, config.init_ran)
     note_withheld(

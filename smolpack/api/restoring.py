@@ -14,11 +14,13 @@ from smolpack.machine.disks import saved_memory
 from smolpack.support import report
 
 
-def find_admitted(bundle: BundleLike, options: Mapping[str, Any]) -> tuple[Admitted, bool]:
+def find_admitted(
+    bundle: BundleLike, options: Mapping[str, Any], *, would_resume: bool = True
+) -> tuple[Admitted, bool]:
     """Also says whether its saved memory, if it has any, may be resumed."""
     located = _locate(bundle, options)
     admitted = admit(Library(), located)
-    if saved_memory(located.opened) is None:
+    if not would_resume or saved_memory(located.opened) is None:
         return admitted, False
     is_vouched = options.get("trust_memory") or options.get("verify_key") is not None
     if is_vouched or _is_trusted(located):

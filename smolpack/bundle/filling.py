@@ -5,6 +5,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 
 from smolpack.chunks.index import Extent
@@ -13,6 +14,12 @@ from smolpack.errors import DamagedError
 from smolpack.support.files import write_at
 from smolpack_registry.durable import publish
 
+_MOST_EXTENTS = 1 << 20  # of a part. Each is held in memory, and a few pages can describe millions
+
+
+class TooManyExtentsError(Exception):
+    pass
+
 
 class FillingFiles:
     """Any thread may call it, even after `close`. Each part has a sparse file in `folder`."""
@@ -20,7 +27,11 @@ class FillingFiles:
     def __init__(self, parts: Mapping[str, Part], folder: Path) -> None:
         self._folder = folder
         self._lock = threading.Lock()
-        self._extents = {name: list(part.extents()) for name, part in parts.items()}
+        self._extents = {
+            name: list(islice(part.extents(), _MOST_EXTENTS + 1)) for name, part in parts.items()
+        }
+        if any(len(extents) > _MOST_EXTENTS for extents in self._extents.values()):
+            raise TooManyExtentsError
         self._unfilled: dict[bytes, list[tuple[str, int, int]]] = defaultdict(list)
         for name, extents in self._extents.items():
             for offset, extent in extents:

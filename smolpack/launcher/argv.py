@@ -203,6 +203,8 @@ def _share_options(tag: str, share: Share) -> list[tuple[str, str]]:
 def _kernel_command_line(row: Row, hardware: Hardware) -> str:
     # A panic reboots at once, and a reboot ends QEMU.
     line = f"{row.kernel_options} quiet nowatchdog panic=-1 oops=panic rdinit=/init"
+    # Nothing loads a policy for AppArmor or TOMOYO, and each would still look at every open.
+    line += " lsm=landlock,yama"
     # On a busy host, an emulated kernel can hang while it measures its clock.
     return f"{line} tsc_early_khz={hardware.tsc_khz} tsc=reliable" if hardware.tsc_khz else line
 

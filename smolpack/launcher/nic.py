@@ -9,12 +9,7 @@ from smolpack.launcher.channel import Channel
 from smolpack.launcher.guest import BIND, Step, ioctl, make_folder, mount, perform, write
 from smolpack.launcher.protocol import EEXIST, ENODEV, ENOENT, Ask, Request
 from smolpack.smolfile.syntax import PortMapping
-from smolpack.support import report
-
-# The filter has the same, in network/addresses.py.
-_SUBNET, _MASK = "10.0.2.0/24", "255.255.255.0"
-_GATEWAY, _RESOLVER, _GUEST = "10.0.2.2", "10.0.2.3", "10.0.2.15"
-_MAC = "52:54:00:12:34:56"
+from smolpack.support import report, subnet
 
 # Linux's, which the host's need not match.
 _ADD_ROUTE, _SET_FLAGS, _SET_ADDRESS, _SET_MASK = 0x890B, 0x8914, 0x8916, 0x891C
@@ -37,12 +32,12 @@ def nic_options(nic: Nic) -> list[tuple[str, str]]:
     A hub is how QEMU connects two back ends.
     """
     guest, outside = nic.descriptors
-    user = f"user,id=user,ipv4=on,ipv6=off,net={_SUBNET},host={_GATEWAY},dhcpstart={_GUEST}"
+    addresses = f"net={subnet.CIDR},host={subnet.GATEWAY},dhcpstart={subnet.GUEST}"
     return [
         ("-netdev", f"socket,id=guest,fd={guest}"),
-        ("-device", f"virtio-net-device,netdev=guest,mac={_MAC}"),
+        ("-device", f"virtio-net-device,netdev=guest,mac={subnet.GUEST_MAC}"),
         ("-netdev", f"socket,id=outside,fd={outside}"),
-        ("-netdev", ",".join([user, *_forwards(nic)])),
+        ("-netdev", ",".join(["user,id=user,ipv4=on,ipv6=off", addresses, *_forwards(nic)])),
         ("-netdev", "hubport,id=outside-port,hubid=0,netdev=outside"),
         ("-netdev", "hubport,id=user-port,hubid=0,netdev=user"),
     ]
@@ -51,17 +46,20 @@ def nic_options(nic: Nic) -> list[tuple[str, str]]:
 def configure_guest(channel: Channel) -> None:
     """Comes after the disks are mounted. It needs no program in the image."""
     no_ipv6 = write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", b"1").request
-    if channel.call([no_ipv6, _interface(_SET_ADDRESS, _address(_GUEST))])[1].status == -ENODEV:
+    if (
+        channel.call([no_ipv6, _interface(_SET_ADDRESS, _address(subnet.GUEST))])[1].status
+        == -ENODEV
+    ):
         raise GuestError("the guest has no network device", "Its kernel needs VIRTIO_NET.")
     anywhere = _address("0.0.0.0")
     route = struct.pack(
-        "<8x16s16s16sH62x", anywhere, _address(_GATEWAY), anywhere, _ROUTE_UP_BY_GATEWAY
+        "<8x16s16s16sH62x", anywhere, _address(subnet.GATEWAY), anywhere, _ROUTE_UP_BY_GATEWAY
     )
-    nameserver = f"nameserver {_RESOLVER}\n".encode()
+    nameserver = f"nameserver {subnet.RESOLVER}\n".encode()
     perform(
         channel,
         [
-            Step("set its netmask", _interface(_SET_MASK, _address(_MASK))),
+            Step("set its netmask", _interface(_SET_MASK, _address(subnet.MASK))),
             Step("bring up eth0", _interface(_SET_FLAGS, struct.pack("<H", _UP_BROADCAST_RUNNING))),
             ioctl("add its route", "", _ADD_ROUTE, route)._replace(harmless=EEXIST),
             Step("name its resolver", write(_OUR_RESOLV_CONF, nameserver, 0o644).request),
@@ -84,7 +82,7 @@ def _cover_resolv_conf(channel: Channel) -> None:
         if status == -ENOENT:
             status = channel.call([*remedy, create, cover])[-1].status
     if status:
-        report.note(f"cannot replace {_RESOLV_CONF}; to look up names, use {_RESOLVER}")
+        report.note(f"cannot replace {_RESOLV_CONF}; to look up names, use {subnet.RESOLVER}")
 
 
 def _forwards(nic: Nic) -> Iterator[str]:

@@ -5,8 +5,7 @@ import socket
 from typing import Any
 
 from smolpack.errors import LaunchError
-from smolpack.support.socket_pairs import wide_pair
-from smolpack.support.sockets import hang_up
+from smolpack.support.sockets import hang_up, wide_pair
 
 _TIMEOUT = 30
 _MIGRATION_TIMEOUT = 600

@@ -1,7 +1,6 @@
 """One QEMU process, which cannot outlive the process that started it."""
 
 import os
-import socket
 import subprocess
 import threading
 import weakref
@@ -17,6 +16,7 @@ from smolpack.launcher.live_layers import LiveLayers
 from smolpack.launcher.qmp import Monitor
 from smolpack.limits import CONSOLE_TAIL
 from smolpack.support.environment import bare_environment
+from smolpack.support.sockets import wide_pair
 from smolpack.support.tail import Tail
 from smolpack.support.text import printable
 
@@ -69,7 +69,7 @@ class Vm:
                 else None
             )
             with ExitStack() as handed_over:
-                pairs = [socket.socketpair() for _ in range(4)]
+                pairs = [wide_pair() for _ in range(4)]
                 monitor, channel, console, log = (stack.enter_context(pair[0]) for pair in pairs)
                 *wires, stderr = (handed_over.enter_context(pair[1]).fileno() for pair in pairs)
                 arguments = qemu_arguments(

@@ -1,6 +1,5 @@
 """A machine's way to the network: its rules, and a filter for each QEMU that it starts."""
 
-import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +12,7 @@ from smolpack.network.relay import Relay
 from smolpack.network.rules import Rules
 from smolpack.smolfile.settings import Network
 from smolpack.smolfile.syntax import PortMapping
+from smolpack.support.sockets import wide_pair
 
 
 class Link:
@@ -51,7 +51,7 @@ class Link:
             with ExitStack() as on_failure:
                 ours, theirs = [], []
                 for _ in range(2):
-                    our_end, their_end = socket.socketpair()
+                    our_end, their_end = wide_pair()
                     ours.append(on_failure.enter_context(our_end))
                     theirs.append(handed_over.enter_context(their_end).fileno())
                 with self._lock:

@@ -47,9 +47,15 @@ def _fetch_lazily(bundle: OpenedBundle, settings: Settings) -> "LazyBundle | Non
     if bundle.origin is None or bundle.library.has(bundle.id):
         bundle.pull()
         return None
-    from smolpack.bundle.lazy import LazyBundle  # a local boot need not import it
+    # A local boot need not import these.
+    from smolpack.bundle.filling import TooManyExtentsError
+    from smolpack.bundle.lazy import LazyBundle
 
     disks = [name for name in DISKS if name in bundle.config.parts]
     uncached = [name for name in disks if not cached_path(bundle, name).exists()]
     first_files = [*COMMON_FILES, *program_paths(settings.workload(), settings.search_path)]
-    return LazyBundle(bundle, bundle.origin, uncached, first_files)
+    try:
+        return LazyBundle(bundle, bundle.origin, uncached, first_files)
+    except TooManyExtentsError:
+        bundle.pull()
+        return None

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, ip_network
 from typing import NamedTuple
 
+from smolpack.support import subnet
+
 
 class Range(NamedTuple):
     first: int
@@ -35,19 +37,15 @@ def any_holds(ranges: Iterable[Range], address: int) -> bool:
     return any(first <= address <= last for first, last in ranges)
 
 
-# launcher/nic.py gives the same to QEMU and to the guest.
-SUBNET = "10.0.2.0/24"
-GATEWAY = parse_address("10.0.2.2")
-RESOLVER = parse_address("10.0.2.3")
-GUEST = parse_address("10.0.2.15")
-GATEWAY_MAC = bytes.fromhex("52550a000202")
-GUEST_MAC = bytes.fromhex("525400123456")
+GATEWAY, RESOLVER, GUEST = map(parse_address, (subnet.GATEWAY, subnet.RESOLVER, subnet.GUEST))
+GATEWAY_MAC = bytes.fromhex(subnet.GATEWAY_MAC.replace(":", ""))
+GUEST_MAC = bytes.fromhex(subnet.GUEST_MAC.replace(":", ""))
 
 # Not `ipaddress`'s idea of private, which has more in it and differs between Pythons.
 PRIVATE = parse_ranges(["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"])
 
 NEVER_REACHABLE = {
-    "it is in the machine's own subnet": parse_ranges([SUBNET]),
+    "it is in the machine's own subnet": parse_ranges([subnet.CIDR]),
     "it leads to the host's loopback": parse_ranges(["0.0.0.0/8", "127.0.0.0/8"]),
     "it is link-local": parse_ranges(["169.254.0.0/16"]),
     "it is a cloud's own service": parse_ranges(["168.63.129.16/32", "192.0.0.0/24"]),

@@ -17,6 +17,11 @@ from smolpack.support.text import printable
 
 FILE_NAME = "Smolfile"
 
+# tomllib needs memory by the square of a key's parts.
+_ENDLESS_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){200}"""
+)
+
 
 class _MistakeError(Exception):
     def __init__(self, path: KeyPath, problem: str, hint: str | None = None) -> None:
@@ -39,6 +44,9 @@ def load_smolfile(path: Path) -> Smolfile:
 
 def parse_smolfile(data: bytes, path: Path) -> Smolfile:
     text = _decode(data, path)
+    if endless := _ENDLESS_KEY.search(text):
+        line = text.count("\n", 0, endless.start()) + 1
+        raise SmolfileError(f"{path}:{line}: a key has too many parts")
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ import pytest
 import smolpack
 from helpers import SMALL_MACHINE, LayoutMaker, cli, eventually, flip
 from quirks import BLOB_PATH, quirky_registry
-from smolpack.bundle import lazy, outage
+from smolpack.bundle import filling, lazy, outage
 from smolpack.bundle.part_files import cached_path
 from smolpack.fs import erofs
 from smolpack_registry import retries
@@ -70,6 +70,19 @@ def test_a_guest_runs_on_only_what_it_reads_and_a_pull_goes_on_from_there(
         assert 2 * SIZE < served.bytes_out < 3 * SIZE
     assert served.bundle_id not in smolpack.check().ids
     assert smolpack.pull(served.reference).bytes_moved < 7.1 * SIZE
+
+
+def test_the_commands_program_is_fetched_before_it_is_run(served, only_on_demand):
+    with smolpack.boot(served.reference, command=["/data/f5"]):
+        eventually(lambda: served.bytes_out > SIZE)
+    assert served.bytes_out < 2 * SIZE
+
+
+def test_a_bundle_of_too_many_pieces_to_keep_track_of_is_pulled_first(served, files, monkeypatch):
+    monkeypatch.setattr(filling, "_MOST_EXTENTS", 10)
+    with smolpack.boot(served.reference) as machine:
+        served.outage = True
+        assert reads_back(machine, files, "f1")
 
 
 def test_the_rest_follows_and_nothing_is_fetched_twice(served, files):

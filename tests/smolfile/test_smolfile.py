@@ -220,3 +220,8 @@ def test_the_small_languages():
         5400,
         0.25,
     ]
+
+
+def test_a_key_of_endless_parts_is_refused_at_once():
+    with pytest.raises(SmolfileError, match="Smolfile:2: a key has too many parts"):
+        parse_smolfile(b"\n" + b"a." * 60000 + b"a=1", Path("Smolfile"))

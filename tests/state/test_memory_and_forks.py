@@ -49,6 +49,7 @@ def test_a_checkpoint_with_memory_resumes_its_processes_once():
         held = "echo 3 > /proc/sys/vm/drop_caches; cat /proc/$(cat /tmp/holder)/fd/3"
         assert resumed.exec(held).stdout == b"held\n"
         assert abs(int(resumed.exec("date +%s").stdout) - time.time()) < 3
+    assert cli("boot", "m.smolcheckpoint", "--", "cat", "/tmp/holder").stdout.strip().isdigit()
     with smolpack.boot("m.smolcheckpoint", overlay=11) as other:
         assert (other.resumed, other.exec("ls /tmp").stdout) == (False, b"")
 

@@ -27,7 +27,7 @@ from smolpack.machine.process import Call, Process
 from smolpack.support import report
 from smolpack.support.cancel import on_cancel
 from smolpack.support.environment import bare_environment
-from smolpack.support.sockets import connect_to, hang_up, listen_at
+from smolpack.support.sockets import connect_to, hang_up, listen_at, wide_pair
 from smolpack_registry.durable import locked
 
 _LOCK_WAIT = 30  # a killed supervisor's QEMU is gone in far less
@@ -64,7 +64,7 @@ class NamedMachine:
 
     def spawn(self, call: Call, *, stop_after: bool) -> Process:
         with ExitStack() as handed_over, ExitStack() as on_failure:
-            pairs = [socket.socketpair() for _ in range(3)]
+            pairs = [wide_pair() for _ in range(3)]
             ours = [on_failure.enter_context(pair[0]) for pair in pairs]
             theirs = [handed_over.enter_context(pair[1]) for pair in pairs]
             connection = self._wake(messages.Run(call, stop_after), theirs)

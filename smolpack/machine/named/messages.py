@@ -124,7 +124,7 @@ class Failed(Message, frozen=True):
         return cls(type(error).__name__, fields.pop("message"), fields.pop("hint"), fields)
 
     def error(self) -> errors.Error:
-        error: errors.Error = getattr(errors, self.kind, errors.Error)(self.message, self.hint)
+        error = errors.class_named(self.kind)(self.message, self.hint)
         vars(error).update(self.details)
         return error
 
