@@ -187,8 +187,11 @@ def _from_store(
     usable = map(platform_name, ARCHITECTURES if architecture == ALL else [architecture])
     chosen = {str(offer.platform): offer for offer in reversed(offers)}  # the first of each counts
 
+    # An entry with no platform may be anything, so it is only a last resort.
+    platforms = [each for each in usable if each in chosen] or [str(None)]
+
     bundles = []
-    for offer in filter(None, map(chosen.get, [*usable, str(None)])):
+    for offer in filter(None, map(chosen.get, platforms)):
         manifest, documents = offer.read_with_documents(source)
         if wanted.convert and is_smolvm_artifact(manifest):
             # It has no trail: what is signed in that store is not the bundle that we made of it.

@@ -30,7 +30,10 @@ _EMULATED_ARM = Row("virt,gic-version=3", "neoverse-n1", f"{_ARM_KERNEL} mitigat
 TABLE: dict[tuple[str, str, str, str], Row] = {
     ("linux", "amd64", "amd64", "kvm"): Row(_MICROVM, "host", _X86_KERNEL),
     ("linux", "arm64", "arm64", "kvm"): Row("virt,gic-version=max", "host", _ARM_KERNEL),
-    ("darwin", "amd64", "amd64", "hvf"): Row(_MICROVM, "host", _X86_KERNEL),
+    # QEMU's HVF for x86 aborts on 1 GiB pages, and guests fault on AVX-512.
+    ("darwin", "amd64", "amd64", "hvf"): Row(
+        _MICROVM, "host,pdpe1gb=off,avx512vl=off", _X86_KERNEL
+    ),
     ("darwin", "arm64", "arm64", "hvf"): Row("virt,gic-version=3", "host", _ARM_KERNEL),
     # WHPX has no `host` model.
     ("windows", "amd64", "amd64", "whpx"): Row(_MICROVM, "Nehalem", _X86_KERNEL),

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import shlex
 from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
@@ -83,16 +84,16 @@ def _withheld(requests: Requests, grants: Grants) -> Iterator[tuple[str, str]]:
     mounted = {each.guest for each in grants.volumes}
     for volume in valid_volumes(requests.volumes):
         if volume.host is not None and guest_path(volume) not in mounted:
-            yield f"the volume {volume.guest}", f"-v FOLDER:{volume.guest}"
+            yield f"the volume {volume.guest}", "-v " + shlex.quote(f"FOLDER:{volume.guest}")
     published = {parse_ports(each)[1:] for each in grants.ports}
     for text in requests.ports:
         try:
             if parse_ports(text)[1:] not in published:
-                yield f"the port {text}", f"-p {text}"
+                yield f"the port {text}", f"-p {shlex.quote(text)}"
         except ValueError:
             continue
     for name in sorted({s.name for s in requests.secrets} - {s.name for s in grants.secrets}):
-        yield f"the secret {name}", f"--secret {name}=env:VARIABLE"
+        yield f"the secret {name}", "--secret " + shlex.quote(f"{name}=env:VARIABLE")
     if requests.ssh_agent and not grants.ssh_agent:
         yield "the SSH agent", "--ssh-agent"
 

@@ -87,6 +87,11 @@ SOUND = {
     "an unknown layer": {"manifest": layers(lambda *known: [ABSENT, *known])},
     "four indexes": {"top": under_indexes(4)},
     "an entry with no platform": {"top": lambda layout, it: layout.index([it])},
+    "an entry that is no bundle, and has no platform": {
+        "top": lambda layout, it: layout.index(
+            [layout.manifest(ABSENT, []), it | {"platform": ARM}]
+        )
+    },
     "entries that are not for us": {
         "top": lambda layout, it: layout.index(
             [

@@ -92,6 +92,7 @@ def test_options_that_depend_on_the_host():
     assert "-sandbox" not in arguments()
     assert "tsc_early_khz=2000000" in values(arguments(tsc_khz=2_000_000), "-append")[0]
     assert values(arguments(boot=None), "-incoming") == ["defer"]
+    assert "pdpe1gb=off" in values(arguments(Target("darwin", "amd64", "amd64", "hvf")), "-cpu")[0]
 
 
 def test_modules_load_after_what_they_need_even_if_a_bundle_lists_a_loop():

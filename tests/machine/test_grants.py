@@ -8,6 +8,7 @@ import pytest
 
 import smolpack
 from helpers import cli
+from smolpack.machine.grants import note_withheld
 
 ASKS = """
     volumes = ["data:/data", "/own"]
@@ -166,3 +167,9 @@ def test_flags_add_rules_and_never_drop_a_list(create, tiny, text, flags, networ
 def test_a_misspelt_option_is_refused(create):
     with pytest.raises(smolpack.UsageError, match="allow_host"):
         smolpack.Machine.create("plain", name="a", net=True, allow_host=["example.com"])
+
+
+def test_a_flag_that_is_suggested_is_safe_to_paste(caplog):
+    asked = smolpack.Settings(requests=smolpack.Requests(volumes=("./a:/x;y",)))
+    note_withheld(asked, None, smolpack.Grants())
+    assert "-v 'FOLDER:/x;y'" in caplog.text
