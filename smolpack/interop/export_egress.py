@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import IPv4Network
 
-from smolpack.errors import DamagedError
+from smolpack.network.addresses import parse_cidr
 from smolpack.smolfile.settings import Network
 from smolpack.support import report
 
@@ -24,7 +24,7 @@ def egress_fields(network: Network | None) -> dict[str, object]:
         return {"network": False}
     # A bundle can only ask for a private range, and in a pack the asking would be the grant.
     dropped = list(network.allow_private)
-    denied = [str(_parse(each)) for each in network.deny_cidrs]
+    denied = [str(parse_cidr(each)) for each in network.deny_cidrs]
     rules: list[Rule] = [{"cidr": each, "action": "deny"} for each in (*denied, *_NEVER)]
     fields: dict[str, object] = {"network": True, "block_private": [], "egress_rules": rules}
     if not network.is_open:
@@ -87,7 +87,7 @@ def _rule(
 def _public(cidrs: Iterable[str], dropped: list[str]) -> list[str]:
     kept = []
     for text in cidrs:
-        listed = _parse(text)
+        listed = parse_cidr(text)
         if isinstance(listed, IPv4Network) and not any(
             listed.subnet_of(IPv4Network(each)) for each in (*_PRIVATE, *_LOCAL)
         ):
@@ -95,10 +95,3 @@ def _public(cidrs: Iterable[str], dropped: list[str]) -> list[str]:
         else:
             dropped.append(text)
     return kept
-
-
-def _parse(cidr: str) -> IPv4Network | IPv6Network:
-    try:
-        return ip_network(cidr, strict=False)
-    except ValueError:
-        raise DamagedError(f"the bundle's network rules have {cidr!r} for an address") from None

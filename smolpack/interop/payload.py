@@ -57,7 +57,7 @@ class SmolvmFile:
         size = 0
         try:
             while block := reader.read(_STEP):
-                if size > MAX_SMOLVM_UNPACKED:
+                if size + len(block) > MAX_SMOLVM_UNPACKED:
                     raise too_large(self._what)
                 if not is_zero(block):
                     write_at(scratch, block, size)

@@ -77,6 +77,8 @@ class Overlay:
         header = _HEADER.unpack(self._bytes(0, _HEADER.size))
         if (header[0], header[4]) != (_MAGIC, _CLUSTER_BITS):
             raise DamagedError("one of a machine's overlays is not smolpack's qcow2")
+        if header[13]:  # features that a reader must know, or the mark that QEMU found it corrupt
+            raise DamagedError("one of a machine's overlays is marked corrupt")
         if header[7] > MAX_PART // (_ENTRIES * CLUSTER) or header[8] > _ADDRESS:
             raise DamagedError("one of a machine's overlays has a malformed header")
         self._l1 = self._entries(header[8], header[7])

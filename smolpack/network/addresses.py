@@ -1,9 +1,10 @@
 """IPv4 addresses as integers, and the ranges that mean something to the rules."""
 
 from collections.abc import Iterable
-from ipaddress import IPv4Address, ip_network
+from ipaddress import IPv4Address, IPv4Network, IPv6Network, ip_network
 from typing import NamedTuple
 
+from smolpack.errors import DamagedError
 from smolpack.support import subnet
 
 
@@ -23,12 +24,21 @@ def format_address(address: int) -> str:
     return str(IPv4Address(address))
 
 
+def parse_cidr(cidr: str) -> IPv4Network | IPv6Network:
+    """Flags and Smolfiles have been checked by now, but a bundle's config may hold any text."""
+    try:
+        return ip_network(cidr, strict=False)
+    except ValueError:
+        raise DamagedError(
+            f"the bundle's network rules have {cidr[:80]!r} for an address"
+        ) from None
+
+
 def parse_ranges(cidrs: Iterable[str]) -> tuple[Range, ...]:
     """Leaves out those of IPv6, which a guest does not have."""
-    networks = (ip_network(cidr, strict=False) for cidr in cidrs)
     return tuple(
         Range(int(network.network_address), int(network.broadcast_address))
-        for network in networks
+        for network in map(parse_cidr, cidrs)
         if network.version == 4
     )
 

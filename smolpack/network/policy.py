@@ -128,7 +128,7 @@ def _is_address(name: str) -> bool:
 
 
 def _parse_udp_rule(rule: str) -> UdpRule:
-    match = re.fullmatch(r"([0-9.]+|.*/[0-9]+):([0-9]+)(?:-([0-9]+))?", rule)
+    match = re.fullmatch(r"([0-9.]+|.*/[0-9]+):([0-9]{1,5})(?:-([0-9]{1,5}))?", rule)
     if match is None:
         return UdpRule(parse_ranges([rule]), _EVERY_PORT)
     return UdpRule(parse_ranges([match[1]]), range(int(match[2]), int(match[3] or match[2]) + 1))

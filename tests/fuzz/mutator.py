@@ -46,7 +46,7 @@ def _as_bytes(data, random):
 
 
 def _as_json(data, random):
-    if not data.startswith(b"{") or random.random() < 0.1:
+    if not data.startswith((b"{", b"[")) or random.random() < 0.1:
         return None
     try:
         places = list(_places(document := json.loads(data)))

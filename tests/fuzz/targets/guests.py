@@ -16,6 +16,7 @@ from smolpack.api.handoff import messages as handoff_messages
 from smolpack.api.handoff import wire
 from smolpack.launcher import nbd as nbd_server
 from smolpack.launcher.protocol import EventDecoder
+from smolpack.machine import ssh_agent as agent_relay
 from smolpack.machine.accounts import find_account
 from smolpack.machine.files import copy_guest, copy_host, copy_rules, protocol
 from smolpack.machine.files.client import FileClient
@@ -99,6 +100,19 @@ def accounts(data):
             found = find_account(name, passwd, group)
             assert all(0 <= each < (1 << 32) - 1 for each in (found.uid, found.gid, *found.groups))
             assert "\0" not in found.home
+
+
+@target(lambda: [b"\1\0\0\0\x0b\0\0\0" + b"\0\0\0\1\x0b" + b"\0\0\0\2\x13x"], refusals=())
+def ssh_agent(data):
+    """The host's agent is sent only whole messages, and none that would change it."""
+    asked, pieces = [], iter([data[:9], data[9:]])
+    connection = agent_relay._Connection("")
+    connection._ask = asked.append
+    for _, payload in agent_relay._frames(lambda: next(pieces, b"")):
+        list(connection.answers(payload))
+    for message in asked:
+        assert int.from_bytes(message[:4]) == len(message) - 4
+        assert message[4] in (11, 13) or message[9:].startswith(b"session-bind@")
 
 
 def _nbd_clients():

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import itertools
+import json
 import lzma
 import os
 import struct
@@ -13,10 +14,11 @@ import zstandard
 
 from fuzz.target import CUT, descriptor_of, sections, target
 from fuzz.tars import trimmed, with_checksums
-from helpers import fake_kernel, member, tar_bytes, tar_file, tar_folder, tar_symlink
+from helpers import digest, fake_kernel, member, tar_bytes, tar_file, tar_folder, tar_symlink
+from smolpack.builder.image_archives import ArchiveFiles, read_docker_archive
 from smolpack.builder.kernel import prepare_kernel
 from smolpack.builder.kits import custom_kit
-from smolpack.builder.spool import decompressed
+from smolpack.builder.spool import Spool, decompressed
 from smolpack.bundle.library import Library
 from smolpack.fs import erofs, tar
 from smolpack.fs.content import InMemory
@@ -24,6 +26,7 @@ from smolpack.fs.erofs_read import Erofs
 from smolpack.fs.layers import apply_layer
 from smolpack.fs.tree import count_links, new_folder, walk
 from smolpack.limits import MIB
+from views import tree
 
 
 def _tars():
@@ -92,6 +95,27 @@ def layers(data):
         return member(name, kinds.get(line[:1], tarfile.REGTYPE), linkname=os.fsdecode(link))
 
     _flatten([tar_bytes(map(entry, each.split(b"\n"))) for each in sections(data, 3)])
+
+
+_LAYER = tar_bytes([tar_file("a", b"b")])
+
+
+def _saved_images():
+    process = {"Env": ["A=b"], "Cmd": ["sh"], "User": "1", "StopSignal": "SIGRTMIN+3"}
+    rootfs = {"type": "layers", "diff_ids": [digest(_LAYER)]}
+    config = {"os": "linux", "architecture": "arm64", "config": process, "rootfs": rootfs}
+    listing = [{"Config": "config.json", "RepoTags": ["a:b"], "Layers": ["a/layer.tar"]}]
+    return [CUT.join(json.dumps(each).encode() for each in (listing, config))]
+
+
+@target(_saved_images, rounds=80)
+def saved_image(data):
+    """The manifest and the config that `docker save` writes."""
+    listing, config = sections(data, 2)
+    files = tree({"manifest.json": listing, "config.json": config, "a": {"layer.tar": _LAYER}})
+    with descriptor_of(b"") as spool:
+        image = read_docker_archive(ArchiveFiles(files, "it"), "arm64", Spool(spool))
+        assert image.root.children.keys() <= {b"a"}
 
 
 def _streams():

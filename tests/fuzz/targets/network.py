@@ -1,8 +1,14 @@
 """The packet filter and its DNS. Frames go to lists, and never to a socket."""
 
+import itertools
+import json
 import struct
 
 from fuzz.target import CUT, target
+from smolpack.interop.export_egress import egress_fields
+from smolpack.interop.manifest import Manifest
+from smolpack.interop.settings import read_settings
+from smolpack.machine.grants import without_private
 from smolpack.network import dns as our_dns
 from smolpack.network.addresses import GATEWAY, GUEST, RESOLVER, parse_address
 from smolpack.network.gate import Gate
@@ -11,6 +17,8 @@ from smolpack.network.refusals import RefusalLog
 from smolpack.network.rules import Rules
 from smolpack.network.stream import FrameStream
 from smolpack.smolfile.settings import Network
+from smolpack_registry import oci
+from smolvm_files import manifest_of
 
 _LISTED, _NAMED, _OTHER = map(parse_address, ("192.0.2.1", "198.51.100.1", "203.0.113.1"))
 _NETWORK = Network(
@@ -101,3 +109,23 @@ def frame_stream(data):
     for frame in reader.receive(data[:5]) + reader.receive(data[5:]):
         writer.send(frame)
     assert data.startswith(writer.unsent)
+
+
+def _rules():
+    lists = {"allow_hosts": ["example.com"], "allow_host_patterns": ["*.example.org"]}
+    ranges = {"allow_cidrs": ["192.0.2.0/24", "10.0.0.0/8"], "allow_udp": ["192.0.2.1:9-10"]}
+    others = {"deny_cidrs": ["203.0.113.0/24"], "allow_private": ["10.1.0.0/16"]}
+    return [json.dumps(each).encode() for each in (lists | ranges | others, ranges, others)]
+
+
+@target(_rules, rounds=60)
+def network_rules(data):
+    """A bundle's own open nothing private, and allow no more once exported and read back."""
+    network = without_private(oci.decode(data, Network, "it"))
+    pack = oci.convert(manifest_of(**egress_fields(network)), Manifest, "it")
+    before, after = Policy(network), Policy(read_settings(pack, "it").network)
+    assert before.refusal("tcp", parse_address("10.1.0.1"), 80, is_admitted=True)
+    for protocol, address, port in itertools.product(("tcp", "udp"), (_LISTED, _OTHER), (9, 53)):
+        assert after.refusal(protocol, address, port) or not before.refusal(protocol, address, port)
+    for name in ("example.com", "a.example.com", "example.org", "a.example.org", "example.net"):
+        assert after.name_refusal(name) or not before.name_refusal(name)

@@ -1,0 +1,168 @@
+"""The limits of the format, of keys and of smolvm's files."""
+
+import json
+import struct
+import zlib
+from pathlib import Path
+
+import zstandard
+
+import smolpack
+import smolvm_files
+from fuzz.limits.case import limit
+from fuzz.target import descriptor_of
+from helpers import LayoutMaker, digest
+from smolpack.bundle import manifest as manifests
+from smolpack.bundle.config import decode_config
+from smolpack.chunks.frames import compress, expand, name_of
+from smolpack.chunks.index import HOLE, Extent, Page, decode_page, encode_page
+from smolpack.chunks.part import Part
+from smolpack.chunks.table import PackListing, decode_table, encode_table
+from smolpack.interop.manifest import Manifest
+from smolpack.interop.members import Members, in_folder, read_index
+from smolpack.interop.payload import SmolvmFile
+from smolpack.interop.settings import read_settings
+from smolpack.trust.recipients import Recipients
+from smolpack_registry import oci
+
+_DIGEST = digest(b"")
+
+
+@limit("MAX_CHUNK", "does not match")
+def chunk(size):
+    expand(name_of(bytes(size)), compress(bytes(size)))
+
+
+@limit("MAX_PLAIN_FRAME", "does not match")
+def plain_frame(size):
+    """Padded with empty blocks, which have three bytes each."""
+    data = b"x" * (3 + size % 3)
+    head, last = b"\x28\xb5\x2f\xfd\x20" + bytes([len(data)]), bytes([len(data) << 3 | 1, 0, 0])
+    expand(name_of(data), head.ljust(size - 3 - len(data), b"\0") + last + data)
+
+
+@limit("MAX_FRAME", "impossible size")
+def frame(size):
+    list(decode_table(encode_table([PackListing(_DIGEST, [(bytes(32), size)])])))
+
+
+@limit("MAX_PAGE_ENTRIES", "malformed")
+def page_entries(count):
+    decode_page(encode_page(Page(0, [Extent(1, HOLE)] * count)))
+
+
+@limit("MAX_INDEX_LEVEL", "levels deep")
+def index_level(level):
+    decode_page(encode_page(Page(level, [Extent(1, HOLE)])))
+
+
+@limit("MAX_EXTENTS", "entries")
+def extents(count):
+    pages = {}
+
+    def page(level, entries):
+        data = encode_page(made := Page(level, entries))
+        pages[name_of(data)] = data
+        return Extent(made.size, name_of(data))
+
+    one = Extent(1, name_of(b"x"))
+    full, spare = page(1, [page(0, [one] * 1024)] * 1024), page(1, [page(0, [one])])
+    Part(page(2, [full] * (count >> 20) + [spare] * (count % 2)), pages.get).survey()
+
+
+def _config(parts=(), modules=()):
+    part = {"size": 1, "index": _DIGEST}
+    sizes = {"kernel": 1, "initramfs": 1, "rootfs": 1, **dict(parts)}
+    document = {
+        "format": 1,
+        "requires": [],
+        "kind": "machine",
+        "settings": {},
+        "platform": {"os": "linux", "architecture": "arm64"},
+        "parts": {name: {**part, "size": size} for name, size in sizes.items()},
+        "kit": {"release": "", "modules": {name: [] for name in modules}},
+    }
+    return json.dumps(document).encode()
+
+
+limit("MAX_PART", "<= ")(lambda size: decode_config(_config({"rootfs": size})))
+limit("MAX_KIT_PART", "larger")(lambda size: decode_config(_config({"kernel": size})))
+limit("MAX_PARTS", "<= ")(
+    lambda count: decode_config(_config((f"p{n}", 1) for n in range(3, count)))
+)
+limit("MAX_MODULES", "<= ")(lambda count: decode_config(_config(modules=map(str, range(count)))))
+limit("MAX_CONFIG", "larger")(lambda size: decode_config(_config().ljust(size)))
+
+
+def _open(blobs, config_type=manifests.CONFIG_TYPE):
+    """The blobs are only listed, so none of them can be read."""
+    layout = LayoutMaker("layout")
+    config = layout.blob(config_type, _config())
+    layers = [{"mediaType": kind, "digest": _DIGEST, "size": size} for kind, size in blobs]
+    layout.tag(
+        layout.manifest(config, layers, annotations={manifests.ID_ANNOTATION: config["digest"]})
+    )
+    smolpack.open("oci:layout")
+
+
+limit("MAX_BLOBS", "blobs")(lambda count: _open([(manifests.PACK_TYPE, 1)] * (count - 1)))
+limit("MAX_TABLES", "tables")(lambda count: _open([(manifests.TABLE_TYPE, 1)] * count))
+limit("MAX_TABLE", "bytes of tables")(
+    lambda size: _open([(manifests.TABLE_TYPE, n) for n in (1, size - 1)])
+)
+
+
+@limit("MAX_WRAPPED_KEY", "the limit is")
+def wrapped_key(size):
+    _open([(manifests.KEY_TYPE, size)], manifests.ENCRYPTED_TYPES.config)
+
+
+@limit("MAX_KEY_FILE", "too large")
+def key_file(size):
+    Path("key").write_bytes(bytes(size))
+    smolpack.load_key("key")
+
+
+limit("MAX_RECIPIENTS", "at most")(lambda count: Recipients(map(str, range(count))))
+
+
+def _pack(payload=b"", manifest=b""):
+    places = 0, 0, len(payload), len(payload), len(manifest)
+    footer = struct.pack("<8sIQQQQQI8x", b"SMOLPACK", 4, *places, zlib.crc32(payload + manifest))
+    with descriptor_of(payload + manifest + footer) as file, descriptor_of(b"", "out") as scratch:
+        SmolvmFile(file, "it").unpack(scratch)
+
+
+limit("MAX_SMOLVM_MANIFEST", "is over")(lambda size: _pack(manifest=bytes(size)))
+limit("MAX_SMOLVM_UNPACKED", "holds more", lowered=1 << 20)(
+    lambda size: _pack(zstandard.compress(bytes(size)))
+)
+
+
+@limit("MAX_SMOLVM_WINDOW", "too much memory")
+def smolvm_window(size):
+    """A frame states its window as a power of two and some eighths of that."""
+    window = (size.bit_length() - 11) << 3 | size % 2
+    _pack(b"\x28\xb5\x2f\xfd\0" + bytes([window]) + b"\1\0\0")
+
+
+@limit("MAX_SMOLVM_INDEX", "is over", lowered=1000)
+def smolvm_index(size):
+    Path("checkpoint.json").write_bytes(bytes(size))
+    read_index(Members(in_folder(Path()), "it"))
+
+
+def _smolvm_manifest(**fields):
+    return oci.convert(smolvm_files.manifest_of(**fields), Manifest, "it")
+
+
+@limit("MAX_SMOLVM_RULES", "egress rules")
+def smolvm_rules(count):
+    rules = [{"action": "deny", "cidr": "192.0.2.1"}] * count
+    read_settings(_smolvm_manifest(network=True, egress_rules=rules), "it")
+
+
+@limit("MAX_SMOLVM_CHAIN", "<= ")
+def smolvm_chain(count):
+    files = [{"asset": smolvm_files.asset("disk", b""), "format": "qcow2"}] * count
+    _smolvm_manifest(checkpoint={"disks": [{"role": "storage", "files": files}]})

@@ -1,0 +1,14 @@
+import pytest
+
+from smolpack.launcher.memory import Memory
+
+HERE = {"accelerator": "kvm", "QEMU": "9.2.0", "host CPU": "0123456789ab"}
+
+
+@pytest.mark.parametrize("key", HERE)
+def test_memory_saved_under_another_host_is_not_loaded_and_says_why(key):
+    assert Memory(HERE, files=None).mismatch(HERE) is None
+    other = Memory(HERE | {key: "another"}, files=None)
+    assert other.mismatch(HERE) == f"its {key} was another, and here it is {HERE[key]}"
+    silent = Memory({name: HERE[name] for name in HERE if name != key}, files=None)
+    assert key in silent.mismatch(HERE)
