@@ -1,3 +1,5 @@
+"""A bound on the memory that some code may take."""
+
 import tracemalloc
 from contextlib import contextmanager
 

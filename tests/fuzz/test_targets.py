@@ -1,4 +1,4 @@
-"""The fuzz targets, briefly and always on the same inputs. `scripts/fuzz` runs them at length."""
+"""The fuzz targets, briefly and with a seeded mutator. `scripts/fuzz` runs them at length."""
 
 import random
 

@@ -73,7 +73,7 @@ limit("MAX_IMAGE_JSON", "the limit is")(lambda size: _image(config_size=size))
 class _Blank(Filesystem):
     """What EROFS and ext4 share, on an endless disk of zeros."""
 
-    locate = _read_inode = NotImplementedError
+    locate = _read_inode = int  # never called
 
     def __init__(self):
         disk = SimpleNamespace(size=1 << 60, read=lambda _, size: bytes(size), prefetch=list)

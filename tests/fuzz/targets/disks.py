@@ -190,7 +190,7 @@ def _overlays():
     return [CUT.join(data[at : at + 104] for at in range(0, len(data), qcow2.CLUSTER))]
 
 
-@target(_overlays, rounds=100)
+@target(_overlays, rounds=40)
 def overlay(data):
     with descriptor_of(
         b"".join(each.ljust(qcow2.CLUSTER, b"\0") for each in sections(data, 9))

@@ -6,6 +6,7 @@ import itertools
 import json
 import lzma
 import os
+import re
 import struct
 import tarfile
 from pathlib import Path
@@ -163,4 +164,4 @@ def deb(data):
     headers, tar = sections(data, 2)
     Path("deb").write_bytes(b"!<arch>\n" + headers + with_checksums(tar))
     kit = custom_kit(Library(Path("library").absolute()), Path("deb"), "arm64", None)
-    assert all(name.isidentifier() or name.isalnum() or "_" in name for name in kit.info.modules)
+    assert all(re.fullmatch(r"\w+", name, re.ASCII) for name in kit.info.modules)
