@@ -76,7 +76,9 @@ def statement(data):
     blob = signatures.encode_sigstore(
         data, _KEY.sign(signatures.message_for(data)), _KEY.fingerprint
     )
-    if rules.find_proof(_ID, [_signature()._replace(blob=blob)], [_KEY.public]):
+    if rules.find_proof(
+        _ID, [signatures.Signature("sigstore", blob, "", (_MANIFEST,))], [_KEY.public]
+    ):
         said = json.loads(data)
         assert said["predicateType"] == signatures.PREDICATE_TYPE
         assert digest(_MANIFEST)[7:] in [each["digest"].get("sha256") for each in said["subject"]]
