@@ -186,7 +186,8 @@ def test_actionlint_passes_the_workflows_and_the_examples_use_of_the_action(tmp_
 
 def test_shellcheck_passes_the_scripts():
     need("shellcheck")
-    scripts = [*PROJECT.glob("scripts/*"), PROJECT / ".ci/run", CI / "app", CI / "test-app"]
+    ours = filter(Path.is_file, PROJECT.glob("scripts/*"))
+    scripts = [*ours, PROJECT / ".ci/run", CI / "app", CI / "test-app"]
     assert run("shellcheck", "--source-path=SCRIPTDIR", "-x", *scripts) == b""
 
 

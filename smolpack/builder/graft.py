@@ -1,4 +1,4 @@
-"""Makes a bundle of one's system and another's work. docs/browsing.md has the rules."""
+"""Makes a bundle of one's system and another's work. docs/checkpoints.md has the rules."""
 
 import os
 from typing import NamedTuple

@@ -261,7 +261,7 @@ def test_only_what_is_read_is_fetched(tiny, new_home):
 def test_the_manuals_examples(tiny, monkeypatch):
     for step in "12":
         with_disks(tiny(), workspace={"notes.md": step.encode()}).save(f"step{step}.smolcheckpoint")
-    page = (PROJECT / "docs/browsing.md").read_text()
+    page = (PROJECT / "docs/files.md").read_text().partition("## Inside a bundle")[2]
     commands, program = re.findall(r"```(?:sh|python)\n(.*?)```", page, re.S)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     assert run("sh", "-ec", commands).endswith(b"2changed  /workspace/notes.md  (content)\n")

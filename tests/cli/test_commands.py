@@ -13,8 +13,9 @@ def test_help_groups_the_commands():
     shown = cli("--help").stdout.decode()
     commands = re.findall(r"^  (\w+)  ", shown.partition("Bundles:")[2], re.M)
     assert commands[:5] == ["build", "push", "pull", "boot", "inspect"]
-    for command in commands:
-        assert f"smolpack {command}" in (PROJECT / "docs/commands.md").read_text()
+    own, _, shared = cli("boot", "--help").stdout.partition(b"Machine flags:")
+    assert (b"--cold" in own, b"--cpus" in own) == (True, False)
+    assert re.search(rb"--cpus.*Bundle flags:.*--verify-key", shared, re.S)
     assert cli("--version").stdout.decode() == f"smolpack {smolpack.__version__}\n"
 
 

@@ -105,7 +105,7 @@ def test_listing_and_removing(machine):
 
 
 def test_the_example_in_the_docs(warm):
-    (program,) = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/files.md").read_text(), re.S)
+    program, _ = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/files.md").read_text(), re.S)
     exec(program, {})
     assert os.listdir("saved") == ["app.py"]
 
