@@ -78,7 +78,7 @@ def parse_reference(text: str, *, short_names: bool = False) -> Reference:
     """With `short_names`, a name without a host is one on Docker Hub, as `alpine:3` is."""
 
     def invalid(problem: str) -> InvalidReferenceError:
-        shown = re.sub(r"[^/]*@(?=[^@]*/)", "...@", text)  # as in user:password@host/name
+        shown = re.sub(r"(?<![^/])[^/]*@(?=[^@]*/)", "...@", text)  # as in user:password@host/name
         return InvalidReferenceError(
             f"{shown!r} is not a registry reference: {problem}",
             "Write it as registry.example.com/team/name:tag.",

@@ -12,6 +12,7 @@ from smolpack.bundle.manifest import IMAGE_CONFIG_TYPES, describe, no_such_platf
 from smolpack.bundle.stores import Offer, list_offers
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.fs.layers import apply_layer
+from smolpack.fs.tally import Tally
 from smolpack.fs.tree import Node, new_folder
 from smolpack.limits import MAX_IMAGE_JSON, MAX_LAYERS
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
@@ -123,14 +124,14 @@ def flatten(
     if len(layers) > MAX_LAYERS:
         raise UnsupportedError(f"{where} has more than {MAX_LAYERS} layers")
 
-    root = new_folder()
+    root, tally = new_folder(), Tally()
     with report.progress("Reading the image", sum(layer.size for layer in layers)) as advance:
         for number, (layer, diff_id) in enumerate(zip(layers, diff_ids, strict=True), start=1):
             what = f"layer {number} of {where}"
             tar, digest = spool.add(report.counted(layer.blocks, advance), what)
             if digest != diff_id:
                 raise DamagedError(f"{what} is cut short, or does not match its digest")
-            apply_layer(root, tar.entries(what, whole=True))
+            apply_layer(root, tar.entries(what, whole=True), tally)
     return Image(root, _settings(config.config or _Process()), config.architecture or None)
 
 

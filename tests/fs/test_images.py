@@ -78,3 +78,10 @@ def test_more_files_in_one_folder_than_16_bits_count(layout):
     tar = b"".join(map(numbered, range(count))) + bytes(1024)
     bundle = build(layout, layout.image([tar], compress=bytes, suffix=""))
     assert len(bundle.list_dir("/d")) == count
+
+
+def test_the_limit_on_files_covers_all_layers_together(layout, monkeypatch):
+    monkeypatch.setattr("smolpack.fs.tally.MAX_FILES", 3)
+    layers = [tar_bytes(list(map(tar_file, names))) for names in ("ab", "cd")]
+    with pytest.raises(smolpack.UnsupportedError, match="more than 3 files"):
+        build(layout, layout.image(layers))

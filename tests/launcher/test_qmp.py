@@ -1,15 +1,20 @@
 """The monitor, against a real QEMU that has no guest."""
 
 import errno
+import json
 import socket
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from helpers import need
+from smolpack.launcher.argv import Drive, Layer, block_node
 from smolpack.launcher.facts import Facts
 from smolpack.launcher.host import find_qemu
+from smolpack.launcher.live_layers import LiveLayers
+from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.qmp import Monitor
 
 PROGRAM = "qemu-system-x86_64"
@@ -50,6 +55,20 @@ def test_a_load_does_not_mind_that_qemu_hung_up_first(start, monkeypatch):
     monitor = start("-S", "-incoming", "defer")
     monitor.load_devices(state)
     assert monitor.execute("query-status")["running"]
+
+
+def test_layers_are_added_and_replaced_and_the_old_ones_closed(start):
+    for name in ("old top", "new top"):
+        create_overlay(Path(name), 1 << 20)
+    for name in ("old base", "new base"):
+        Path(name).write_bytes(bytes(1 << 20))
+    drive = Drive("delta", False, (Layer("old top", "qcow2"), Layer("old base", "raw")))
+    monitor = start("-blockdev", json.dumps(block_node("delta", drive)))
+    layers = LiveLayers(monitor.execute, [drive])
+    layers.prepare({"delta": Path("new top")})()
+    layers.rebase("delta", [Layer("new base", "raw")])
+    nodes = monitor.execute("query-named-block-nodes", flat=True)
+    assert {each["file"] for each in nodes if each["drv"] == "file"} == {"new top", "new base"}
 
 
 def test_the_sandbox_is_found_if_qemu_has_one(tmp_path):
