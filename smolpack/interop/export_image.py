@@ -8,7 +8,7 @@ from smolpack.bundle.config import Config
 from smolpack.bundle.manifest import IMAGE_CONFIG_TYPE
 from smolpack.errors import UsageError
 from smolpack.fs.tar import BLOCK
-from smolpack.interop.export_tar import END, member_header, padding
+from smolpack.interop.export_tar import END, folder_header, member_header, padding
 from smolpack_registry import oci
 from smolpack_registry.errors import InvalidReferenceError
 from smolpack_registry.layout import INDEX_FILE, MARKER, MARKER_FILE, blob_path
@@ -44,6 +44,8 @@ def write_image(
         return blob
 
     add(MARKER_FILE, MARKER)
+    # skopeo chowns a folder that a tar only implies, which fails for any user but root.
+    file.write(folder_header("blobs/") + folder_header("blobs/sha256/"))
     layer = _add_layer(file, layer_tar)
     image = add_blob(IMAGE_CONFIG_TYPE, _image_config(config, layer))
     manifest = add_blob(oci.MANIFEST, oci.Manifest(2, image, (layer,), oci.MANIFEST))

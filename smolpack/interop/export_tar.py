@@ -92,6 +92,10 @@ def member_header(name: str, size: int, kind: bytes = b"0") -> bytes:
     return _header(name.encode(), kind, Status(0o644, 0, 0, 0), size, b"")
 
 
+def folder_header(name: str) -> bytes:
+    return entry(name.encode(), Status(stat.S_IFDIR | 0o755, 0, 0, 0))
+
+
 def padding(size: int) -> bytes:
     return bytes(-size % BLOCK)
 

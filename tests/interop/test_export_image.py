@@ -184,3 +184,10 @@ def test_any_entry_reads_back(tmp_path_factory, name, target, owner, time, xattr
     node = read.node
     assert (read.name, node.read(), (node.uid, node.gid)) == (name, target, owner)
     assert (node.mtime_ns, node.xattrs) == (time, xattrs)
+
+
+def test_the_archive_has_entries_for_its_folders(tiny):
+    smolpack.export(tiny(), "image.tar", format="image")
+    with tarfile.open("image.tar") as archive:
+        folders = {each.name: each.mode for each in archive if each.isdir()}
+    assert folders == {"blobs": 0o755, "blobs/sha256": 0o755}
