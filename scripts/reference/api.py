@@ -41,6 +41,8 @@ class Reference:
         module, node = definition
         if isinstance(node, ast.ClassDef):
             shown, members = _flattened(definition, keep_bases=section == "Options")
+            if section == "Results":  # their methods are for our own use
+                members = {key: each for key, each in members.items() if "def " not in each[1]}
             pieces = [*members.values(), *((module, each) for each in shown)]
             body = "\n".join([stubs.docstring(node), *(text for _, text in members.values())])
             head = f"class {name}({', '.join(shown)}):" if shown else f"class {name}:"
