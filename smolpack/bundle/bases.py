@@ -60,6 +60,13 @@ class BaseFinder:
         self._reference = _as_reference(reuse.destination)
         self._noted: set[str] = set()
 
+    @property
+    def place(self) -> str:
+        """The destination, without its tag."""
+        if self._reference is None:
+            return str(stores.split_layout(self._reuse.destination)[0].resolve())
+        return f"{self._reference.host}/{self._reference.repository}"
+
     def bases(self, bundle: OpenedBundle, sealing: Sealing) -> Iterator[Base]:
         """Only those that are sealed the same way, so plain and encrypted packs never mix."""
         config = sealing.describe_config(bundle.config_data)
@@ -113,9 +120,11 @@ class BaseFinder:
         # Where this very bundle is known to be comes first, since that makes the push free.
         known = [*(place for each, place in pushes if each == bundle.id), pulled or ""]
         yield from sorted(self._in_this_registry(known), key=lambda guess: guess[0] is not None)
-        yield None, self._tag
         parent = lineage and lineage.parent
-        yield from self._in_this_registry([place for each, place in pushes if each == parent])
+        parents = self._in_this_registry([place for each, place in pushes if each == parent])
+        yield from (guess for guess in parents if guess[0] is None)
+        yield None, self._tag
+        yield from (guess for guess in parents if guess[0] is not None)
         with suppress(Error), translated_errors():
             yield from ((None, tag) for tag in newest_tags(self._here.tags()) if tag != self._tag)
         yield from self._in_this_registry([place for _, place in pushes])

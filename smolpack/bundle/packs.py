@@ -1,7 +1,7 @@
 """Makes packs from the library's frames."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.sealing import FRAME, Sealing
@@ -32,11 +32,11 @@ def group_chunks(bundle: OpenedBundle) -> list[dict[bytes, int]]:
 
 
 def plan_packs(
-    groups: Sequence[Mapping[bytes, int]], sizes: Mapping[bytes, int], total: int
+    groups: Iterable[Iterable[bytes]], sizes: Mapping[bytes, int], total: int
 ) -> list[list[Frame]]:
-    """Packs the chunks that `sizes` has. `total` is the size of all the bundle's frames."""
+    """`total` is the size of all the bundle's frames."""
     pack_size = max(_SMALLEST_PACK, total // _FULL_PACKS + 1)
-    frames = ([(name, sizes[name]) for name in group if name in sizes] for group in groups)
+    frames = ([(name, sizes[name]) for name in group] for group in groups)
     return [pack for some in frames for pack in batches(some, _size_of, pack_size)]
 
 

@@ -55,8 +55,7 @@ def push(
 
     def upload(bundle: OpenedBundle) -> oci.Manifest:
         uploads.append(Upload(bundle, sink, leftovers=leftovers, sealing=sealing))
-        uploads[-1].consider(finder.bases(bundle, sealing) if finder else ())
-        return uploads[-1].run("Pushing" if finder else "Writing")
+        return uploads[-1].run(finder)
 
     for attempts_left in reversed(range(_ATTEMPTS)):
         manifests = list(map(upload, ordered))

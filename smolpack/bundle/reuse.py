@@ -13,69 +13,91 @@ _WELL_USED = 0.25
 _LEAST_BUDGET = 64 * KIB
 _MERGE_WIDTH = 8
 _SIMILAR = 4
+_CRUMBS, _CRUMB_BUDGET = 6, 128 * KIB
+
+
+# For each table, how many frames it lists in each pack. All are known by their digests.
+Tables = dict[str, dict[str, int]]
 
 
 class Use(NamedTuple):
-    """A pack, and the frames that a bundle would take from it."""
+    """How many bytes of a pack a bundle would take."""
 
-    pack: PackListing
-    frames: list[Frame]
+    digest: str
     size: int
+    pack_size: int
 
 
-def share_out(packs: Iterable[PackListing], needed: Collection[bytes]) -> list[Use]:
+def share_out(packs: Iterable[PackListing], needed: Collection[bytes]) -> dict[str, list[Frame]]:
     """Gives each chunk to one pack, the most useful first. Keeps the order of those it uses."""
     packs = list(packs)
-    left, uses = set(needed), {}
+    left, shares = set(needed), {}
     for pack in sorted(
         packs, key=lambda pack: -sum(size for name, size in pack.frames if name in left)
     ):
         if frames := [frame for frame in dict(pack.frames).items() if frame[0] in left]:
             left.difference_update(name for name, _ in frames)
-            uses[pack.digest] = Use(pack, frames, sum(size for _, size in frames))
-    return [uses[pack.digest] for pack in packs if pack.digest in uses]
+            shares[pack.digest] = frames
+    return {pack.digest: shares[pack.digest] for pack in packs if pack.digest in shares}
 
 
 def without_poorly_used(uses: Sequence[Use], new_bytes: int) -> list[Use]:
     """Spends at most half of what the push must send anyway, so a small change stays cheap."""
     budget = max(_LEAST_BUDGET, new_bytes // 2)
     dropped = set()
-    for use in sorted(uses, key=lambda use: use.size):
-        if use.size < _WELL_USED * use.pack.size and use.size <= budget:
+    for use in sorted(uses, key=_size):
+        if use.size < _WELL_USED * use.pack_size and use.size <= budget:
             budget -= use.size
-            dropped.add(use.pack.digest)
-    return [use for use in uses if use.pack.digest not in dropped]
+            dropped.add(use.digest)
+    return [use for use in uses if use.digest not in dropped]
+
+
+def without_crumbs(uses: Sequence[Use]) -> list[Use]:
+    """Each pack that is listed costs every later push a request, so tiny ones are merged early."""
+    tier = _smallest_tier(uses, _CRUMBS)
+    if sum(use.size for use in tier) > _CRUMB_BUDGET:
+        return list(uses)
+    return [use for use in uses if use not in tier]
 
 
 def without_smallest_tier(uses: Sequence[Use]) -> list[Use]:
-    """Makes room in a full manifest.
+    """Makes room in a full manifest."""
+    tier = _smallest_tier(uses, _MERGE_WIDTH) or sorted(uses, key=_size)[:_MERGE_WIDTH]
+    return [use for use in uses if use not in tier]
 
-    It merges packs of like size, so each byte is sent again only a few times, however many pushes
-    follow. Merging simply the smallest would resend an ever larger pack at each push.
+
+def _smallest_tier(uses: Sequence[Use], width: int) -> list[Use]:
+    """Packs of like size, so that each byte is sent again only a few times in all.
+
+    Merging simply the smallest would resend an ever larger pack at each push.
     """
-    ranked = sorted(uses, key=lambda use: use.size)
-    runs = (ranked[at : at + _MERGE_WIDTH] for at in range(len(ranked) - _MERGE_WIDTH + 1))
-    tier = next(
-        (run for run in runs if run[-1].size <= _SIMILAR * run[0].size), ranked[:_MERGE_WIDTH]
-    )
-    dropped = {use.pack.digest for use in tier}
-    return [use for use in uses if use.pack.digest not in dropped]
+    ranked = sorted(uses, key=_size)
+    runs = (ranked[at : at + width] for at in range(len(ranked) - width + 1))
+    return next((run for run in runs if run[-1].size <= _SIMILAR * run[0].size), [])
+
+
+def _size(use: Use) -> int:
+    return use.size
+
+
+def count_frames(table: Iterable[PackListing]) -> dict[str, int]:
+    return {pack.digest: len(pack.frames) for pack in table}
 
 
 def tables_to_keep(
-    tables: dict[str, list[PackListing]], packs: Collection[str], *, adding: bool, exact: bool
+    tables: Tables, packs: Collection[str], *, adding: bool, exact: bool
 ) -> list[str]:
     """What the others say of `packs` goes into the push's own table.
 
     `adding` says that there will be one anyway. With `exact`, no table may list any other pack.
     """
     live = {
-        digest: sum(len(each.frames) for each in listings if each.digest in packs)
-        for digest, listings in tables.items()
+        digest: sum(count for pack, count in counts.items() if pack in packs)
+        for digest, counts in tables.items()
     }
     kept = []
-    for digest, listings in tables.items():
-        total = sum(len(each.frames) for each in listings)
+    for digest, counts in tables.items():
+        total = sum(counts.values())
         if live[digest] and (
             live[digest] == total if exact else 2 * live[digest] >= total or not adding
         ):

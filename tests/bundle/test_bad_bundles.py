@@ -60,7 +60,7 @@ def test_check_reads_the_store_and_not_the_library(layout):
 def test_pushing_again_mends_a_folder(layout):
     bundle_id = smolpack.pull("layout").id
     flip(layout.path(layout.read()["layers"][-1]), 50_000)
-    smolpack.push(bundle_id, "oci:layout")
+    smolpack.push(bundle_id, "oci:layout", leftovers=False)
     assert smolpack.check("layout").ids == [bundle_id]
 
 

@@ -138,7 +138,7 @@ def test_the_thousandth_push_is_as_healthy_as_the_second():
             kept = reuse.without_smallest_tier(uses)
             size += sum(use.size for use in uses) - sum(use.size for use in kept)
             uses = kept
-        uses.append(reuse.Use(PackListing(str(number), []), [], size))
+        uses.append(reuse.Use(str(number), size, size))
         resent.append(size - fresh)
         new += fresh
     assert sum(resent) < 2.5 * new
@@ -156,8 +156,8 @@ def test_each_chunk_that_a_pack_has_is_taken_from_exactly_one(contents, needed):
     ]
     taken = [
         name[0]
-        for use in reuse.share_out(packs, {bytes([n]) for n in needed})
-        for name, _ in use.frames
+        for frames in reuse.share_out(packs, {bytes([n]) for n in needed}).values()
+        for name, _ in frames
     ]
     assert sorted(taken) == sorted(needed & {n for names in contents for n in names})
 

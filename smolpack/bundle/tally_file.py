@@ -1,0 +1,154 @@
+"""Keeps tallies between pushes, each as an SQLite file that is named for its manifest.
+
+They are a cache, and are never synced. A name ends with the file's checksum, so one that a crash
+has torn is not believed. A push moves the file away while it works, and so has it to itself.
+"""
+
+import os
+import sqlite3
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from smolpack.bundle.library import Library
+from smolpack.bundle.reuse import Tables
+from smolpack.chunks.table import PackListing, decode_table, encode_table
+from smolpack.limits import KIB
+from smolpack_registry import oci
+
+_FOLDER = "tallies"
+_KEPT = 64
+_NAMES_PER_QUERY = 500
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+CREATE TABLE IF NOT EXISTS summary (summary BLOB);
+CREATE TABLE IF NOT EXISTS packs (number INTEGER PRIMARY KEY, digest TEXT UNIQUE, listing BLOB);
+CREATE TABLE IF NOT EXISTS chunks (
+    name BLOB PRIMARY KEY, as_page INTEGER, as_chunk INTEGER, pack INTEGER, size INTEGER
+) WITHOUT ROWID;
+"""
+
+
+class Summary(NamedTuple):
+    id: str
+    roots: dict[str, bytes]  # by part
+    used: dict[str, int]  # the bytes that the bundle takes from each pack
+    tables: Tables
+
+
+@dataclass(slots=True)
+class Row:
+    """Nothing stops a disk from holding a page's very bytes, so each role has its own count."""
+
+    as_page: int = 0
+    as_chunk: int = 0
+    pack: str | None = None
+    size: int = 0  # of its frame there
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.as_page or self.as_chunk)
+
+
+class TallyFile:
+    def __init__(self, connection: sqlite3.Connection, path: Path, folder: Path) -> None:
+        self._connection, self._path, self._folder = connection, path, folder
+        self._rows: dict[bytes, Row] = {}
+        connection.executescript(_SCHEMA)
+        self._packs = dict(connection.execute("SELECT number, digest FROM packs"))
+
+    def summary(self) -> Summary:
+        found = self._connection.execute("SELECT * FROM summary").fetchone()
+        return msgspec.msgpack.decode(found[0], type=Summary) if found else Summary("", {}, {}, {})
+
+    def rows(self, names: Collection[bytes]) -> dict[bytes, Row]:
+        """Change them in place, and `write` keeps that."""
+        unread = [name for name in names if name not in self._rows]
+        self._rows |= {name: Row() for name in unread}
+        for start in range(0, len(unread) if self._packs else 0, _NAMES_PER_QUERY):
+            some = unread[start : start + _NAMES_PER_QUERY]
+            query = f"SELECT * FROM chunks WHERE name IN ({','.join('?' * len(some))})"
+            for name, as_page, as_chunk, pack, size in self._connection.execute(query, some):
+                self._rows[name] = Row(as_page, as_chunk, self._packs[pack], size)
+        return {name: self._rows[name] for name in names}
+
+    def listing(self, pack: str) -> PackListing:
+        found = self._connection.execute("SELECT listing FROM packs WHERE digest = ?", [pack])
+        return next(decode_table(found.fetchone()[0]))
+
+    def add(self, listing: PackListing) -> None:
+        values = (listing.digest, encode_table([listing]))
+        self._connection.execute("INSERT OR IGNORE INTO packs VALUES (NULL, ?, ?)", values)
+
+    def remove(self, pack: str) -> None:
+        self._connection.execute("DELETE FROM packs WHERE digest = ?", [pack])
+
+    def write(self, summary: Summary) -> None:
+        numbers = dict(self._connection.execute("SELECT digest, number FROM packs"))
+        rows = [(name, self._rows[name]) for name in sorted(self._rows)]  # quicker to insert
+        with self._connection as connection:
+            connection.executemany(
+                "DELETE FROM chunks WHERE name = ?", ([name] for name, row in rows if not row.pack)
+            )
+            connection.executemany(
+                "INSERT OR REPLACE INTO chunks VALUES (?, ?, ?, ?, ?)",
+                (
+                    (name, row.as_page, row.as_chunk, numbers[row.pack], row.size)
+                    for name, row in rows
+                    if row.pack
+                ),
+            )
+            connection.execute("DELETE FROM summary")
+            connection.execute("INSERT INTO summary VALUES (?)", [msgspec.msgpack.encode(summary)])
+
+    def publish(self, place: str, manifest: oci.Manifest) -> None:
+        self._connection.close()
+        self._path.replace(self._folder / f"{_key(place, manifest)}-{_checksum(self._path)}")
+        for path in sorted(self._folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT:]:
+            path.unlink()
+
+
+@contextmanager
+def new_file(library: Library) -> Iterator[TallyFile]:
+    with library.scratch() as scratch, closing(sqlite3.connect(scratch / "tally")) as connection:
+        yield TallyFile(connection, scratch / "tally", library.folder(_FOLDER))
+
+
+@contextmanager
+def borrowed_file(library: Library, place: str, base: oci.Manifest) -> Iterator[TallyFile | None]:
+    """It goes back unless it is published anew."""
+    with library.scratch() as scratch:
+        folder, path = library.folder(_FOLDER), None
+        for found in folder.glob(f"{_key(place, base)}-*"):
+            with suppress(FileNotFoundError):  # another push was quicker
+                path = found.replace(scratch / found.name)
+        if path is None or not path.name.endswith(_checksum(path)):
+            yield None
+            return
+        try:
+            with closing(sqlite3.connect(path)) as connection:
+                yield TallyFile(connection, path, folder)
+        finally:
+            with suppress(OSError):
+                path.replace(folder / path.name)
+
+
+def _key(place: str, manifest: oci.Manifest) -> str:
+    """By the blobs, so that it is the same in disguise."""
+    digests = [blob.digest for blob in (manifest.config, *(manifest.layers or ()))]
+    return oci.digest_of(msgspec.msgpack.encode([os.fsencode(place), digests])).partition(":")[2]
+
+
+def _checksum(path: Path) -> str:
+    hasher = xxhash.xxh3_64()
+    with path.open("rb", buffering=0) as file:
+        for block in iter(partial(file.read, 256 * KIB), b""):
+            hasher.update(block)
+    return hasher.hexdigest()
