@@ -1,5 +1,6 @@
 """An OCI image layout as one uncompressed tar, read in place."""
 
+import io
 import os
 import posixpath
 import tarfile
@@ -24,6 +25,23 @@ from smolpack_registry.layout import (
 from smolpack_registry.store import BLOCK, BlobContent
 
 _MAX_MEMBERS = 100_000  # far more blobs than an image has; bounds the memory that a listing takes
+_MAX_HEADER = 4096  # a layout's names are short
+_MAX_GLOBAL_RECORDS = 64  # tarfile copies them to every member
+
+
+class _Headers(io.BufferedIOBase):
+    """tarfile would ask for as much memory as a header states."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def read(self, size: int | None = None) -> bytes:
+        if size is None or not 0 <= size <= _MAX_HEADER:
+            raise ValueError(f"it has a header of {size} bytes")
+        return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
 
 
 class LayoutArchive(Layout):
@@ -33,13 +51,15 @@ class LayoutArchive(Layout):
         self._members: dict[str, tarfile.TarInfo] = {}
         try:
             file.seek(0)
-            with tarfile.open(fileobj=file, mode="r:") as archive:
+            with tarfile.open(fileobj=_Headers(file), mode="r:") as archive:
                 for count, member in enumerate(archive):
                     if count > _MAX_MEMBERS or member.size < 0:
                         raise CorruptError(f"{name} has too many members, or a malformed one")
+                    if len(archive.pax_headers) > _MAX_GLOBAL_RECORDS:
+                        raise CorruptError(f"{name} has too many global headers")
                     if member.isreg() and not member.issparse():
                         self._members[posixpath.normpath(member.name)] = member
-        except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+        except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
             raise CorruptError(f"{name} is damaged or cut short: {error}") from None
 
     def file_size(self, path: str) -> int | None:

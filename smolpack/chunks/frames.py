@@ -6,7 +6,7 @@ import threading
 import zstandard
 
 from smolpack.errors import DamagedError
-from smolpack.limits import MAX_CHUNK
+from smolpack.limits import MAX_CHUNK, MAX_PLAIN_FRAME
 
 # Level 3, with tables that fit a core's own cache: 15% less time for 1% more bytes.
 _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(3, hash_log=15, chain_log=14)
@@ -35,7 +35,7 @@ def expand(name: bytes, frame: bytes | memoryview) -> bytes:
     """Returns the chunk with that name, or raises. Nothing else turns a frame into a chunk."""
     try:
         # zstandard allocates whatever size the frame states, so look first.
-        if 0 < zstandard.frame_content_size(frame) <= MAX_CHUNK:
+        if len(frame) <= MAX_PLAIN_FRAME and 0 < zstandard.frame_content_size(frame) <= MAX_CHUNK:
             chunk = _codecs.decompressor.decompress(frame, allow_extra_data=False)
             if name_of(chunk) == name:
                 return chunk

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from smolpack.errors import BuildError
+from smolpack.errors import BuildError, UnsupportedError
 from smolpack.fs.content import Content, InMemory
-from smolpack.limits import MAX_NAME, MAX_SYMLINK_HOPS
+from smolpack.limits import MAX_DEPTH, MAX_NAME, MAX_SYMLINK_HOPS
 from smolpack.support.text import printable
 
 TreePath = tuple[bytes, ...]
@@ -89,7 +89,7 @@ def resolve(root: Node, path: Sequence[bytes], *, make_folders: bool = False) ->
 
     With `make_folders`, whatever is missing or is not a folder becomes one.
     """
-    trail, hops = [root], 0
+    trail, hops, made = [root], 0, 0
     remaining = list(reversed(path))
     while remaining:
         name = remaining.pop()
@@ -114,6 +114,8 @@ def resolve(root: Node, path: Sequence[bytes], *, make_folders: bool = False) ->
         if make_folders and (node is None or not node.is_folder):
             if len(name) > MAX_NAME:
                 raise BuildError(f"{show(path)} leads to a name of more than {MAX_NAME} bytes")
+            if (made := made + 1) > len(path) + MAX_SYMLINK_HOPS:
+                raise BuildError(f"{show(path)} leads by a symlink to too many missing folders")
             node = trail[-1].children[name] = new_folder()
         if node is None:
             return None
@@ -139,6 +141,8 @@ def walk(root: Node) -> Iterator[tuple[TreePath, Node, Node]]:
     pending: list[tuple[TreePath, Node]] = [((), root)]
     while pending:
         path, folder = pending.pop()
+        if len(path) >= MAX_DEPTH:  # symlinks can lead an entry deeper than its name says
+            raise UnsupportedError(f"the image has folders more than {MAX_DEPTH} deep")
         entries = [((*path, name), folder.children[name]) for name in sorted(folder.children)]
         for child_path, child in entries:
             yield child_path, child, folder

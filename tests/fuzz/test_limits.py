@@ -57,8 +57,6 @@ def refusal(read, size):
 
 @pytest.mark.parametrize("name", CASES)
 def test_one_past_a_limit_is_refused_or_cut_in_bounded_memory(name, monkeypatch):
-    if name == "MAX_PLAIN_FRAME":
-        pytest.xfail("chunks/frames.py does not check it yet")
     read, words, lowered = CASES[name]
     most = lowered or LIMITS[name]
     if lowered:
