@@ -84,6 +84,11 @@ class ArchiveWriter:
         self._top: tuple[oci.Descriptor, ...] = ()
         self._referrers: dict[str, oci.Descriptor] = {}
         self._add(MARKER_FILE, len(MARKER), [MARKER])
+        # skopeo chowns a folder that a tar only implies, which fails for any user but root.
+        for folder in ("blobs", "blobs/sha256"):
+            header = tarfile.TarInfo(folder)
+            header.type, header.mode = tarfile.DIRTYPE, 0o755
+            file.write(header.tobuf(tarfile.PAX_FORMAT))
 
     def has_blob(self, blob: oci.Descriptor) -> bool:
         return blob.digest in self._digests

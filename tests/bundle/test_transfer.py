@@ -87,6 +87,7 @@ def test_a_file_is_a_tar_of_a_layout(tiny):
     built = tiny(output="app.smolmachine")
     with tarfile.open("app.smolmachine", "r:") as archive:
         archive.extractall("unpacked", filter="data")
+        assert [each.name for each in archive if each.isdir()] == ["blobs", "blobs/sha256"]
     assert smolpack.check("unpacked").ids == [built.id]
     run("tar", "-cf", "again.tar", "-C", "unpacked", ".")
     assert smolpack.check("again.tar").ids == [built.id]
