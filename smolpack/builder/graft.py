@@ -12,7 +12,6 @@ from smolpack.bundle.config import KIT_PARTS, Lineage, PartRef, encode_config
 from smolpack.bundle.ingest import disk_spans, store_part
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.secrecy import pass_on_secrecy
-from smolpack.bundle.trust_store import record_made
 from smolpack.bundle.view import open_view
 from smolpack.bundle.view_disk import fetch_pieces, pieces_of
 from smolpack.errors import UnsupportedError
@@ -22,6 +21,7 @@ from smolpack.fs.ext4_write import write_ext4
 from smolpack.fs.tree import Node, count_links, new_folder
 from smolpack.limits import GIB, MAX_DISK_GIB
 from smolpack.machine.disks import wanted_size
+from smolpack.machine.state.capture import add_made
 from smolpack.support import report
 from smolpack.support.text import precise_timestamp
 
@@ -52,12 +52,9 @@ def graft(base: OpenedBundle, donor: OpenedBundle) -> Grafted:
 
     lineage = Lineage(precise_timestamp(), donor.id)
     config = replace(base.config, kind="checkpoint", parts=parts, checkpoint=lineage)
-    grafted = OpenedBundle(library, encode_config(config))
     lines = left_behind(ours, theirs, homes, delta)
-    pass_on_secrecy(grafted, base, donor)
-    record_made(library, grafted.id, base.id)
-    library.add(grafted.config_data, origin=None)
-    return Grafted(grafted, lines)
+    pass_on_secrecy(OpenedBundle(library, encode_config(config)), base, donor)
+    return Grafted(add_made(library, config, base.id), lines)
 
 
 def _fetched(bundle: OpenedBundle, names: tuple[str, ...]) -> dict[str, PartRef]:
