@@ -13,7 +13,7 @@ from smolpack.support import report
 from smolpack.support.files import disk_usage
 from smolpack_registry.durable import locked
 
-_CACHES = ("parts", "tallies", "warm")
+_CACHES = ("parts", "receipts", "warm")
 # A machine that booted lazily has its signatures kept long before its bundle is added.
 _SIGNATURE_GRACE = 30 * 86400
 

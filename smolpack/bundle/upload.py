@@ -10,10 +10,10 @@ from smolpack.bundle import packs, reuse
 from smolpack.bundle.bases import Base, BaseFinder
 from smolpack.bundle.manifest import KEY_TYPE, bundle_manifest
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.receipt import Receipt
+from smolpack.bundle.receipt_file import borrowed_file, new_file
 from smolpack.bundle.sealing import CONFIG, PLAIN, TABLE, Sealing
 from smolpack.bundle.stock import Stock, SurveyedStock
-from smolpack.bundle.tally import Tally
-from smolpack.bundle.tally_file import borrowed_file, new_file
 from smolpack.chunks.table import Frame, PackListing, encode_table
 from smolpack.errors import DamagedError
 from smolpack.limits import MAX_BLOBS, MAX_TABLES
@@ -49,15 +49,15 @@ class Upload:
         bundle, library = self._bundle, self._bundle.library
         bases = finder.bases(bundle, self._sealing) if finder else iter(())
         first = next(bases, None)
-        # A tally checks no index. One that is in the library has been checked.
+        # A receipt checks no index. One that is in the library has been checked.
         place = finder.place if finder and self._leftovers and library.has(bundle.id) else None
         with ExitStack() as stack:
-            tally = (
+            receipt = (
                 self._follow(stack, place, first)
                 if place and first and not first.repository
                 else None
             )
-            stock: Stock | None = tally
+            stock: Stock | None = receipt
             if stock is None or (plan := self._plan(stock)).gone:
                 bases = itertools.chain([first] if first else [], bases)
                 stock = SurveyedStock(bundle, bases, self._sealing, leftovers=self._leftovers)
@@ -68,18 +68,18 @@ class Upload:
             manifest = self._finish(tables, [stock.blobs[pack][0] for pack in plan.kept], sent)
             if place:
                 with suppress(OSError, sqlite3.Error, DamagedError):  # the next push will survey
-                    if tally is None or stock is not tally:
-                        tally = Tally(stack.enter_context(new_file(library)), bundle)
-                    tally.record(stock, plan.kept, sent, counts)
-                    tally.file.publish(place, manifest)
+                    if receipt is None or stock is not receipt:
+                        receipt = Receipt(stack.enter_context(new_file(library)), bundle)
+                    receipt.record(stock, plan.kept, sent, counts)
+                    receipt.file.publish(place, manifest)
         return manifest
 
-    def _follow(self, stack: ExitStack, place: str, base: Base) -> Tally | None:
+    def _follow(self, stack: ExitStack, place: str, base: Base) -> Receipt | None:
         with suppress(OSError, sqlite3.Error, DamagedError):
             borrowed = borrowed_file(self._bundle.library, place, base.origin.manifest)
             if file := stack.enter_context(borrowed):
-                tally = Tally(file, self._bundle, base)
-                return tally if tally.is_best_base() else None
+                receipt = Receipt(file, self._bundle, base)
+                return receipt if receipt.is_best_base() else None
         return None
 
     def _plan(self, stock: Stock) -> _Plan:

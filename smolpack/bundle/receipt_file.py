@@ -1,4 +1,4 @@
-"""Keeps tallies between pushes, each as an SQLite file that is named for its manifest.
+"""Keeps receipts between pushes, each as an SQLite file that is named for its manifest.
 
 They are a cache, and are never synced. A name ends with the file's checksum, so one that a crash
 has torn is not believed. A push moves the file away while it works, and so has it to itself.
@@ -22,7 +22,7 @@ from smolpack.chunks.table import PackListing, decode_table, encode_table
 from smolpack.limits import KIB
 from smolpack_registry import oci
 
-_FOLDER = "tallies"
+_FOLDER = "receipts"
 _KEPT = 64
 _NAMES_PER_QUERY = 500
 _SCHEMA = """
@@ -57,7 +57,7 @@ class Row:
         return bool(self.as_page or self.as_chunk)
 
 
-class TallyFile:
+class ReceiptFile:
     def __init__(self, connection: sqlite3.Connection, path: Path, folder: Path) -> None:
         self._connection, self._path, self._folder = connection, path, folder
         self._rows: dict[bytes, Row] = {}
@@ -116,13 +116,13 @@ class TallyFile:
 
 
 @contextmanager
-def new_file(library: Library) -> Iterator[TallyFile]:
-    with library.scratch() as scratch, closing(sqlite3.connect(scratch / "tally")) as connection:
-        yield TallyFile(connection, scratch / "tally", library.folder(_FOLDER))
+def new_file(library: Library) -> Iterator[ReceiptFile]:
+    with library.scratch() as scratch, closing(sqlite3.connect(scratch / "receipt")) as connection:
+        yield ReceiptFile(connection, scratch / "receipt", library.folder(_FOLDER))
 
 
 @contextmanager
-def borrowed_file(library: Library, place: str, base: oci.Manifest) -> Iterator[TallyFile | None]:
+def borrowed_file(library: Library, place: str, base: oci.Manifest) -> Iterator[ReceiptFile | None]:
     """It goes back unless it is published anew."""
     with library.scratch() as scratch:
         folder, path = library.folder(_FOLDER), None
@@ -134,7 +134,7 @@ def borrowed_file(library: Library, place: str, base: oci.Manifest) -> Iterator[
             return
         try:
             with closing(sqlite3.connect(path)) as connection:
-                yield TallyFile(connection, path, folder)
+                yield ReceiptFile(connection, path, folder)
         finally:
             with suppress(OSError):
                 path.replace(folder / path.name)

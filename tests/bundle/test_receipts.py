@@ -119,14 +119,14 @@ def test_tiny_packs_do_not_pile_up(version, monkeypatch):
     assert len(listed(LayoutMaker("layout"))) < 20
 
 
-@pytest.mark.parametrize("mishap", ["torn tally", "lost pages", "lost pack", "gc"])
-def test_a_tally_that_cannot_serve_is_made_again(version, surveys, home, mishap):
+@pytest.mark.parametrize("mishap", ["torn receipt", "lost pages", "lost pack", "gc"])
+def test_a_receipt_that_cannot_serve_is_made_again(version, surveys, home, mishap):
     first = version(CHUNKS)
     first.push("oci:layout")
-    (tally,) = (home / "tallies").iterdir()
+    (receipt,) = (home / "receipts").iterdir()
     layout = LayoutMaker("layout")
-    if mishap == "torn tally":
-        flip(tally, tally.stat().st_size - 10)
+    if mishap == "torn receipt":
+        flip(receipt, receipt.stat().st_size - 10)
     elif mishap == "lost pages":
         root = first._opened.config.parts["memory"].root
         first._opened.library.database.run("DELETE FROM chunks WHERE name = ?", root.name)
@@ -141,7 +141,7 @@ def test_a_tally_that_cannot_serve_is_made_again(version, surveys, home, mishap)
     assert len(surveys) == 2
 
 
-def test_a_push_that_fails_keeps_its_tally(version, surveys, monkeypatch):
+def test_a_push_that_fails_keeps_its_receipt(version, surveys, monkeypatch):
     def fail(*_):
         raise smolpack.TransferError("cut")
 

@@ -1,6 +1,6 @@
 """What a destination has of a bundle's chunks, found from what differs since the last push.
 
-A tally counts, for each chunk of a pushed bundle, the index pages that list it. To follow it to
+A receipt counts, for each chunk of a pushed bundle, the index pages that list it. To follow it to
 another bundle, only the pages that come or go need be read.
 """
 
@@ -10,17 +10,17 @@ from collections.abc import Collection, Iterable
 from smolpack.bundle import reuse
 from smolpack.bundle.bases import Base
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.receipt_file import ReceiptFile, Row, Summary
 from smolpack.bundle.stock import WORTH_ANOTHER_BASE, Stock
-from smolpack.bundle.tally_file import Row, Summary, TallyFile
 from smolpack.chunks.index import HOLE, decode_page
 from smolpack.chunks.table import Frame, PackListing
 from smolpack_registry import oci
 
 
-class Tally:
+class Receipt:
     """A `Stock`. It raises DamagedError if the library no longer has the pages that differ."""
 
-    def __init__(self, file: TallyFile, bundle: OpenedBundle, base: Base | None = None) -> None:
+    def __init__(self, file: ReceiptFile, bundle: OpenedBundle, base: Base | None = None) -> None:
         """`file` is that of `base`. With no base, it is empty."""
         self.file, self._bundle, self._before = file, bundle, file.summary()
         self.tables = self._before.tables
