@@ -181,9 +181,8 @@ class Upload:
         sealing = self._sealing
         config, _ = self._put(sealing.types.config, sealing.seal(CONFIG, self._bundle.config_data))
         keys = [self._put(KEY_TYPE, sealing.wrapped_key)[0]] if sealing.wrapped_key else []
-        listed = [
-            oci.Descriptor(sealing.types.pack, each.digest, each.size) for each in (*old, *new)
-        ]
+        listed = [oci.Descriptor(sealing.types.pack, each.digest, each.size) for each in old]
+        listed += [packs.describe(each, sealing) for each in new]
         return bundle_manifest(config, keys + tables + listed, sealing.shown_id(self._bundle.id))
 
     def _put(self, media_type: str, data: bytes) -> tuple[oci.Descriptor, bool]:
