@@ -1,31 +1,76 @@
-"""Prints a Markdown table. The exit code is 1 if a target was missed."""
+"""The command. `scripts/bench` installs what it needs, and runs it."""
 
 import importlib
 import sys
-import tempfile
+import time
+import traceback
+from contextlib import chdir, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import smolpack
+import click
+
+from bench import host, record, tables
 from bench.harness import Bench
-from tests.downloads import CACHE
+from bench.measurements import summarise
+from downloads import CACHE
 
-BENCHMARKS = ["boot", "machines", "state", "build", "update", "lazy", "bulk", "archive"]
+BENCHMARKS = (
+    *("build", "transfer", "update", "boot", "lazy"),
+    *("machines", "idle", "checkpoint", "archive", "network"),
+)
 
-chosen = sys.argv[1:] or BENCHMARKS
-if not set(chosen) <= set(BENCHMARKS):
-    sys.exit(f"choose from: {' '.join(BENCHMARKS)}")
 
-missed = False
-# Beside the downloads, since /tmp may be memory.
-with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-    bench = Bench(Path(folder))
-    bench.fresh_library()
-    for finding in smolpack.doctor()[:4]:
-        if finding.subject != "library":
-            print(f"{finding.subject}: {finding.detail}")
-    print("\n| | smolpack | Beside | Ratio | Target | Met |\n|---|---|---|---|---|---|")
-    for name in chosen:
-        for row in importlib.import_module(f"bench.{name}").measure(bench):
-            print("|", " | ".join([*row[:-1], "yes" if row.met else "no"]), "|", flush=True)
-            missed |= not row.met
-sys.exit(missed)
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(BENCHMARKS))
+@click.option("--quick", is_flag=True, help="Try them once, on small inputs.")
+@click.option("--write", is_flag=True, help="Renew their figures in docs/benchmarks.md.")
+def main(names, quick, write):
+    """Measures smolpack beside its peers. By default, every benchmark runs.
+
+    The exit code is 1 if a target was missed, and 2 if a benchmark failed.
+    """
+    if quick and write:
+        raise click.UsageError("the figures of --quick are not for the docs")
+    names = names or BENCHMARKS
+    # Beside the downloads, since /tmp may be memory.
+    with TemporaryDirectory(dir=CACHE) as folder:
+        bench = Bench(Path(folder), quick=quick)
+        measured = record.Record(host.describe(bench), {})
+        with suppress(KeyboardInterrupt):
+            for name in names:
+                measured.benchmarks.update(_attempt(name, bench))
+
+    print("\n\n".join(filter(None, measured.sections().values())))
+    if quick:
+        _say("These inputs were small, so the figures and the verdicts mean nothing.")
+    if write and measured.benchmarks:
+        renewed = record.read().renewed_by(measured)
+        record.write(renewed)
+        if lacking := [name for name in BENCHMARKS if name not in renewed.benchmarks]:
+            _say(f"The docs have no figures from this host for: {' '.join(lacking)}")
+    if failed := [name for name in names if name not in measured.benchmarks]:
+        _say(f"These did not finish: {' '.join(failed)}")
+        sys.exit(2)
+    sys.exit(1 if not quick and tables.misses_a_target(measured.results) else 0)
+
+
+def _attempt(name, bench):
+    """Gives nothing if it fails, so that the others can go on."""
+    started = time.monotonic()
+    _say(f"Running {name}")
+    try:
+        with TemporaryDirectory(dir=bench.folder) as own, chdir(own):
+            return {name: summarise(importlib.import_module(f"bench.{name}").measure(bench))}
+    except Exception:
+        traceback.print_exc()
+        return {}
+    finally:
+        _say(f"{name} took {time.monotonic() - started:.0f} s")
+
+
+def _say(text):
+    print(f"==> {text}", file=sys.stderr)
+
+
+main(prog_name="scripts/bench")

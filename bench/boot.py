@@ -1,28 +1,25 @@
 """The whole command, from its start to its exit, with the default CPUs and memory."""
 
-from bench.harness import SMOLPACK, Row, median_seconds
-from tests.downloads import DEBIAN
+import os
+
+from bench.measurements import PLAIN_QEMU, Measurement
+from bench.running import SMOLPACK, peak_with_machines, run
+
+_WARM = (SMOLPACK, "boot", "app", "--", "true")
+_COLD = (SMOLPACK, "boot", "app", "--cold", "--", "true")
 
 
 def measure(bench):
-    bench.fresh_library()
-    bench.run(SMOLPACK, "build", "--image", DEBIAN, "-t", "debian")
-
-    def boot(*flags):
-        return bench.run(SMOLPACK, "boot", "debian", *flags, "--", "true")
-
-    boot(), boot()  # these two save the guests
-    cold, warm = [], []
-    for _ in range(5):
-        cold.append(boot("--cold"))
-        warm += [boot() for _ in range(4)]
-    ours, peer = median_seconds(warm), median_seconds(cold)
-    ratio = peer / ours
-    yield Row(
-        "Warm boot",
-        f"{ours * 1000:.0f} ms",
-        f"`--cold`: {peer * 1000:.0f} ms",
-        f"{ratio:.1f}x quicker",
-        "6x; goal 15x",
-        ratio >= 6,
-    )
+    qemu = bench.plain_qemu
+    for image in bench.images:
+        size, rootfs = image.size, image.rootfs
+        image.use_library()
+        run(*_WARM), run(*_WARM)  # these two save the guests
+        for tool, command in (("smolpack", _WARM), ("smolpack --cold", _COLD)):
+            yield Measurement("boot", size, tool, peak_memory=peak_with_machines(*command))
+        os.sync()
+        for _ in bench.rounds(5, 2, size):
+            yield Measurement("boot", size, "smolpack --cold", run(*_COLD).seconds)
+            yield qemu.run_true(rootfs).measurement("boot", size, PLAIN_QEMU)
+            for _ in bench.rounds(4):
+                yield Measurement("boot", size, "smolpack", run(*_WARM).seconds)

@@ -1,66 +1,38 @@
 """A build into a library that has only the kit, and from there into a file."""
 
+from pathlib import Path
+
 import smolpack
-from bench.harness import MB, SMOLPACK, Row, median_seconds, peak_mb
-from tests.downloads import DEBIAN
+from bench.measurements import USUAL, Measurement
+from bench.running import run_settled
 
 
 def measure(bench):
-    output, compressed = bench.folder / "out.smolmachine", bench.folder / "out.zst"
-
-    def build(image):
-        output.unlink(missing_ok=True)
-        bench.fresh_library()
-        return bench.run(SMOLPACK, "build", "--image", image, "-o", output)
-
-    builds, peers = [], []
-    for _ in range(7):
-        builds.append(build(DEBIAN))
-        compressed.unlink(missing_ok=True)
-        peers.append(bench.run("zstd", "-q", "-3", "-T0", DEBIAN, "-o", compressed))
-    ours, peer = median_seconds(builds), median_seconds(peers)
-    yield Row(
-        "Build time",
-        f"{ours:.2f} s",
-        f"`zstd -3 -T0`: {peer:.2f} s",
-        f"{ours / peer:.2f}x",
-        "2x",
-        ours <= 2 * peer,
-    )
-
-    ours, peer = (output.stat().st_size - _kit_size(bench)) / MB, compressed.stat().st_size / MB
-    yield Row(
-        "Size, kit aside",
-        f"{ours:.1f} MB",
-        f"`zstd -3 -T0`: {peer:.1f} MB",
-        f"{ours / peer - 1:+.1%}",
-        "+10%",
-        ours <= 1.1 * peer,
-    )
-
-    usual = peak_mb(builds)
-    yield Row(
-        "Build memory",
-        f"{usual:.0f} MB",
-        f"`zstd -3 -T0`: {peak_mb(peers):.0f} MB",
-        f"{usual / peak_mb(peers):.2f}x",
-        "200 MB",
-        usual < 200,
-    )
-
-    tenfold = peak_mb([build(bench.tenfold_image())])
-    yield Row(
-        "The same files, at ten times the bytes",
-        f"{tenfold:.0f} MB",
-        f"as above: {usual:.0f} MB",
-        f"{tenfold / usual:.2f}x",
-        "1.25x",
-        tenfold <= 1.25 * usual,
-    )
+    for image in bench.images:
+        size, layer = image.size, Path("layer.zst")
+        for turn in bench.rounds(7, 1, size):
+            build = image.build()
+            yield build.measurement("build", size, "smolpack", image.bundle_file.stat().st_size)
+            zstd = run_settled("zstd", "-q", "-3", "-T0", image.tar, "-o", layer)
+            yield zstd.measurement("build", size, "zstd -3 -T0", layer.stat().st_size)
+            layer.unlink()
+            if turn < 3:
+                yield from _slower_peers(bench, image)
+    without_kit = bench.usual.bundle_file.stat().st_size - _kit_bytes(bench)
+    yield Measurement("build, kit aside", USUAL, "smolpack", bytes=without_kit)
 
 
-def _kit_size(bench):
+def _slower_peers(bench, image):
+    backup = image.back_up()
+    yield backup.measurement("build", image.size, "restic backup", image.restic.stored_bytes())
+    if bench.smolvm:
+        packing = image.pack()
+        yield packing.measurement("build", image.size, "smolvm", image.smolvm_pack.stat().st_size)
+
+
+def _kit_bytes(bench):
     """As the size of a bundle with one empty file in it."""
-    (bench.folder / "empty").mkdir()
-    (bench.folder / "empty/file").touch()
-    return smolpack.build(image=bench.folder / "empty").save(bench.folder / "kit").bytes_total
+    bench.fresh_library()
+    Path("empty").mkdir()
+    Path("empty/file").touch()
+    return smolpack.build(image="./empty").save("kit").bytes_total

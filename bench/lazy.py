@@ -1,39 +1,30 @@
 """Python's start from a registry at 50 Mbit/s, in a library that has booted the kit before."""
 
+import os
 import shutil
+from pathlib import Path
 
-from bench.harness import SMOLPACK, Row, median_seconds
-from bench.network import Link, registry
-from tests.downloads import DEBIAN
+from bench.measurements import USUAL, Measurement
+from bench.registry import Link, registry
+from bench.running import SMOLPACK, run, run_settled
 
 
 def measure(bench):
-    (bench.folder / "Smolfile").touch()
-    with registry(bench.folder) as port:
-        link = Link(port)
+    Path("Smolfile").touch()
+    bench.fresh_library()
+    run(SMOLPACK, "boot", "--", "true")
+    shutil.move("home/warm", "warm")
+    with registry() as address, Link(address, bytes_per_second=50e6 / 8) as link:
+        bench.usual.use_library()
+        run(SMOLPACK, "push", "app", f"{address}/app:v1")
         reference = f"{link.address}/app:v1"
-        bench.fresh_library()
-        bench.run(SMOLPACK, "build", "--image", DEBIAN, "-t", "app")
-        bench.run(SMOLPACK, "push", "app", reference)
-        link.bytes_per_second = 50e6 / 8
 
         bench.fresh_library()
-        download = bench.run(SMOLPACK, "pull", reference).seconds
-        bench.fresh_library()
-        bench.run(SMOLPACK, "boot", "--", "true")
-        shutil.move(bench.folder / "home/warm", bench.folder / "warm")
-        boots = []
-        for _ in range(3):
+        download = run_settled(SMOLPACK, "pull", reference)
+        yield Measurement("lazy boot", USUAL, "the download", download.seconds)
+        for _ in bench.rounds(3):
             bench.fresh_library()
-            bench.run("cp", "-R", "warm", "home")
-            boots.append(bench.run(SMOLPACK, "boot", reference, "--", "python3", "-c", "pass"))
-    ours = median_seconds(boots)
-    ratio = download / ours
-    yield Row(
-        "Lazy boot at 50 Mbit/s",
-        f"{ours:.1f} s",
-        f"the download: {download:.1f} s",
-        f"{ratio:.1f}x sooner",
-        "3x; goal 10x",
-        ratio >= 3,
-    )
+            os.sync()
+            run("cp", "-R", "warm", "home")  # which keeps the RAM file's holes
+            boot = run(SMOLPACK, "boot", reference, "--", "python3", "-c", "pass")
+            yield Measurement("lazy boot", USUAL, "smolpack", boot.seconds)

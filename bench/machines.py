@@ -1,93 +1,107 @@
-"""Named machines, from Python, beside a cold boot of the same bundle from Python."""
+"""Commands in a named machine, and forks of one, beside cold boots of the same bundle."""
 
-import statistics
 import time
-from contextlib import ExitStack
-
-import psutil
+from contextlib import ExitStack, contextmanager
 
 import smolpack
-from bench.harness import MB, Row
-from tests.downloads import DEBIAN
+from bench.measurements import FROM_PYTHON, PLAIN_QEMU, USUAL, Measurement
+from bench.running import SMOLPACK, peak_with_machines, run, seconds_of
 
-_IDLE_MACHINES = 20
-_SETTLE, _WATCH = 40, 60  # seconds; the first lets each guest write back what its start dirtied
-
-
-def median_seconds(job, count):
-    def timed():
-        started = time.monotonic()
-        job()
-        return time.monotonic() - started
-
-    return statistics.median(timed() for _ in range(count))
+_FORKS = [f"fork{number}" for number in range(8)]
 
 
-def run_true(machine, **options):
-    if machine.exec(["true"], **options).exit_code:
-        raise SystemExit("`true` failed")
+@contextmanager
+def created(name, **options):
+    machine = smolpack.Machine.create("app", name=name, **options)
+    try:
+        yield machine
+    finally:
+        machine.delete(force=True, checkpoints=True)
 
 
-def cold_boot():
-    with smolpack.boot("debian", cold=True) as machine:
-        run_true(machine)
-
-
-def create(stack, name, **options):
-    machine = smolpack.Machine.create("debian", name=name, **options)
-    stack.callback(machine.delete, force=True, checkpoints=True)
-    return machine
+def must_run(machine, *command, **options):
+    if (result := machine.exec(command, **options)).exit_code:
+        raise RuntimeError(f"{command[0]} failed in {machine}: {result.stderr}")
 
 
 def measure(bench):
-    bench.fresh_library()
-    smolpack.build(image=DEBIAN, name="debian")
-    with ExitStack() as stack:
-        machine = create(stack, "agent")
-        run_true(machine, stop_after=True)  # saves the guest
-        cold = median_seconds(cold_boot, 5)
-        cycle = median_seconds(lambda: run_true(machine, stop_after=True), 15)
-        machine.start()
-        call = median_seconds(lambda: run_true(machine), 100)
-    yield _beside_cold("`exec` in a running machine", call, cold, 40, "40x")
-    yield _beside_cold("Start, `exec` and stop", cycle, cold, 4, "4x; goal 15x")
-    yield from _idle()
+    qemu = bench.plain_qemu
+    for image in bench.images:
+        size, rootfs = image.size, image.rootfs
+        image.use_library()
+        with created("agent") as agent, created("source") as source:
+            must_run(agent, "true", stop_after=True)  # saves the guest
+            must_run(source, "sh", "-c", "sleep 9999 &")
+            for turn in bench.rounds(5, 1, size):
+                yield from _commands(bench, size, agent)
+                if turn < 3:
+                    yield from _forks(size, source)
+                    plain = qemu.run_true(rootfs)
+                    yield plain.measurement("exec", size, PLAIN_QEMU)
+                    yield plain.measurement("fork", size, PLAIN_QEMU)
+                if size == USUAL:
+                    yield Measurement("cold boot", size, FROM_PYTHON, seconds_of(_cold_boot))
+            yield from _memory(size, agent)
 
 
-def _beside_cold(what, seconds, cold, least, target):
-    ours, peer = f"{seconds * 1000:.0f} ms", f"cold boot: {cold * 1000:.0f} ms"
-    return Row(what, ours, peer, f"{cold / seconds:.1f}x quicker", target, cold / seconds >= least)
+def _cold_boot():
+    with smolpack.boot("app", cold=True) as machine:
+        must_run(machine, "true")
 
 
-def _idle():
-    with ExitStack() as stack:
-        processes = []
-        for number in range(_IDLE_MACHINES):
-            machine = create(stack, f"idle{number}", idle_timeout="10m")
-            run_true(machine)
-            supervisor = psutil.Process(machine.info().pid)
-            processes += [supervisor, *supervisor.children()]
-        time.sleep(_SETTLE)
-        before = _cpu_seconds(processes)
-        time.sleep(_WATCH)
-        cores = (_cpu_seconds(processes) - before) / _WATCH
-        # The mappings of the saved guest's RAM: what each has touched, and its share of that.
-        ram = [
-            each for one in processes for each in one.memory_maps() if each.path.endswith("/ram")
-        ]
-        apart, shared = (sum(getattr(each, kind) for each in ram) / MB for kind in ("rss", "pss"))
-        whole = sum(each.memory_full_info().pss for each in processes) / MB
-    what = f"{_IDLE_MACHINES} idle machines"
-    yield Row(f"{what}: CPU", f"{cores:.3f} cores", "", "", "0.1 cores", cores < 0.1)
-    yield Row(
-        f"{what}: guests' RAM",
-        f"{shared:.0f} MB; {whole:.0f} MB with QEMU and supervisors",
-        f"unshared: {apart:.0f} MB",
-        f"{apart / shared:.1f}x less",
-        "shared",
-        shared < 0.9 * apart,
-    )
+def _commands(bench, size, machine):
+    for _ in bench.rounds(3):
+        seconds = seconds_of(must_run, machine, "true", stop_after=True)
+        yield Measurement("start, exec and stop", size, FROM_PYTHON, seconds)
+    machine.start()
+    must_run(machine, "true")
+    for _ in bench.rounds(3):
+        command = run(SMOLPACK, "exec", machine.name, "--", "true")
+        yield Measurement("exec", size, "smolpack", command.seconds)
+    for _ in bench.rounds(20):
+        yield Measurement("exec", size, FROM_PYTHON, seconds_of(must_run, machine, "true"))
+    machine.stop()
 
 
-def _cpu_seconds(processes):
-    return sum(each.cpu_times().user + each.cpu_times().system for each in processes)
+def _forks(size, source):
+    with _forks_removed():
+        yield Measurement(
+            "fork", size, "smolpack", run(SMOLPACK, "fork", "source", *_FORKS).seconds
+        )
+        _check_processes(map(smolpack.Machine.get, _FORKS))
+    if size != USUAL:
+        return
+    for operation, which in (("named forks", _FORKS), ("throwaway forks", len(_FORKS))):
+        with _forks_removed(), ExitStack() as stack:
+            started = time.perf_counter()
+            forks = source.fork(which)
+            seconds = time.perf_counter() - started
+            _check_processes([fork if fork.name else stack.enter_context(fork) for fork in forks])
+        yield Measurement(operation, size, FROM_PYTHON, seconds)
+
+
+def _memory(size, agent):
+    agent.start()
+    peak = peak_with_machines(SMOLPACK, "exec", "agent", "--", "true", machines=["agent"])
+    yield Measurement("exec", size, "smolpack", peak_memory=peak)
+    with _forks_removed():
+        command = (SMOLPACK, "fork", "source", *_FORKS)
+        peak = peak_with_machines(*command, machines=_FORKS, proportional=True)
+    yield Measurement("fork", size, "smolpack", peak_memory=peak)
+
+
+def _check_processes(forks):
+    for fork in forks:
+        if not fork.resumed:
+            raise RuntimeError("a fork has lost its processes")
+        must_run(fork, "pidof", "sleep")
+
+
+@contextmanager
+def _forks_removed():
+    try:
+        yield
+    finally:
+        for each in smolpack.machines():
+            if each.name in _FORKS:
+                smolpack.Machine.get(each.name).delete(force=True)

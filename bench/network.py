@@ -1,66 +1,59 @@
-"""A registry on loopback, and a link to it that counts bytes and can be slow."""
+"""One TCP connection between a guest and the host's loopback, with the filter and without."""
 
-import shutil
 import socket
-import subprocess
-import threading
 import time
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-_BUFFER = 64 << 10  # small, so that bytes queue as on a real link and not in the kernel
+import smolpack
+from bench.machines import must_run
+from bench.measurements import MB, USUAL, Measurement
 
-
-@contextmanager
-def registry(folder):
-    """Gives the port of an empty CNCF Distribution."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    (folder / "registry.yml").write_text(
-        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}/registry}}}}\n"
-        f"http: {{addr: '127.0.0.1:{port}'}}\n"
-    )
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(["docker-registry", "serve", folder / "registry.yml"], **quiet) as server:
-        try:
-            for _ in range(200):
-                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.05)
-            yield port
-        finally:
-            server.kill()
-    shutil.rmtree(folder / "registry", ignore_errors=True)
+_PATIENCE = 120
+_SCRIPT = """set -e
+wget -q -O /dev/null http://10.0.2.2:{port}/
+dd if=/dev/zero bs={block} count={blocks} 2>/dev/null | nc 10.0.2.2 {port}"""
 
 
-class Link:
-    """A TCP relay. `bytes` counts both directions, headers and all."""
+def measure(bench):
+    qemu, megabytes = bench.plain_qemu, bench.amount(60)
+    bench.fresh_library()
+    Path("Smolfile").touch()
+    busybox = smolpack.build("Smolfile")
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(_PATIENCE)
+        port = listener.getsockname()[1]
+        script = _SCRIPT.format(port=port, block=MB, blocks=megabytes)
 
-    def __init__(self, port):
-        self.bytes = 0
-        self.bytes_per_second = None
-        self._port = port
-        self._lock = threading.Lock()
-        self._free_at = 0.0
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
+        def filtered(script):
+            with smolpack.boot(busybox, allow_loopback=[port]) as machine:
+                must_run(machine, "sh", "-c", script)
 
-    def _accept(self):
-        while True:
-            client, _ = self._listener.accept()
-            server = socket.create_connection(("127.0.0.1", self._port))
-            for source, sink in ((client, server), (server, client)):
-                source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
+        for _ in bench.rounds(3):
+            for tool, run_in_guest in (("smolpack", filtered), ("QEMU", qemu.run_with_network)):
+                serving = pool.submit(_serve, listener, megabytes * MB)
+                run_in_guest(script)
+                for operation, seconds in serving.result().items():
+                    yield Measurement(operation, USUAL, tool, seconds, megabytes * MB)
 
-    def _relay(self, source, sink):
-        with suppress(OSError):
-            while data := source.recv(_BUFFER):
-                with self._lock:
-                    self.bytes += len(data)
-                    cost = len(data) / self.bytes_per_second if self.bytes_per_second else 0
-                    due = self._free_at = max(self._free_at, time.monotonic()) + cost
-                time.sleep(max(due - time.monotonic(), 0))
-                sink.sendall(data)
-        with suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
+
+def _serve(listener, byte_count):
+    """Times each connection from here, so that neither guest's boot or clock counts."""
+    with _accept(listener) as connection:
+        started = time.perf_counter()
+        connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n" % byte_count)
+        connection.sendall(bytes(byte_count))
+        while connection.recv(MB):  # wget hangs up once it has it all
+            pass
+        download = time.perf_counter() - started
+    with _accept(listener) as connection, connection.makefile("rb") as upload:
+        started = time.perf_counter()
+        if len(upload.read(byte_count)) != byte_count:
+            raise RuntimeError("the upload was cut short")
+        return {"download": download, "upload": time.perf_counter() - started}
+
+
+def _accept(listener):
+    connection, _ = listener.accept()
+    connection.settimeout(_PATIENCE)
+    return connection

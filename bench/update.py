@@ -1,38 +1,55 @@
-"""Bytes on the wire for the image rebuilt with curl and jq added."""
+"""From the image rebuilt with curl and jq added, to a store that has the old one and the new."""
 
-from bench.harness import MB, SMOLPACK, Row
-from bench.network import Link, registry
-from tests.downloads import DEBIAN, DEBIAN_UPDATED
+import shutil
+from pathlib import Path
+
+from bench.images import Image
+from bench.measurements import USUAL
+from bench.registry import Link, registry
+from bench.running import SMOLPACK, run, run_settled
+from downloads import DEBIAN_UPDATED
 
 
 def measure(bench):
-    with registry(bench.folder) as port:
-        link = Link(port)
+    for old in bench.images:
+        folder = Path("updated").absolute()
+        new = Image(bench, old.size, DEBIAN_UPDATED, folder)
+        for _ in bench.rounds(3, 1, old.size):
+            with registry() as address, Link(address) as link:
+                yield from _smolpack(bench, old, new, address, link)
+                yield _layer(new, address)
+            yield _restic(old, new)
+        shutil.rmtree(folder)
 
-        def cost(*command):
-            before = link.bytes
-            bench.run(SMOLPACK, *command)
-            return (link.bytes - before) / MB
 
-        for tag, image in (("v1", DEBIAN), ("v2", DEBIAN_UPDATED)):
-            bench.fresh_library()
-            bench.run(SMOLPACK, "build", "--image", image, "-t", "app")
-            push = cost("push", "app", f"{link.address}/app:{tag}")
+def _smolpack(bench, old, new, address, link):
+    old.use_library()
+    run(SMOLPACK, "push", "app", f"{address}/app:v1")
+    bench.fresh_library()
+    build = run_settled(SMOLPACK, "build", "--image", new.tar, "-t", "app")
+    push = run(SMOLPACK, "push", "app", f"{link.address}/app:v2")
+    yield build.then(push).measurement("update", new.size, "smolpack", link.take_count())
+    if new.size == USUAL:
         bench.fresh_library()
-        cost("pull", f"{link.address}/app:v1")
-        pull = cost("pull", f"{link.address}/app:v2")
+        run(SMOLPACK, "pull", f"{link.address}/app:v1")
+        link.take_count()
+        pull = run(SMOLPACK, "pull", f"{link.address}/app:v2")
+        yield pull.measurement("pull of an update", USUAL, "smolpack", link.take_count())
 
-    bench.run("zstd", "-qf", "-3", "-T0", DEBIAN_UPDATED, "-o", "layer.zst")
-    layer = (bench.folder / "layer.zst").stat().st_size / MB
-    for what, ours in (
-        ("Push of an update, from a library without the old one", push),
-        ("Pull of that update", pull),
-    ):
-        yield Row(
-            what,
-            f"{ours:.2f} MB",
-            f"a zstd layer: {layer:.1f} MB",
-            f"{layer / ours:.0f}x less",
-            "2.3 MB",
-            ours <= 2.3,
-        )
+
+def _layer(new, address):
+    """Not through the link, which would slow so many bytes."""
+    layer = Path("layer.zst")
+    zstd = run_settled("zstd", "-q", "-3", "-T0", new.tar, "-o", layer)
+    push = run("oras", "push", "--plain-http", f"{address}/layer:v2", layer)
+    sent = layer.stat().st_size
+    layer.unlink()
+    return zstd.then(push).measurement("update", new.size, "zstd and oras", sent)
+
+
+def _restic(old, new):
+    restic = old.restic.copy("restic")
+    backup = restic.back_up(new.tree)
+    added = restic.stored_bytes() - old.restic.stored_bytes()
+    shutil.rmtree("restic")
+    return backup.measurement("update", new.size, "restic backup", added)

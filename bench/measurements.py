@@ -1,0 +1,70 @@
+"""What the benchmarks yield, and the tables and the chart are made from."""
+
+import statistics
+from collections import defaultdict
+
+import msgspec
+
+OPERATIONS = ("build", "push", "pull", "update", "boot", "exec", "checkpoint", "fork")
+USUAL, TENFOLD, INCOMPRESSIBLE = "usual", "tenfold", "incompressible"
+FROM_PYTHON, PLAIN_QEMU = "smolpack, from Python", "a plain QEMU boot"
+MB = 10**6
+
+
+class Measurement(msgspec.Struct, frozen=True, omit_defaults=True):
+    operation: str
+    size: str
+    tool: str
+    seconds: float | None = None
+    bytes: int | None = None
+    peak_memory: int | None = None
+
+    @property
+    def key(self):
+        return self.operation, self.size, self.tool
+
+    @property
+    def speed(self):
+        return self.bytes / self.seconds
+
+
+def summarise(runs):
+    """One for each operation, size and tool: the median time, and the most bytes and memory."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.key].append(run)
+    return [
+        Measurement(
+            *key,
+            _combine(statistics.median, [run.seconds for run in group]),
+            _combine(max, [run.bytes for run in group]),
+            _combine(max, [run.peak_memory for run in group]),
+        )
+        for key, group in groups.items()
+    ]
+
+
+def tools_of(results, operation):
+    """Ours first."""
+    tools = [key[2] for key in results if key[:2] == (operation, USUAL)]
+    return sorted(tools, key=lambda tool: (not tool.startswith("smolpack"), tool != "smolpack"))
+
+
+def show(quantity, value):
+    """`quantity` names an attribute of Measurement."""
+    if value is None:
+        return ""
+    if quantity == "seconds":
+        return f"{_rounded(value * 1000)} ms" if value < 1 else f"{_rounded(value)} s"
+    if quantity == "speed":
+        return f"{_rounded(value / MB)} MB/s"
+    return f"{value / 1024:.0f} KiB" if value < MB / 2 else f"{_rounded(value / MB)} MB"
+
+
+def _rounded(number):
+    return f"{number:.3g}" if number < 100 else f"{number:,.0f}"
+
+
+def _combine(function, values):
+    known = [value for value in values if value is not None]
+    return function(known) if known else None

@@ -1,0 +1,83 @@
+"""A registry on loopback, and a link to it that counts bytes and can be slow."""
+
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_BUFFER = 64 << 10  # small, so that bytes queue as on a real link and not in the kernel
+
+
+@contextmanager
+def registry():
+    """Gives the address of an empty CNCF Distribution."""
+    folder = Path.cwd()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (folder / "registry.yml").write_text(
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}/registry}}}}\n"
+        f"http: {{addr: '127.0.0.1:{port}'}}\n"
+    )
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(["docker-registry", "serve", folder / "registry.yml"], **quiet) as server:
+        try:
+            for _ in range(200):
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.05)
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.kill()
+    shutil.rmtree(folder / "registry", ignore_errors=True)
+
+
+class Link:
+    """A TCP relay to that registry."""
+
+    def __init__(self, address, bytes_per_second=None):
+        self._port = int(address.rpartition(":")[2])
+        self._seconds_per_byte = 1 / bytes_per_second if bytes_per_second else 0
+        self._lock = threading.Lock()
+        self._count, self._free_at = 0, 0.0
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def take_count(self):
+        """The bytes since the last call, in both directions, headers and all."""
+        with self._lock:
+            count, self._count = self._count, 0
+        return count
+
+    def _accept(self):
+        while True:
+            try:
+                client, _ = self._listener.accept()
+            except OSError:
+                return
+            server = socket.create_connection(("127.0.0.1", self._port))
+            for source, sink in ((client, server), (server, client)):
+                source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
+
+    def _relay(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(_BUFFER):
+                with self._lock:
+                    self._count += len(data)
+                    cost = len(data) * self._seconds_per_byte
+                    due = self._free_at = max(self._free_at, time.monotonic()) + cost
+                time.sleep(max(due - time.monotonic(), 0))
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)

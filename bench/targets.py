@@ -1,0 +1,130 @@
+"""What smolpack has to do, and what it aims for."""
+
+from typing import NamedTuple
+
+from bench.measurements import FROM_PYTHON, INCOMPRESSIBLE, MB, PLAIN_QEMU, TENFOLD, USUAL, show
+
+
+class Figure(NamedTuple):
+    """With several sizes, it is the largest of their values."""
+
+    operation: str
+    tool: str = "smolpack"
+    sizes: tuple[str, ...] = (USUAL,)
+
+    def value(self, results, quantity):
+        found = [results.get((self.operation, size, self.tool)) for size in self.sizes]
+        return max(getattr(each, quantity) for each in found) if all(found) else None
+
+
+class TimesLess(NamedTuple):
+    factor: float
+
+    def is_met(self, ours, peer):
+        return ours * self.factor <= peer
+
+    def describe(self, quantity):
+        return f"{self.factor:g}x less"
+
+
+class Within(NamedTuple):
+    factor: float
+
+    def is_met(self, ours, peer):
+        return ours <= self.factor * peer
+
+    def describe(self, quantity):
+        return f"within {self.factor:g}x"
+
+
+class AtMost(NamedTuple):
+    limit: float
+
+    def is_met(self, ours, peer):
+        return ours <= self.limit
+
+    def describe(self, quantity):
+        return show(quantity, self.limit)
+
+
+class Row(NamedTuple):
+    what: str
+    quantity: str
+    ours: Figure
+    beside: tuple[str, Figure] | None = None
+    target: TimesLess | Within | AtMost | None = None
+    goal: TimesLess | Within | None = None
+
+
+_TIME, _BYTES, _MEMORY = "seconds", "bytes", "peak_memory"
+_BOTH, _GIGABYTES = (USUAL, TENFOLD), (INCOMPRESSIBLE, TENFOLD)
+
+
+def _bundles():
+    build, zstd = Figure("build"), ("zstd", Figure("build", "zstd -3 -T0"))
+    yield Row("Build", _TIME, build, zstd, Within(2), Within(1.25))
+    yield Row("Its size, kit aside", _BYTES, Figure("build, kit aside"), zstd, Within(1.1))
+    yield Row("Its memory", _MEMORY, build, zstd, AtMost(200 * MB))
+    tenfold = Figure("build", sizes=(TENFOLD,))
+    yield Row("Its memory at ten times", _MEMORY, tenfold, ("usual", build), Within(1.25))
+
+    for verb in ("push", "pull"):
+        for what, size, target in (
+            ("the image", USUAL, None),
+            ("ten times it", TENFOLD, Within(1.5)),
+            ("1 GB of random bytes", INCOMPRESSIBLE, Within(1.5)),
+        ):
+            ours, oras = Figure(verb, sizes=(size,)), ("oras", Figure(verb, "oras", (size,)))
+            yield Row(f"{verb.title()} of {what}", _TIME, ours, oras, target, Within(1))
+        ours = Figure(verb, sizes=_GIGABYTES)
+        yield Row(f"Memory to {verb} 1 GB", _MEMORY, ours, target=AtMost(200 * MB))
+
+    layer = ("a layer", Figure("update", "zstd and oras"))
+    yield Row("Push of an update", _BYTES, Figure("update"), layer, AtMost(2.3 * MB))
+    yield Row("Pull of an update", _BYTES, Figure("pull of an update"), layer, AtMost(2.3 * MB))
+
+
+def _machines():
+    boot, goal = Figure("boot"), TimesLess(15)
+    flag = ("`--cold`", Figure("boot", "smolpack --cold"))
+    yield Row("Warm boot", _TIME, boot, flag, TimesLess(6), goal)
+    yield Row("Warm boot", _TIME, boot, ("plain QEMU", Figure("boot", PLAIN_QEMU)), goal=goal)
+    lazy, download = Figure("lazy boot"), ("the download", Figure("lazy boot", "the download"))
+    yield Row("Lazy boot at 50 Mbit/s", _TIME, lazy, download, TimesLess(3), TimesLess(10))
+
+    cold = ("a cold boot", Figure("cold boot", FROM_PYTHON))
+    for what, operation, *bounds in (
+        ("`exec` from Python", "exec", TimesLess(40)),
+        ("Start, `exec` and stop", "start, exec and stop", TimesLess(4), goal),
+        ("8 forks, named", "named forks", Within(1)),
+        ("8 forks, thrown away", "throwaway forks", Within(1)),
+    ):
+        yield Row(what, _TIME, Figure(operation, FROM_PYTHON), cold, *bounds)
+
+    idle, unshared = Figure("an idle minute"), ("unshared", Figure("idle RAM", "unshared"))
+    yield Row("20 idle machines: CPU time a minute", _TIME, idle, target=AtMost(6))
+    yield Row("Their guests' RAM", _MEMORY, Figure("idle RAM"), unshared, Within(0.9))
+    yield Row("With QEMU and supervisors", _MEMORY, idle)
+
+
+def _checkpoints():
+    sent = Figure("pushing a checkpoint", FROM_PYTHON, _BOTH)
+    yield Row("Checkpoint of a 4 KiB edit: sent", _BYTES, sent, target=AtMost(256 << 10))
+    wait = Figure("longest wait of writes", FROM_PYTHON)
+    yield Row("Its hold on writes", _TIME, wait, target=AtMost(0.2))
+    for verb in ("taking", "pushing"):
+        large, small = (
+            Figure(f"{verb} a checkpoint", FROM_PYTHON, (size,)) for size in (TENFOLD, USUAL)
+        )
+        yield Row(f"{verb.title()} it beside 5 GB", _TIME, large, ("500 MB", small), Within(1.5))
+
+    pull = ("a pull", Figure("reading an archive", "a pull"))
+    for what, tool, target in (
+        ("`cat` from an archived workspace", "cat in the workspace", AtMost(3 * MB)),
+        ("`cat` from its rootfs", "cat in the rootfs", AtMost(3 * MB)),
+        ("`diff` across a small edit", "diff", None),
+    ):
+        yield Row(what, _BYTES, Figure("reading an archive", tool), pull, target)
+
+
+ROWS = [*_bundles(), *_machines(), *_checkpoints()]
