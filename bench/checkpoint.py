@@ -15,11 +15,16 @@ from bench.running import SMOLPACK, run
 _FILES = {USUAL: 1, TENFOLD: 10}
 _FILE_BYTES = 500 * MB
 _EDIT_BYTES = 4096
-# Random bytes are slow to make under emulation, so each 64 KiB of zeros gets only a few.
-_FILL = """import os, sys
-with open(sys.argv[1], "wb") as file:
-    for _ in range(int(sys.argv[2]) >> 20):
-        file.write(b"".join(os.urandom(16).ljust(65536) for _ in range(16)))
+# Making and copying bytes is slow under emulation, so each 64 KiB of spaces gets only a few random
+# ones, and they go straight to the disk.
+_FILL = """import mmap, os, sys
+file = os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o644)
+block = mmap.mmap(-1, 1 << 20)
+block.write(b" " * len(block))
+for _ in range(int(sys.argv[2]) // len(block)):
+    for at in range(0, len(block), 65536):
+        block[at : at + 16] = os.urandom(16)
+    assert os.write(file, block) == len(block)
 """
 
 
@@ -36,6 +41,8 @@ def measure(bench):
             for machine in machines:
                 yield from _from_python(machine, address, waits)
         yield Measurement("longest wait of writes", USUAL, FROM_PYTHON, max(waits))
+        for machine in machines:
+            _command(machine, link)  # to smolpack the link is a new registry, until it has pushed
         for _ in bench.rounds(3):
             for machine, restic in zip(machines, restics, strict=True):
                 yield _command(machine, link)

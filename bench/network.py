@@ -10,9 +10,11 @@ from bench.machines import must_run
 from bench.measurements import MB, USUAL, Measurement
 
 _PATIENCE = 120
+# `dd` is given the socket itself, since nc's small buffer would be slower than the network.
+# `cat` keeps the guest alive until the server has it all, and hangs up.
 _SCRIPT = """set -e
-wget -q -O /dev/null http://10.0.2.2:{port}/
-dd if=/dev/zero bs={block} count={blocks} 2>/dev/null | nc 10.0.2.2 {port}"""
+nc 10.0.2.2 {port} -e dd status=none bs={block} of=/dev/null
+nc 10.0.2.2 {port} -e sh -c 'dd status=none bs={block} if=/dev/zero count={blocks}; cat'"""
 
 
 def measure(bench):
@@ -41,10 +43,10 @@ def _serve(listener, byte_count):
     """Times each connection from here, so that neither guest's boot or clock counts."""
     with _accept(listener) as connection:
         started = time.perf_counter()
-        connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n" % byte_count)
         connection.sendall(bytes(byte_count))
-        while connection.recv(MB):  # wget hangs up once it has it all
-            pass
+        connection.shutdown(socket.SHUT_WR)
+        if complaint := connection.recv(MB):  # the guest hangs up once it has read it all
+            raise RuntimeError(f"the download failed: {complaint}")
         download = time.perf_counter() - started
     with _accept(listener) as connection, connection.makefile("rb") as upload:
         started = time.perf_counter()
