@@ -1,29 +1,16 @@
-"""Keeps receipts between pushes, each as an SQLite file that is named for its manifest.
+"""A receipt's SQLite file, of which only the rows that are asked for are read."""
 
-They are a cache, and are never synced. A name ends with the file's checksum, so one that a crash
-has torn is not believed. A push moves the file away while it works, and so has it to itself.
-"""
-
-import os
 import sqlite3
-from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import xxhash
 
-from smolpack.bundle.library import Library
 from smolpack.bundle.reuse import Tables
 from smolpack.chunks.table import PackListing, decode_table, encode_table
-from smolpack.limits import KIB
-from smolpack_registry import oci
 
-_FOLDER = "receipts"
-_KEPT = 64
 _NAMES_PER_QUERY = 500
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -58,8 +45,9 @@ class Row:
 
 
 class ReceiptFile:
-    def __init__(self, connection: sqlite3.Connection, path: Path, folder: Path) -> None:
-        self._connection, self._path, self._folder = connection, path, folder
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connection = connection = sqlite3.connect(path)
         self._rows: dict[bytes, Row] = {}
         connection.executescript(_SCHEMA)
         self._packs = dict(connection.execute("SELECT number, digest FROM packs"))
@@ -108,47 +96,5 @@ class ReceiptFile:
             connection.execute("DELETE FROM summary")
             connection.execute("INSERT INTO summary VALUES (?)", [msgspec.msgpack.encode(summary)])
 
-    def publish(self, place: str, manifest: oci.Manifest) -> None:
+    def close(self) -> None:
         self._connection.close()
-        self._path.replace(self._folder / f"{_key(place, manifest)}-{_checksum(self._path)}")
-        for path in sorted(self._folder.iterdir(), key=lambda path: -path.stat().st_mtime)[_KEPT:]:
-            path.unlink()
-
-
-@contextmanager
-def new_file(library: Library) -> Iterator[ReceiptFile]:
-    with library.scratch() as scratch, closing(sqlite3.connect(scratch / "receipt")) as connection:
-        yield ReceiptFile(connection, scratch / "receipt", library.folder(_FOLDER))
-
-
-@contextmanager
-def borrowed_file(library: Library, place: str, base: oci.Manifest) -> Iterator[ReceiptFile | None]:
-    """It goes back unless it is published anew."""
-    with library.scratch() as scratch:
-        folder, path = library.folder(_FOLDER), None
-        for found in folder.glob(f"{_key(place, base)}-*"):
-            with suppress(FileNotFoundError):  # another push was quicker
-                path = found.replace(scratch / found.name)
-        if path is None or not path.name.endswith(_checksum(path)):
-            yield None
-            return
-        try:
-            with closing(sqlite3.connect(path)) as connection:
-                yield ReceiptFile(connection, path, folder)
-        finally:
-            with suppress(OSError):
-                path.replace(folder / path.name)
-
-
-def _key(place: str, manifest: oci.Manifest) -> str:
-    """By the blobs, so that it is the same in disguise."""
-    digests = [blob.digest for blob in (manifest.config, *(manifest.layers or ()))]
-    return oci.digest_of(msgspec.msgpack.encode([os.fsencode(place), digests])).partition(":")[2]
-
-
-def _checksum(path: Path) -> str:
-    hasher = xxhash.xxh3_64()
-    with path.open("rb", buffering=0) as file:
-        for block in iter(partial(file.read, 256 * KIB), b""):
-            hasher.update(block)
-    return hasher.hexdigest()

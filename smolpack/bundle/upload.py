@@ -1,39 +1,26 @@
 """Gets one bundle's blobs into a store, sending only the chunks that it lacks."""
 
 import itertools
-import sqlite3
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
 
 from smolpack.bundle import packs, reuse
 from smolpack.bundle.bases import Base, BaseFinder
 from smolpack.bundle.manifest import KEY_TYPE, bundle_manifest
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.receipt import Receipt
-from smolpack.bundle.receipt_file import borrowed_file, new_file
+from smolpack.bundle.push_plan import Plan, Planner
+from smolpack.bundle.receipts import Receipts
 from smolpack.bundle.sealing import CONFIG, PLAIN, TABLE, Sealing
 from smolpack.bundle.stock import Stock, SurveyedStock
-from smolpack.chunks.table import Frame, PackListing, encode_table
-from smolpack.errors import DamagedError
+from smolpack.chunks.table import PackListing, encode_table
 from smolpack.limits import MAX_BLOBS, MAX_TABLES
 from smolpack.support import report
 from smolpack.support.parallel import map_ordered
 from smolpack_registry import oci
-from smolpack_registry.layout import LayoutFolder, blob_path
 from smolpack_registry.store import Sink, ensure_blob
 
-if TYPE_CHECKING:
-    from smolpack_registry.remote import Repository
-
 _MAX_PACKS = MAX_BLOBS - MAX_TABLES - 1
-
-
-class _Plan(NamedTuple):
-    kept: list[str]  # the packs to list again
-    packs: list[list[Frame]]  # those to send
-    compacted: set[bytes]  # chunks in them that the destination has already
-    gone: list[str]  # if some of `kept` are not there after all, the plan is of no use
 
 
 class Upload:
@@ -42,94 +29,33 @@ class Upload:
     ) -> None:
         self.bytes_moved = self.bytes_compacted = 0
         self._bundle, self._sink, self._leftovers, self._sealing = bundle, sink, leftovers, sealing
-        self._confirmed: set[str] = set()
+        self._planner = Planner(bundle, sink, sealing, leftovers=leftovers)
 
     def run(self, finder: BaseFinder | None) -> oci.Manifest:
         """Returns the manifest that lists the blobs."""
-        bundle, library = self._bundle, self._bundle.library
-        bases = finder.bases(bundle, self._sealing) if finder else iter(())
-        first = next(bases, None)
-        # A receipt checks no index. One that is in the library has been checked.
-        place = finder.place if finder and self._leftovers and library.has(bundle.id) else None
-        with ExitStack() as stack:
-            receipt = (
-                self._follow(stack, place, first)
-                if place and first and not first.repository
-                else None
-            )
-            stock: Stock | None = receipt
-            if stock is None or (plan := self._plan(stock)).gone:
-                bases = itertools.chain([first] if first else [], bases)
-                stock = SurveyedStock(bundle, bases, self._sealing, leftovers=self._leftovers)
-                while (plan := self._plan(stock)).gone:
-                    stock.do_without(plan.gone)
+        bases = finder.bases(self._bundle, self._sealing) if finder else iter(())
+        place = finder.place if finder and self._leftovers else None
+        with closing(Receipts(self._bundle, place)) as receipts:
+            stock, plan = self._plan(bases, receipts)
             sent = self._send_packs(plan, "Pushing" if finder else "Writing")
             tables, counts = self._send_tables(stock, plan.kept, sent)
             manifest = self._finish(tables, [stock.blobs[pack][0] for pack in plan.kept], sent)
-            if place:
-                with suppress(OSError, sqlite3.Error, DamagedError):  # the next push will survey
-                    if receipt is None or stock is not receipt:
-                        receipt = Receipt(stack.enter_context(new_file(library)), bundle)
-                    receipt.record(stock, plan.kept, sent, counts)
-                    receipt.file.publish(place, manifest)
+            receipts.keep(manifest, stock, plan.kept, sent, counts)
         return manifest
 
-    def _follow(self, stack: ExitStack, place: str, base: Base) -> Receipt | None:
-        with suppress(OSError, sqlite3.Error, DamagedError):
-            borrowed = borrowed_file(self._bundle.library, place, base.origin.manifest)
-            if file := stack.enter_context(borrowed):
-                receipt = Receipt(file, self._bundle, base)
-                return receipt if receipt.is_best_base() else None
-        return None
-
-    def _plan(self, stock: Stock) -> _Plan:
-        new, uses = self._frame_sizes(stock.lacking), stock.uses
-        total = sum(use.size for use in uses) + sum(new.values())
+    def _plan(self, bases: Iterator[Base], receipts: Receipts) -> tuple[Stock, Plan]:
         room = _MAX_PACKS - bool(self._sealing.wrapped_key)
-        if new or not stock.has_this_bundle:
-            uses = reuse.without_poorly_used(uses, sum(new.values()))
-        if new:
-            uses = reuse.without_crumbs(uses)
-        while True:
-            kept = [use.digest for use in uses]
-            dropped = [use.digest for use in stock.uses if use.digest not in kept]
-            again = dict(frame for pack in dropped for frame in stock.taken_from(pack))
-            sizes = new | again
-            planned = packs.plan_packs(stock.grouped(sizes), sizes, total)
-            if len(uses) + len(planned) <= room or not uses:
-                break
-            uses = reuse.without_smallest_tier(uses)
-        if not (gone := self._absent(stock, kept, by_size=self._leftovers)):
-            self._frame_sizes(list(again))
-        return _Plan(kept, planned, set(again), gone)
+        if first := next(bases, None):
+            receipt = receipts.follow(first)
+            if receipt and not (plan := self._planner.plan(receipt, room)).gone:
+                return receipt, plan
+            bases = itertools.chain([first], bases)
+        stock = SurveyedStock(self._bundle, bases, self._sealing, leftovers=self._leftovers)
+        while (plan := self._planner.plan(stock, room)).gone:
+            stock.do_without(plan.gone)
+        return stock, plan
 
-    def _frame_sizes(self, names: list[bytes]) -> dict[bytes, int]:
-        """Fetches those that the library lacks. So a copy pulls only what it must send."""
-        chunks = self._bundle.library.chunks
-        sizes = chunks.frame_sizes(names)
-        if absent := [name for name in names if name not in sizes]:
-            self._bundle.fetch_chunks(absent, "Pulling")
-            sizes |= chunks.frame_sizes(absent)
-        return {name: sizes[name] + self._sealing.overhead for name in names}
-
-    def _absent(self, stock: Stock, digests: list[str], *, by_size: bool = False) -> list[str]:
-        """Those that the destination neither has nor can mount."""
-
-        def confirm(digest: str) -> bool:
-            blob, base = stock.blobs[digest]
-            if isinstance(self._sink, LayoutFolder) and by_size:  # `has_blob` would read it through
-                return self._sink.file_size(blob_path(digest)) == blob.size
-            return self._sink.has_blob(blob) or (
-                base.repository is not None
-                and cast("Repository", self._sink).mount_blob(blob, base.repository)
-            )
-
-        unsure = [digest for digest in digests if digest not in self._confirmed]
-        answers = map_ordered(confirm, unsure, self._sink.parallel_writes)
-        self._confirmed.update(itertools.compress(unsure, list(answers)))
-        return [digest for digest in unsure if digest not in self._confirmed]
-
-    def _send_packs(self, plan: _Plan, label: str) -> list[PackListing]:
+    def _send_packs(self, plan: Plan, label: str) -> list[PackListing]:
         listings = []
         with report.progress(
             label, sum(size for pack in plan.packs for _, size in pack)
@@ -162,7 +88,7 @@ class Upload:
         """Returns the tables that describe those packs between them."""
         media_type = self._sealing.types.table
         kept = reuse.tables_to_keep(stock.tables, old, adding=bool(new), exact=not self._leftovers)
-        gone = self._absent(stock, kept)
+        gone = self._planner.absent(stock, kept)
         counts = {digest: stock.tables[digest] for digest in kept if digest not in gone}
         blobs = [oci.Descriptor(media_type, each, stock.blobs[each][0].size) for each in counts]
         described = {pack for table in counts.values() for pack in table}
