@@ -33,8 +33,9 @@ class Receipt:
         self._used = Counter(self._before.used)
         self._lacking: dict[bytes, int] = {}  # with their plain sizes
         # Up before down, so that a page which both bundles have is never opened.
-        self._count(self._roots().values(), +1)
-        self._count(self._before.roots.values(), -1)
+        for roots, step in ((self._roots(), +1), (self._before.roots, -1)):
+            for part, root in roots.items():
+                self._count(part, root, step)
         self.lacking = list(self._lacking)
         self.uses = [
             reuse.Use(pack, self._used[pack], blob.size)
@@ -57,9 +58,11 @@ class Receipt:
         return self.file.listing(pack)
 
     def grouped(self, names: Collection[bytes]) -> Iterable[Iterable[bytes]]:
-        rows = self.file.rows(names)
-        pages = [name for name in names if rows[name].as_page]
-        return [pages, [name for name in names if not rows[name].as_page]]
+        """As a survey does. So saved memory does not linger in a disk's packs."""
+        groups: dict[str, list[bytes]] = {"": []}
+        for name, row in self.file.rows(names).items():
+            groups.setdefault("" if row.as_page else row.part, []).append(name)
+        return groups.values()
 
     def record(
         self, stock: Stock, kept: Collection[str], sent: list[PackListing], tables: reuse.Tables
@@ -93,9 +96,9 @@ class Receipt:
         config = self._bundle.config
         return {name: config.parts[name].root.name for name in config.part_names()}
 
-    def _count(self, roots: Iterable[bytes], step: int) -> None:
+    def _count(self, part: str, root: bytes, step: int) -> None:
         """A page's entries are counted when it comes into use, and taken off when it goes out."""
-        pages = list(roots)
+        pages = [root]
         for name in pages:
             row = self.file.rows([name])[name]
             was_open = bool(row.as_page)
@@ -109,6 +112,8 @@ class Receipt:
                 pages += entries
             else:
                 for chunk, size in entries.items():
+                    if not rows[chunk].as_chunk:
+                        rows[chunk].part = part
                     self._change(chunk, rows[chunk], size, as_chunk=step)
 
     def _change(

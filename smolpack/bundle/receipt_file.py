@@ -18,7 +18,7 @@ PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS summary (summary BLOB);
 CREATE TABLE IF NOT EXISTS packs (number INTEGER PRIMARY KEY, digest TEXT UNIQUE, listing BLOB);
 CREATE TABLE IF NOT EXISTS chunks (
-    name BLOB PRIMARY KEY, as_page INTEGER, as_chunk INTEGER, pack INTEGER, size INTEGER
+    name BLOB PRIMARY KEY, as_page INTEGER, as_chunk INTEGER, part TEXT, pack INTEGER, size INTEGER
 ) WITHOUT ROWID;
 """
 
@@ -36,6 +36,7 @@ class Row:
 
     as_page: int = 0
     as_chunk: int = 0
+    part: str = ""  # that brought the chunk into use
     pack: str | None = None
     size: int = 0  # of its frame there
 
@@ -63,8 +64,8 @@ class ReceiptFile:
         for start in range(0, len(unread) if self._packs else 0, _NAMES_PER_QUERY):
             some = unread[start : start + _NAMES_PER_QUERY]
             query = f"SELECT * FROM chunks WHERE name IN ({','.join('?' * len(some))})"
-            for name, as_page, as_chunk, pack, size in self._connection.execute(query, some):
-                self._rows[name] = Row(as_page, as_chunk, self._packs[pack], size)
+            for name, as_page, as_chunk, part, pack, size in self._connection.execute(query, some):
+                self._rows[name] = Row(as_page, as_chunk, part, self._packs[pack], size)
         return {name: self._rows[name] for name in names}
 
     def listing(self, pack: str) -> PackListing:
@@ -86,9 +87,9 @@ class ReceiptFile:
                 "DELETE FROM chunks WHERE name = ?", ([name] for name, row in rows if not row.pack)
             )
             connection.executemany(
-                "INSERT OR REPLACE INTO chunks VALUES (?, ?, ?, ?, ?)",
+                "INSERT OR REPLACE INTO chunks VALUES (?, ?, ?, ?, ?, ?)",
                 (
-                    (name, row.as_page, row.as_chunk, numbers[row.pack], row.size)
+                    (name, row.as_page, row.as_chunk, row.part, numbers[row.pack], row.size)
                     for name, row in rows
                     if row.pack
                 ),

@@ -15,6 +15,7 @@ from smolpack.bundle.config import Lineage, encode_config
 from smolpack.bundle.ingest import Span, store_part
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.stock import SurveyedStock
+from smolpack.chunks.frames import name_of
 from smolpack.chunks.table import decode_table
 
 CHUNKS = [noise(100, number) for number in range(600)]
@@ -26,10 +27,13 @@ def version(tiny):
     made = [tiny()._opened]
     library = made[0].library
 
-    def make(chunks):
-        part = store_part(library.chunks, [Span(len(each), each.__bytes__) for each in chunks])
+    def store(chunks):
+        return store_part(library.chunks, [Span(len(each), each.__bytes__) for each in chunks])
+
+    def make(chunks, **others):
         config, lineage = made[-1].config, Lineage("now", made[-1].id)
-        parts = {**config.parts, "memory": part}
+        parts = config.parts | {name: store(each) for name, each in others.items()}
+        parts["memory"] = store(chunks)
         config = replace(config, kind="checkpoint", parts=parts, checkpoint=lineage)
         made.append(OpenedBundle(library, encode_config(config)))
         library.add(made[-1].config_data, origin=None)
@@ -110,6 +114,14 @@ def test_whatever_changes_each_push_is_whole_and_lists_no_idle_pack(version, sur
     assert (again.bytes_moved, again.digest) == (0, pushed.digest)
     assert len(surveys) == 1
     assert smolpack.check("oci:layout:again").ids == [bundle.id]
+
+
+def test_saved_memory_does_not_linger_in_a_disks_packs(version):
+    disk, secret = [noise(200_000, 1)], noise(1000, 2)
+    version(CHUNKS).push("oci:layout")
+    version([secret], rootfs=disk).push("oci:layout")
+    version(CHUNKS).push("oci:layout")
+    assert not any(name_of(secret) in each for each in listed(LayoutMaker("layout")).values())
 
 
 def test_tiny_packs_do_not_pile_up(version, monkeypatch):
