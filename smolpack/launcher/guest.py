@@ -56,6 +56,8 @@ _HANG_UP, _TERMINATE = 1, 15
 # By default these wake an idle guest three times a second.
 _CALM = (("compaction_proactiveness", b"0"), ("stat_interval", b"30"))
 _GROWTH_STAGE = 32 << 30
+_REMOUNT = 32
+_SELDOM = 100_000  # ext4 rests so many times as long as one table took to zero
 
 
 class Step(NamedTuple):
@@ -119,12 +121,15 @@ def mount_machine(channel: Channel, growth: Mapping[str, tuple[int, int]]) -> No
         # Inode tables need no zeroing, and zeroing them would fill the disk's file.
         steps.append(mount(devices[disk], f"disks/{disk}", "ext4", _NOATIME, "noinit_itable"))
     for disk, (old, new) in growth.items():
+        # Unless it may put that off, ext4 zeroes the new tables as it grows.
+        steps.append(_remount(disk, f"init_itable={_SELDOM}"))
         # In stages, since init cannot answer during one, and a long silence is taken for a hang.
         for size in [*range(old + _GROWTH_STAGE, new, _GROWTH_STAGE), new]:
             blocks = struct.pack("<Q", size >> 12)
             step = ioctl(f"grow its {disk}", f"disks/{disk}", _GROW_EXT4, blocks)
             # An earlier start that was cut short may have got further.
             steps.append(step if size == new else step._replace(harmless=EINVAL))
+        steps.append(_remount(disk, "noinit_itable"))
     steps += [
         mount("overlay", "machine", "overlay", _NOATIME, _OVERLAY_OPTIONS),
         Step("enter its root", Request(Ask.ENTER_ROOT, (), ("machine",))),
@@ -153,6 +158,10 @@ def mount_machine(channel: Channel, growth: Mapping[str, tuple[int, int]]) -> No
         ),
     ]
     perform(channel, steps)
+
+
+def _remount(disk: str, options: str) -> Step:
+    return mount("", f"disks/{disk}", "", _REMOUNT | _NOATIME, options)
 
 
 def name_host(channel: Channel, name: str) -> None:
