@@ -40,6 +40,7 @@ RUN_BY = {
 NOT_RUN = {
     ("README.md", "scripts/demo"): "these install packages, and run these very tests",
     ("README.md", "sudo apt"): "it installs packages; test_install.py installs smolpack",
+    ("docs/benchmarks.md", "scripts/bench"): "it takes minutes, and installs packages",
     ("docs/ci.md", "python3 -m venv"): "it changes the host, as root",
     ("docs/ci.md", "systemctl"): "it needs a running systemd",
     ("docs/commands.md", ""): "the help's examples are forms, with made-up names",

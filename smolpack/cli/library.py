@@ -17,7 +17,8 @@ from smolpack.support.text import format_size
 def check(bundle: str | None, as_json: bool, **rest: Any) -> None:
     """Read every chunk of a bundle, or of the whole library.
 
-    A file or a registry is checked where it lies, for every platform. Damage gives exit code 3.
+    A file or a registry is checked where it lies, for every platform. With no BUNDLE, a machine
+    that has lost a layer, its bundle or its record is reported too. Damage gives exit code 3.
 
     \b
     smolpack check agent.smolmachine
@@ -73,7 +74,7 @@ def gc(as_json: bool) -> None:
     A bundle stays while a machine uses it or has it in its history. One that has a name, or that
     build or pull made without one, stays until `bundles rm`. Those go that lost their name to a
     newer one, or were only opened or built in order to boot. It is safe beside a pull or a running
-    machine, and waits for a download to end.
+    machine, and waits for a download to end. It also frees what killed commands left.
 
     \b
     smolpack gc --json
