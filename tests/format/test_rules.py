@@ -111,6 +111,7 @@ BROKEN = {
     "bytes after a frame": ("one frame", {"frame": lambda it: zstandard.compress(it) + b"\0"}),
     "a skippable frame": ("header", {"frame": lambda it: b"P*M\x18\0\0\0\0" + zstandard.compress(it)}),
     "too large a chunk": ("Bytes in a chunk", one_chunk(LARGEST + b"x")),
+    "too large a frame": ("Bytes in a frame", {"frame": padded(4_227_073)}),
     "a chunk of another size": ("entry's size", one_chunk(HELLO, 7)),
     "a missing chunk": ("no table lists", {"chunks": [ROOT]}),
     "a page's magic": ("not a page", root(b"SPIY" + ROOT[4:])),
