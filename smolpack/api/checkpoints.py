@@ -129,6 +129,8 @@ def _same_earlier(captured: Captured) -> OpenedBundle | None:
     # One with memory is never given in place of one without, which may be meant for other eyes.
     if MEMORY in config.parts or MEMORY in head.config.parts:
         return None
+    if config.parts == head.config.parts:
+        return head
     from smolpack.bundle.view import changes  # slow to import
 
     now = OpenedBundle(head.library, encode_config(config))

@@ -15,7 +15,7 @@ def refuse_if_confidential(bundle: OpenedBundle) -> None:
 
 
 def note_if_it_came_encrypted(bundle: OpenedBundle) -> None:
-    if (came := _encrypted_ancestor(bundle)) is not None:
+    if (came := encrypted_ancestor(bundle)) is not None:
         what = "holds what" if came == bundle.id else f"descends from {came[:19]}, which"
         report.note(
             f"{bundle.id[:19]} {what} arrived encrypted, and is now written in the clear, "
@@ -25,11 +25,11 @@ def note_if_it_came_encrypted(bundle: OpenedBundle) -> None:
 
 def pass_on_secrecy(made: OpenedBundle, *sources: OpenedBundle) -> None:
     """For a bundle that is made of others, which its lineage may not lead back to."""
-    if any(map(_encrypted_ancestor, sources)):
+    if any(map(encrypted_ancestor, sources)):
         made.library.mark_decrypted(made.id)
 
 
-def _encrypted_ancestor(bundle: OpenedBundle) -> str | None:
+def encrypted_ancestor(bundle: OpenedBundle) -> str | None:
     """Itself included, and as far back as the library can follow."""
     if bundle.origin and bundle.origin.sealing.wrapped_key:
         return bundle.id

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import smolpack
 from downloads import NATIVE
 from helpers import cli, cli_json, free_port, need, noise
-from smolpack.api.handoff import checks, handoff, leaving
+from smolpack.api.handoff import checks, handoff, leaving, volumes
 from smolpack.bundle.config import DEVICES, MEMORY, encode_config
 from smolpack.bundle.library import Library
 from smolpack.machine.named.stored import find_machine
@@ -243,6 +243,57 @@ def test_volumes_that_were_omitted_have_not_arrived(tiny):
     smolpack.Machine.get("second").update(cpus=2)
     with pytest.raises(smolpack.Error, match="has changed since"):
         handoff("agent", "second", volume_contents="copy")
+
+
+def test_another_onto_or_new_volume_contents_have_not_arrived(tiny, monkeypatch):
+    monkeypatch.setattr(volumes, "with_folders", lambda bundle, _: bundle)  # which would boot
+    os.mkdir("data")
+    smolpack.Machine.create(tiny(), name="agent", volumes=["data:/data"])
+    handoff("agent", "second", volume_contents="copy")
+    smolpack.Machine.get("second").update(cpus=2)
+    assert handoff("agent", "second", volume_contents="copy").bytes_moved == 0
+    with pytest.raises(smolpack.Error, match="has changed since"):
+        handoff("agent", "second", volume_contents="copy", onto=tiny({"other": b""}))
+    Path("data/new").touch()
+    with pytest.raises(smolpack.Error, match="has changed since"):
+        handoff("agent", "second", volume_contents="copy")
+
+
+def test_a_refusal_names_no_checkpoint_that_has_been_pruned(tiny):
+    agent = smolpack.Machine.create(tiny(), name="agent")
+    handoff("agent", "second")
+    agent.update(cpus=2)
+    agent.checkpoint()
+    smolpack.Machine.get("second").update(cpus=3)
+    smolpack.Machine.get("second").checkpoint()
+    for name in ("agent", "second"):
+        smolpack.prune(name, keep_last=1)
+    smolpack.Machine.get("second").rollback(tiny({"other": b""}))
+    smolpack.gc()
+    with pytest.raises(smolpack.Error, match="has changed since") as refusal:
+        handoff("second", "agent")
+    assert "`smolpack rm agent`" in refusal.value.hint
+
+
+def test_files_that_are_past_our_readers_do_not_stop_a_handoff(tiny, monkeypatch):
+    def refuse(*_):
+        raise smolpack.UnsupportedError("a folder is too deep")
+
+    monkeypatch.setattr("smolpack.bundle.view.changes", refuse)
+    smolpack.Machine.create(tiny(), name="agent")
+    handoff("agent", "second")
+    assert mark().to == "second"
+
+
+def test_what_came_encrypted_is_known_for_that_at_the_destination(server, tiny, caplog):
+    bundle = tiny()
+    Library().mark_decrypted(bundle.id)
+    smolpack.Machine.create(bundle, name="agent").checkpoint()
+    smolpack.Machine.get("agent").update(cpus=2)
+    handoff("agent", THERE)
+    with server.there():
+        server.machine("agent").checkpoint(output="clear.smolmachine")
+    assert "arrived encrypted" in caplog.text
 
 
 def test_saved_memory_is_neither_signed_nor_taken(tiny, monkeypatch):

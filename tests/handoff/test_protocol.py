@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import smolpack
-from helpers import cli, free_port, noise
-from smolpack.api.handoff import messages, wire
+from helpers import cli, eventually, free_port, noise
+from smolpack.api.handoff import messages, peer, silence, wire
 from smolpack.api.handoff.local import LocalEnd
 from smolpack.api.handoff.places import parse_place, ssh_command
 from smolpack.chunks.frames import compress, name_of
@@ -105,6 +105,28 @@ def test_a_host_that_ssh_cannot_reach(server, agent, monkeypatch):
     assert b"ssh could not log in to 127.0.0.1" in done.stderr
     monkeypatch.setenv("SMOLPACK_SSH", "no-such-ssh")
     assert b"not installed" in cli("handoff", "agent", "ssh://server/agent", code=4).stderr
+
+
+@pytest.mark.parametrize("login", ["", "echo smolpack-handoff 1"])
+def test_a_peer_that_says_nothing_is_given_up(server, agent, monkeypatch, login):
+    monkeypatch.setattr(silence, "PATIENCE", 1)
+    server.on_login(f"{login}\ncat >/dev/null; exit")
+    with pytest.raises(smolpack.TransferError, match="has stopped answering"):
+        smolpack.handoff("agent", "ssh://server/agent")
+
+
+def test_a_peer_says_that_it_is_at_work_until_it_answers(monkeypatch):
+    monkeypatch.setattr(silence, "HEARTBEAT", 0.01)
+    answers = io.BytesIO()
+
+    def slowly(*_):
+        answers.seek(answers.truncate(0))
+        eventually(lambda: answers.getvalue().count(wire.encode(messages.Working())) > 1)
+        return messages.Done()
+
+    monkeypatch.setattr(LocalEnd, "ask", slowly)
+    peer.serve(io.BytesIO(wire.greeting(1) + wire.encode(messages.Greet())), answers)
+    assert wire.encode(messages.Done()) in answers.getvalue()
 
 
 def test_what_a_login_script_prints_is_skipped(server, agent, monkeypatch):

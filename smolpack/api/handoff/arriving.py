@@ -26,6 +26,7 @@ from smolpack.builder.graft import graft
 from smolpack.bundle.admission import admit
 from smolpack.bundle.history import add_checkpoint
 from smolpack.bundle.library import Library
+from smolpack.bundle.secrecy import pass_on_secrecy
 from smolpack.errors import UnsupportedError
 from smolpack.launcher.guest import WORKSPACE
 from smolpack.machine.host_paths import is_within
@@ -66,6 +67,7 @@ def _onto(library: Library, base: Bundle, donor: Bundle, plan: Plan) -> tuple[Bu
     # What the user chose for the machine still holds. Above all, no network is opened unasked.
     settings = replace(overlay_settings(config.settings, own), network=own.network)
     bundle = Bundle(add_made(library, replace(config, settings=settings), base.id))
+    pass_on_secrecy(bundle._opened, base._opened, donor._opened)
     copied = [each for each in plan.copied if not is_within(each, WORKSPACE)]
     if copied:
         with library.scratch() as scratch:
@@ -100,6 +102,7 @@ def _record_arrival(stored: StoredMachine, request: Arrive, received: Bundle) ->
         landed=landed,
         sender=source.identity,
         bundle=stored.record().bundle,
-        copied=tuple(request.plan.copied),
+        copied={each: source.contents.get(each, "") for each in request.plan.copied},
+        onto=request.plan.onto.id if request.plan.onto else None,
     )
     write_travels(stored.library, stored.name, travels)

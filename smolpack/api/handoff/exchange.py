@@ -10,11 +10,12 @@ from smolpack.bundle.chunk_store import ChunkWriter
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.signatures import keep_signatures, kept_signatures, signatures_of
+from smolpack.bundle.secrecy import encrypted_ancestor
+from smolpack.bundle.signatures import keep_signatures, signatures_to_pass_on
 from smolpack.chunks.frames import expand
 from smolpack.chunks.index import Extent
 from smolpack.chunks.part import Part, Survey
-from smolpack.limits import MAX_FRAME, MAX_SIGNATURES, MIB
+from smolpack.limits import MAX_FRAME, MIB
 from smolpack.support.parallel import batches
 from smolpack.trust.rules import claim_on
 
@@ -29,8 +30,8 @@ class Outbox:
 
     def offer(self, bundle: BundleHandle) -> Offer:
         opened = self._offered[bundle.id] = bundle._opened
-        known = signatures_of(bundle._located) + kept_signatures(opened.library, bundle.id)
-        return Offer(opened.config_data, list(dict.fromkeys(known))[:MAX_SIGNATURES])
+        signatures = signatures_to_pass_on(bundle._located)
+        return Offer(opened.config_data, signatures, encrypted_ancestor(opened) is not None)
 
     def frames(self, request: Fetch) -> Iterator[Frames]:
         opened = self._offered.get(request.bundle)
@@ -98,6 +99,8 @@ class Inbox:
     def keep(self, bundle_id: str) -> Bundle:
         """Adds a bundle that has arrived whole to the library."""
         offer = self._whole[self.opened(bundle_id).id]
+        if offer.came_encrypted:
+            self._library.mark_decrypted(bundle_id)
         if not self._library.has(bundle_id):
             self._library.add(offer.config, _ORIGIN)
         sound = [each for each in offer.signatures if claim_on(bundle_id, each)]

@@ -12,8 +12,12 @@ def has_arrived(stored: StoredMachine, plan: Plan) -> bool:
     """An earlier run has put the source here, as it now is, and no rollback has undone that."""
     travels, source = read_travels(stored), plan.source
     is_same = source.checkpoint and travels.seen.get(source.identity) == source.checkpoint
-    is_whole = travels.bundle == stored.record().bundle and set(plan.copied) <= set(travels.copied)
-    return bool(is_same) and is_whole and travels.arriving is None
+    is_whole = travels.bundle == stored.record().bundle and travels.arriving is None
+    has_volumes = all(
+        travels.copied.get(each) == source.contents.get(each, "") for each in plan.copied
+    )
+    is_onto = plan.onto is None or plan.onto.id == travels.onto
+    return bool(is_same) and is_whole and has_volumes and is_onto
 
 
 def check_replaceable(stored: StoredMachine, source: Description) -> None:
@@ -40,8 +44,8 @@ def check_replaceable(stored: StoredMachine, source: Description) -> None:
             f"Choose another name, or remove that one with `smolpack rm {name}`.",
         )
     if current_checkpoint(stored).id not in (left_as, landed_as):
-        last = (left_as or landed_as or "").removeprefix("sha256:")[:12]
-        undo = f"smolpack rollback {name} {last}" if last else f"smolpack rm {name}"
+        held = [each for each in (left_as, landed_as) if each and stored.library.has(each)]
+        undo = f"smolpack rollback {name} {held[0][7:19]}" if held else f"smolpack rm {name}"
         raise Error(
             f"the destination's {name} has changed since the last handoff",
             f"Choose another name, to keep both; or give up its changes with `{undo}` there.",

@@ -46,6 +46,7 @@ def describe(library: Library, request: Describe) -> Description:
     checkpoint = current_checkpoint(stored).id if is_known else None
     copied = grants.volumes if request.volumes == "copy" else ()
     mounts = [each for each in copied if each.guest not in request.omitted]
+    contents, obstacles = volumes.survey(mounts, record.setup.over(config.settings))
     return Description(
         identity_of(stored),
         socket.gethostname(),
@@ -63,7 +64,8 @@ def describe(library: Library, request: Describe) -> Description:
             *(f"--allow-cidr {each}" for each in private_ranges(record.setup.settings.network)),
         ],
         replace(record.setup.settings, init=(), requests=NO_REQUESTS),
-        list(map(Failed.of, volumes.obstacles(mounts, record.setup.over(config.settings)))),
+        list(map(Failed.of, obstacles)),
+        contents,
     )
 
 

@@ -43,6 +43,10 @@ class Report(Message, frozen=True):
     text: str
 
 
+class Working(Message, frozen=True):
+    """The answer is still to come."""
+
+
 class Failed(Message, frozen=True):
     kind: str
     message: str
@@ -53,9 +57,7 @@ class Failed(Message, frozen=True):
         return cls(type(error).__name__, error.message, error.hint)
 
     def error(self, prefix: str = "") -> errors.Error:
-        kind = getattr(errors, self.kind, None)
-        if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
-            kind = errors.Error
+        kind = errors.class_named(self.kind)
         return kind(prefix + printable(self.message), self.hint and printable(self.hint))
 
 
@@ -83,6 +85,7 @@ class Description(Message, frozen=True):
     neighbours: list[str] = []  # the loopback ports and private ranges that it may reach
     settings: Settings = Settings()  # those that were chosen over its bundle's
     problems: list[Failed] = []
+    contents: dict[str, str] = {}  # a fingerprint of each volume that is to be copied
 
 
 class Save(Message, frozen=True):
@@ -109,6 +112,7 @@ class Offer(Message, frozen=True):
 
     config: bytes
     signatures: Signatures = []
+    came_encrypted: bool = False  # it, or what it descends from
 
     @property
     def id(self) -> str:

@@ -100,6 +100,7 @@ class Move:
         offer = self._save(stop=True)
         self.checkpoint = offer.id
         if self._plan.copied:
+            self._survey_volumes()
             request = messages.CopyVolumes(self._name, offer.id, self._plan.copied)
             offer = self._source.ask(request, Offer)
         # Our signature would have it resumed, and QEMU's migration code is not hardened.
@@ -109,6 +110,13 @@ class Move:
         arrival = messages.Arrive(self._plan, self.checkpoint, offer.id)
         arrived = self._destination.ask(arrival, messages.Arrived)
         self.left_behind = list(map(printable, arrived.left_behind))
+
+    def _survey_volumes(self) -> None:
+        """Again, since the machine could write to them until it stopped."""
+        source = self._plan.source
+        others = [each for each in source.volumes if each not in self._plan.copied]
+        now = self._source.ask(messages.Describe(self._name, "copy", others), messages.Description)
+        self._plan = replace(self._plan, source=replace(source, contents=now.contents))
 
     def _save(self, *, stop: bool) -> Offer:
         return self._source.ask(messages.Save(self._name, self._to, stop), Offer)

@@ -1,12 +1,14 @@
 """`smolpack handoff --peer`: this host as one end of a handoff that another drives."""
 
 import os
-from contextlib import closing, suppress
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import IO
 
-from smolpack.api.handoff import wire
+from smolpack.api.handoff import silence, wire
 from smolpack.api.handoff.local import LocalEnd
-from smolpack.api.handoff.messages import Done, Failed, Fetch, Frames, Message, Report
+from smolpack.api.handoff.messages import Done, Failed, Fetch, Frames, Message, Report, Working
 from smolpack.errors import Error, UsageError
 from smolpack.support.failures import translated_errors
 from smolpack.support.report import Reporter, reporting
@@ -14,11 +16,28 @@ from smolpack.support.report import Reporter, reporting
 
 class _Answers(Reporter):
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
+        self._stream, self._writing = stream, threading.Lock()
 
     def write(self, data: bytes) -> None:
-        self._stream.write(data)
-        self._stream.flush()
+        with self._writing:
+            self._stream.write(data)
+            self._stream.flush()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """So that the driver can tell a long step from a peer that is stuck."""
+        finished = threading.Event()
+
+        def beat() -> None:
+            with suppress(OSError, ValueError):  # the driver has gone, or the stream is closed
+                while not finished.wait(silence.HEARTBEAT):
+                    self.send(Working())
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
 
     def send(self, message: Message) -> None:
         self.write(wire.encode(message))
@@ -52,7 +71,7 @@ def serve(requests: IO[bytes], stream: IO[bytes]) -> None:
     if not set(chosen).intersection(wire.VERSIONS):
         return
     try:
-        with reporting(answers), translated_errors(), closing(LocalEnd()) as end:
+        with reporting(answers), translated_errors(), closing(_open_end(answers)) as end:
             while (request := wire.read(requests)) is not None:
                 if isinstance(request, Frames):
                     end.put(request)  # a failure ends the session, since nobody is listening yet
@@ -62,9 +81,14 @@ def serve(requests: IO[bytes], stream: IO[bytes]) -> None:
         answers.send(Failed.of(error))
 
 
+def _open_end(answers: _Answers) -> LocalEnd:
+    with answers.working():  # it may have to wait for a gc
+        return LocalEnd()
+
+
 def _answer(end: LocalEnd, request: Message, answers: _Answers) -> None:
     try:
-        with translated_errors():
+        with translated_errors(), answers.working():
             if isinstance(request, Fetch):
                 for frames in end.fetch(request):
                     answers.send(frames)

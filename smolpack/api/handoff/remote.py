@@ -1,14 +1,16 @@
 """The end on another host, through the user's ssh. It only ever answers, and is not trusted."""
 
+import io
 import subprocess
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO, TypeVar
 
 from smolpack.api.handoff import wire
-from smolpack.api.handoff.messages import Done, Failed, Fetch, Frames, Message, Report
+from smolpack.api.handoff.messages import Done, Failed, Fetch, Frames, Message, Report, Working
 from smolpack.api.handoff.places import Place, remote_program, ssh_command
+from smolpack.api.handoff.silence import TimedPipe
 from smolpack.errors import Error, NotFoundError, TransferError, UnsupportedError
 from smolpack.limits import KIB
 from smolpack.support import report
@@ -19,12 +21,13 @@ Answer = TypeVar("Answer", bound=Message)
 
 _TIME_TO_EXIT = 5
 _SSH_FAILED, _NOT_RUNNABLE, _WRONG_USAGE = 255, (126, 127), 2
+_RUN_AGAIN = "Nothing is lost. The same command goes on from where it stopped."
 
 
 class RemoteEnd:
     def __init__(self, place: Place) -> None:
         self._host, self._last_words = place.host, ""
-        self._is_fetching = False
+        self._is_fetching = self._is_silent = False
         command, pipe = ssh_command(place), subprocess.PIPE
         try:
             self._ssh = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
@@ -34,7 +37,8 @@ class RemoteEnd:
             ) from None
         assert self._ssh.stdin is not None
         assert self._ssh.stdout is not None
-        self._requests, self._answers = self._ssh.stdin, self._ssh.stdout
+        self._requests = io.BufferedWriter(TimedPipe(self._ssh.stdin))
+        self._answers = io.BufferedReader(TimedPipe(self._ssh.stdout))
         self._listener = threading.Thread(
             target=self._listen, args=(self._ssh.stderr, report.current()), daemon=True
         )
@@ -82,7 +86,8 @@ class RemoteEnd:
         return answer
 
     def _agree_on_version(self) -> None:
-        versions, banner = wire.read_greeting(self._answers)
+        with self._in_time():
+            versions, banner = wire.read_greeting(self._answers)
         if not versions:
             raise self._why_no_peer(banner)
         common = set(versions).intersection(wire.VERSIONS)
@@ -120,32 +125,47 @@ class RemoteEnd:
 
     def _send(self, data: bytes) -> None:
         try:
-            self._requests.write(data)
-            self._requests.flush()
+            with self._in_time():
+                self._requests.write(data)
+                self._requests.flush()
         except BrokenPipeError:
             self._receive()  # it may have said why
             raise self._cut() from None
 
     def _receive(self) -> Message:
-        while isinstance(message := wire.read(self._answers), Report):
-            reporter, text = report.current(), printable(message.text)
-            if message.kind == "output":
-                reporter.output(text.encode())
-            else:
-                (reporter.note if message.kind == "note" else reporter.step)(
-                    f"{self._host}: {text}"
-                )
-        if message is None:
-            raise self._cut()
-        if isinstance(message, Failed):
-            raise message.error(f"{self._host}: ")
-        return message
+        while True:
+            with self._in_time():
+                message = wire.read(self._answers)
+            match message:
+                case None:
+                    raise self._cut()
+                case Failed():
+                    raise message.error(f"{self._host}: ")
+                case Report("output", text):
+                    report.current().output(printable(text).encode())
+                case Report(kind, text):
+                    (report.note if kind == "note" else report.step)(
+                        f"{self._host}: {printable(text)}"
+                    )
+                case Working():
+                    pass
+                case _:
+                    return message
+
+    @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        if not self._is_silent:  # or a late answer could pass for that of another request
+            with suppress(TimeoutError):
+                yield
+                return
+        self._is_silent = True
+        self._ssh.kill()
+        raise TransferError(f"{self._host} has stopped answering{self._last_words}", _RUN_AGAIN)
 
     def _cut(self) -> TransferError:
         self._exit_code()
         return TransferError(
-            f"the connection to {self._host} was cut{self._last_words}",
-            "Nothing is lost. The same command goes on from where it stopped.",
+            f"the connection to {self._host} was cut{self._last_words}", _RUN_AGAIN
         )
 
     def _exit_code(self) -> int:

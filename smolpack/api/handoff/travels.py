@@ -29,7 +29,8 @@ class Travels(Struct, frozen=True, omit_defaults=True):
     landed: str | None = None  # the checkpoint that it was, once it had arrived
     sender: str | None = None  # the identity that it last arrived from
     bundle: str | None = None  # what it was made of then, which a rollback changes
-    copied: tuple[str, ...] = ()  # the volumes whose contents came with it
+    copied: dict[str, str] = {}  # the volumes whose contents came with it, with fingerprints
+    onto: str | None = None  # the bundle that it was put onto
     has_left: bool = False
     interrupted: str | None = None  # the start of a run that a handoff has stopped, to move it
 

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -10,10 +10,13 @@ from smolpack.api.booting import boot
 from smolpack.api.bundle import Bundle
 from smolpack.api.machine import Machine
 from smolpack.bundle.config import WRITABLE_DISKS
+from smolpack.bundle.secrecy import pass_on_secrecy
 from smolpack.errors import Error, NotFoundError
+from smolpack.launcher.facts import fingerprint
 from smolpack.launcher.guest import WORKSPACE
 from smolpack.machine.disks import wanted_size
 from smolpack.machine.files.copy_host import HostPlace
+from smolpack.machine.files.entry import Item
 from smolpack.machine.files.protocol import shown
 from smolpack.machine.grants import guest_path, valid_volumes
 from smolpack.machine.host_paths import check_unmoved, is_within
@@ -26,18 +29,23 @@ from smolpack.support.text import format_size
 _MEMORY_MIB = 512
 
 
-def obstacles(mounts: Sequence[Mount], settings: Settings) -> Iterator[Error]:
+def survey(mounts: Sequence[Mount], settings: Settings) -> tuple[dict[str, str], list[Error]]:
+    """A fingerprint of each one's files, by its guest path; and why others cannot be copied."""
+    contents, obstacles = {}, []
     for mount in mounts:
         try:
-            _check_copyable(mount, settings)
+            check_unmoved(mount)
+            items = HostPlace(mount.host).scan()
+            _check_copyable(mount, items, settings)
+            contents[mount.guest] = fingerprint(items)
         except Error as error:
-            yield error
+            obstacles.append(error)
+    return contents, obstacles
 
 
-def _check_copyable(mount: Mount, settings: Settings) -> None:
-    check_unmoved(mount)
+def _check_copyable(mount: Mount, items: Sequence[Item], settings: Settings) -> None:
     size = 0
-    for names, entry in HostPlace(mount.host).scan():
+    for names, entry in items:
         if entry.kind == "file":
             path = os.path.join(mount.host, *names)
             if not os.access(path, os.R_OK):
@@ -79,7 +87,9 @@ def with_folders(bundle: Bundle, folders: Mapping[str, str]) -> Bundle:
         if not any(guest_path(each) in folders for each in valid_volumes([text]))
     )
     settings = replace(settings, requests=replace(settings.requests, volumes=others + paths))
-    return Bundle(add_made(library, replace(config, parts=parts, settings=settings), bundle.id))
+    made = add_made(library, replace(config, parts=parts, settings=settings), bundle.id)
+    pass_on_secrecy(made, bundle._opened)
+    return Bundle(made)
 
 
 def _empty(machine: Machine, folder: str) -> None:
