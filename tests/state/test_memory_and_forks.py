@@ -76,6 +76,7 @@ def test_elsewhere_the_same_checkpoint_boots_from_its_disks_and_says_why(caplog)
     taken = machine.checkpoint(with_memory=True)
     config, library = taken._opened.config, Library()
     needs = config.checkpoint.memory
+    assert needs.keys() >= {"accelerator", "QEMU", "host CPU"}
 
     def boots_from_disks(bundle, words, **options):
         caplog.clear()

@@ -47,16 +47,15 @@ def freeze_running(ledger: Ledger, running: RunningMachine, memory: Path | None)
             "QEMU cannot save the memory of a machine that has volumes",
             "Leave out --with-memory, for its disks alone.",
         )
-    _shorten(ledger, running)
     record = ledger.record()
     chains = {name: covered(folder, name, chain) for name, chain in record.disks.items()}
     switch = vm.layers.prepare({name: folder / each.overlays[0] for name, each in chains.items()})
     guest.sync(channel)  # so that the freeze has little left to write
     with ExitStack() as stack:
         copy_memory = stack.enter_context(saving_memory(vm, memory)) if memory else None
-        _record(ledger, chains)
-        with ExitStack() as held, ExitStack() as unless_switched:
-            unless_switched.callback(_record, ledger, record.disks)
+        with ExitStack() as held, ExitStack() as unless_tried:
+            unless_tried.callback(_record, ledger, record.disks)
+            _record(ledger, chains)
             began = time.monotonic()
             if copy_memory:
                 held.enter_context(pausing.processes_frozen(channel))
@@ -64,14 +63,19 @@ def freeze_running(ledger: Ledger, running: RunningMachine, memory: Path | None)
             if copy_memory:
                 held.enter_context(pausing.init_silent(channel))
                 held.enter_context(vm.paused())  # first, since swap is written even when frozen
+            unless_tried.pop_all()  # a switch that gives no answer may yet happen
             switch()
-            unless_switched.pop_all()
             if copy_memory:
                 copy_memory()
         held_ms = round(1000 * (time.monotonic() - began), 3)
-    return Frozen(
-        record, held_ms, dict(running.needs) if memory else None, running.has_held_secrets
-    )
+    # Only now is it sure that QEMU writes the top overlay: a failure may have left an unused one.
+    _shorten(ledger, running)
+    frozen = {
+        name: replace(chain, overlays=chain.overlays[1:])
+        for name, chain in ledger.record().disks.items()
+    }
+    needs = dict(running.needs) if memory else None
+    return Frozen(replace(record, disks=frozen), held_ms, needs, running.has_held_secrets)
 
 
 def _shorten(ledger: Ledger, running: RunningMachine) -> None:
