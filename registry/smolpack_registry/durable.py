@@ -2,12 +2,14 @@
 
 import fcntl
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+_OUR_PARTIAL = re.compile(r"\.[0-9a-f]{24}\.partial")
 
 
 def random_name() -> str:
@@ -30,21 +32,53 @@ def publish(temporary: Path, path: Path) -> None:
     sync_path(path.parent)
 
 
+def make_folder(path: Path, mode: int = 0o777) -> None:
+    """With its parents, unless it is there. Its name survives a crash."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode, exist_ok=True)
+        with suppress(PermissionError):  # a parent that we may write in, but not read
+            sync_path(path.parent)
+
+
 @contextmanager
 def atomic_write(path: Path, staging: Path | None = None) -> Iterator[BinaryIO]:
-    temporary = (staging or path.parent) / f".{random_name()}{PARTIAL_SUFFIX}"
-    try:
-        with temporary.open("xb") as file:
-            yield file
-        publish(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    """The file appears only once it is whole. It also clears what killed writers have left."""
+    remove_partials(staging or path.parent)
+    with _partial_file(staging or path.parent) as file:
+        yield file
+        file.flush()
+        publish(Path(file.name), path)
+
+
+@contextmanager
+def _partial_file(folder: Path) -> Iterator[BinaryIO]:
+    """It stays locked, so that one left by a kill can be told apart."""
+    while True:
+        path = folder / f".{random_name()}{PARTIAL_SUFFIX}"
+        try:
+            with path.open("xb") as file:
+                with suppress(OSError):  # where there are no locks, nobody can remove it either
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if path.exists():  # or it was taken for abandoned, just before the lock
+                    yield file
+                    return
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Those of `atomic_write` whose writers have died."""
+    with suppress(PermissionError):
+        for name in filter(_OUR_PARTIAL.fullmatch, os.listdir(folder)):
+            with suppress(OSError), locked(folder / name, wait=False):
+                (folder / name).unlink()
 
 
 @contextmanager
 def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
     """Locks an existing file or folder. Without `wait`, a held lock raises BlockingIOError."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a FIFO would never open
     try:
         mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)

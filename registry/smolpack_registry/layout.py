@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from smolpack_registry import oci
-from smolpack_registry.durable import PARTIAL_SUFFIX, atomic_write, locked
+from smolpack_registry.durable import PARTIAL_SUFFIX, atomic_write, locked, make_folder
 from smolpack_registry.errors import CorruptError, MissingError, StoreError
 from smolpack_registry.reference import DEFAULT_TAG
 from smolpack_registry.store import BLOCK, BlobContent
@@ -169,7 +169,7 @@ class LayoutFolder(Layout):
 
         With `among_folders` it may hold other folders, as a server's `team` holds `team/agent`.
         """
-        root.mkdir(parents=True, exist_ok=True)
+        make_folder(root)
         layout = cls(root)
         with locked(root):
             if not (root / MARKER_FILE).exists():
@@ -180,7 +180,7 @@ class LayoutFolder(Layout):
                         "Name a new or empty folder.",
                     )
                 layout._write(MARKER_FILE, [MARKER])
-            (root / "blobs" / "sha256").mkdir(parents=True, exist_ok=True)
+            make_folder(root / "blobs" / "sha256")
             if not (root / INDEX_FILE).exists():
                 layout._write(INDEX_FILE, [oci.encode(oci.Index(2, (), oci.INDEX))])
         return layout

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from smolpack_registry import oci
-from smolpack_registry.durable import PARTIAL_SUFFIX, locked
+from smolpack_registry.durable import PARTIAL_SUFFIX, locked, remove_partials
 from smolpack_registry.errors import CorruptError, MissingError
 from smolpack_registry.layout import LayoutFolder, blob_path
 
@@ -42,6 +42,7 @@ def sweep(layout: LayoutFolder) -> int:
     folder = layout.root / "blobs" / "sha256"
     if folder.is_symlink() or folder.parent.is_symlink():
         raise CorruptError("its blobs lie behind a link, so another layout may share them")
+    remove_partials(layout.root)
     with locked(layout.root):
         needed = _reached(layout, layout.listed())
         unlisted = [

@@ -12,7 +12,10 @@ from smolpack.bundle.kit import chunk_names
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.errors import DamagedError, NotFoundError, UsageError
+from smolpack.machine.named.chains import is_whole, sweep_if_idle
+from smolpack.machine.named.stored import all_machines
 from smolpack.support.failures import translated_errors
+from smolpack.support.files import disk_usage
 from smolpack.support.text import timestamp
 from smolpack_registry.reference import names_a_host, parse_reference
 
@@ -106,6 +109,8 @@ def _check_library(library: Library) -> Checked:
     for bundle_id in ids:
         try:
             check_in_library(open_record(library, bundle_id), sizes)
+        except NotFoundError:  # it has been removed meanwhile
+            continue
         except DamagedError:
             damaged.append(", ".join(library.names_of(bundle_id)) or bundle_id[:19])
     if damaged:
@@ -113,10 +118,19 @@ def _check_library(library: Library) -> Checked:
             f"damaged in the library: {'; '.join(damaged)}",
             "Pulling or building a bundle again mends it.",
         )
+    if broken := [each.name for each in all_machines(library) if not is_whole(each)]:
+        raise DamagedError(
+            f"machines that have lost a file, or their record: {', '.join(broken)}",
+            "`smolpack rollback NAME CHECKPOINT --discard` gives one new disks.",
+        )
     return Checked(ids, len(sizes), sum(sizes.values()))
 
 
 @translated_errors()
 def gc() -> Collected:
     """Drops the caches, and what no bundle with a name, or built or pulled without one, needs."""
-    return Collected(*collect_garbage(Library()))
+    library = Library()
+    before = disk_usage(library.home)
+    for machine in all_machines(library):
+        sweep_if_idle(machine)
+    return Collected(collect_garbage(library), max(before - disk_usage(library.home), 0))

@@ -24,7 +24,6 @@ from smolpack.machine.setup import Setup
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.settings import Settings, overlay_settings
 from smolpack.support.options import check_options
-from smolpack.support.text import timestamp
 
 
 class BootOptions(MachineOptions, OpenOptions, total=False):
@@ -57,10 +56,7 @@ def create_machine(
 
         def fill(folder: Path) -> Record:
             disks = new_chains(folder, opened, settings)
-            is_ready = not settings.init
-            return Record(
-                opened.id, timestamp(), setup, disks, (), is_ready, opened.id, resumes=resumes
-            )
+            return Record.of(opened, setup, disks, resumes=resumes)
 
         return NamedMachine(add_machine(library, name, fill))
 

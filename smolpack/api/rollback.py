@@ -43,9 +43,7 @@ def change_bundle(machine: NamedMachine, options: Mapping[str, Any]) -> None:
     library = machine.stored.library
     bundle, donor = options.get("bundle"), options.get("workspace_from")
     with library.in_use():
-        base = (
-            None if bundle is None else find_admitted(bundle, {**options, "trust_memory": True})[0]
-        )
+        base = None if bundle is None else find_admitted(bundle, options, would_resume=False)[0]
         if base:
             base.bundle.pull()
 
@@ -89,10 +87,7 @@ def _install(stored: StoredMachine, target: Admitted, resumes: bool) -> None:
     def edit(old: Record) -> Record:
         # Steps that were given for the old disks must not run on these.
         setup = replace(old.setup, settings=replace(old.setup.settings, init=()))
-        is_ready = not settings.init
-        return Record(
-            bundle.id, old.created, setup, disks, (), is_ready, bundle.id, resumes=resumes
-        )
+        return replace(Record.of(bundle, setup, disks, resumes=resumes), created=old.created)
 
     stored.change(edit)
     sweep(stored)

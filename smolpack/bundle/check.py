@@ -1,5 +1,7 @@
 """Reads every chunk of a bundle, from where the bundle was found."""
 
+from contextlib import suppress
+
 from smolpack.bundle import part_files
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin, range_size
@@ -62,7 +64,8 @@ def check_in_library(bundle: OpenedBundle, good: dict[bytes, int]) -> dict[bytes
 
     for reference, part in parts.items():
         path = library.folder(part_files.FOLDER) / part_files.file_name(reference)
-        if path.exists() and not part_files.matches(part, path):
-            path.unlink(missing_ok=True)
-            report.note(f"a cached disk of {bundle.id[:19]} had changed; it will be made again")
+        with suppress(FileNotFoundError):
+            if not part_files.matches(part, path):
+                path.unlink()
+                report.note(f"a cached disk of {bundle.id[:19]} had changed; it will be made again")
     return dict(expected)

@@ -4,47 +4,63 @@ import shutil
 import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from smolpack.bundle.config import decode_config
 from smolpack.bundle.kit import chunk_names, library_kits
 from smolpack.bundle.library import HELD, Library
 from smolpack.errors import DamagedError
 from smolpack.support import report
-from smolpack.support.files import disk_usage
-from smolpack_registry.durable import locked
+from smolpack_registry.durable import locked, remove_partials
 
-_CACHES = ("parts", "receipts", "warm")
 # A machine that booted lazily has its signatures kept long before its bundle is added.
 _SIGNATURE_GRACE = 30 * 86400
 
 
-def collect_garbage(library: Library) -> tuple[int, int]:
-    """Returns how many bundles were removed, and how many bytes freed."""
+def collect_garbage(library: Library) -> int:
+    """Returns how many bundles were removed."""
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(library.chunks.folder, wait=False))
         except BlockingIOError:
             report.step("Waiting for other smolpack commands to finish with the library")
             stack.enter_context(locked(library.chunks.folder))
-        before = disk_usage(library.home)
-        # Moved away whole, so that no half of a cache is ever found. QEMU keeps its files open.
-        with library.scratch() as scratch:
-            for cache in _CACHES:
-                shutil.move(library.folder(cache), scratch)
+        # First what needs no room to remove, since the disk may be full.
+        _remove_litter(library)
+        _remove_unnamed_machines(library)
+        _drop_caches(library)
         with library.database.transaction() as connection:
             removed = connection.execute(
                 f"DELETE FROM bundles WHERE NOT pinned AND id NOT IN ({HELD})"
             ).rowcount
-        _remove_unnamed_machines(library)
         _forget_absent(library)
         _keep_only(library, _needed_chunks(library))
-        return removed, max(before - disk_usage(library.home), 0)
+        return removed
+
+
+def _remove_litter(library: Library) -> None:
+    """What commands that were killed, or ran out of room, have left."""
+    for folder in filter(Path.is_dir, (library.home, *library.home.iterdir())):
+        remove_partials(folder)
+    named = {pack for (pack,) in library.database.run("SELECT DISTINCT pack FROM chunks")}
+    for path in library.chunks.folder.iterdir():
+        if path.name not in named:
+            path.unlink()
+
+
+def _drop_caches(library: Library) -> None:
+    """QEMU keeps open the files that it uses."""
+    for path in [*library.home.glob("parts/*"), *library.home.glob("receipts/*")]:
+        path.unlink(missing_ok=True)
+    # A saved guest is several files, and half of one must never be found.
+    with library.scratch() as scratch, suppress(FileNotFoundError):
+        (library.home / "warm").rename(scratch / "warm")
 
 
 def _remove_unnamed_machines(library: Library) -> None:
     """A `create` or an `rm` that was killed leaves one."""
     named = {folder for (folder,) in library.database.run("SELECT folder FROM machines")}
-    for folder in library.folder("machines").iterdir():
+    for folder in library.home.glob("machines/*"):
         if folder.name not in named:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -9,8 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from smolpack.errors import UnsupportedError
+from smolpack.limits import MIB
 
 _LOCK_WAIT = 120
+_PRAGMAS = (
+    # The journal keeps its room, so `rm` and `gc` can commit on a full disk. And a commit ends
+    # with a sync, and not with an unlink that a power cut could undo.
+    "journal_mode = PERSIST",
+    f"journal_size_limit = {MIB}",
+    "fullfsync = ON",  # on macOS, only this empties the drive's cache, of our other files too
+)
 
 # Step N takes a library from version N to N + 1. A released step never changes.
 _MIGRATIONS = (
@@ -47,13 +55,15 @@ _MIGRATIONS = (
 
 class Database:
     def __init__(self, path: Path) -> None:
-        self._lock = threading.RLock()
+        self._path, self._lock = path, threading.RLock()
         self._connection = sqlite3.connect(
             path, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False
         )
         weakref.finalize(self, self._connection.close)
+        for pragma in _PRAGMAS:
+            self.run(f"PRAGMA {pragma}")
         if self._version() != len(_MIGRATIONS):
-            self._migrate(path)
+            self._migrate()
 
     def run(self, statement: str, *values: object) -> list[Any]:
         with self._lock:
@@ -64,21 +74,24 @@ class Database:
         with self._lock:
             self._connection.execute("BEGIN IMMEDIATE")
             with self._connection:
+                self._refuse_newer()  # this process may have outlived an upgrade
                 yield self._connection
 
     def _version(self) -> int:
         return int(self.run("PRAGMA user_version")[0][0])
 
-    def _migrate(self, path: Path) -> None:
+    def _refuse_newer(self) -> None:
+        if (version := self._version()) > len(_MIGRATIONS):
+            raise UnsupportedError(
+                f"the library in {self._path.parent} has version {version}, "
+                f"and this smolpack reads version {len(_MIGRATIONS)}",
+                "Upgrade smolpack, or set SMOLPACK_HOME to another folder. "
+                "A machine that was started before an upgrade needs a restart.",
+            )
+
+    def _migrate(self) -> None:
         with self.transaction():
-            version = self._version()
-            if version > len(_MIGRATIONS):
-                raise UnsupportedError(
-                    f"the library in {path.parent} has version {version}, "
-                    f"and this smolpack reads version {len(_MIGRATIONS)}",
-                    "Upgrade smolpack, or set SMOLPACK_HOME to another folder.",
-                )
-            for step in _MIGRATIONS[version:]:
+            for step in _MIGRATIONS[self._version() :]:
                 for statement in step:
                     self.run(statement)
             self.run(f"PRAGMA user_version = {len(_MIGRATIONS)}")

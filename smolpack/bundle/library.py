@@ -13,7 +13,7 @@ from smolpack.bundle.database import Database
 from smolpack.errors import DamagedError, UsageError
 from smolpack.support.files import scratch_folder
 from smolpack_registry import oci
-from smolpack_registry.durable import locked
+from smolpack_registry.durable import locked, make_folder
 from smolpack_registry.reference import names_a_host
 
 # The bundles that something still refers to.
@@ -63,13 +63,12 @@ def check_name(name: str) -> str:
 class Library:
     def __init__(self, home: Path | None = None) -> None:
         self.home = home or default_home()
-        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(self.home, 0o700)
         self.database = Database(self.home / "library.db")
         self.chunks = ChunkStore(self.folder("packs"), self.database)
 
     def folder(self, name: str) -> Path:
-        path = self.home / name
-        path.mkdir(mode=0o700, exist_ok=True)
+        make_folder(path := self.home / name, 0o700)
         return path
 
     def scratch(self) -> AbstractContextManager[Path]:

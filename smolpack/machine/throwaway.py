@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from smolpack.bundle.config import WRITABLE_DISKS
 from smolpack.bundle.library import Library
 from smolpack.machine.disks import bundle_disks
@@ -12,7 +14,6 @@ from smolpack.machine.named.chains import share_file, stored_layer
 from smolpack.machine.named.stored import Chain, Frozen, Ledger, Record
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import DEFAULT_HOST_NAME
-from smolpack.support.text import timestamp
 
 
 class ScratchLedger(Ledger):
@@ -67,5 +68,5 @@ class Throwaway:
             chains[name] = Chain(
                 (top,), base, disks[name].size, disks[name].size, stored=stored_layer(bundle, base)
             )
-        record = Record(bundle.id, timestamp(), running.setup, chains, (), True, bundle.id)
+        record = replace(Record.of(bundle, running.setup, chains), initialised=True)
         return ScratchLedger(bundle.library, DEFAULT_HOST_NAME, running.folder, record)

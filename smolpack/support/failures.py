@@ -17,6 +17,13 @@ _STORE_ERRORS: dict[type[Exception], type[errors.Error]] = {
     store.RefusedError: errors.TransferError,
 }
 _FREE_SPACE = "Free some space; `smolpack gc` may help."
+_CHECK_DISK = "See that the disk of SMOLPACK_HOME has room, works, and may be written."
+_DATABASE_HINTS = {
+    sqlite3.SQLITE_FULL: _FREE_SPACE,
+    sqlite3.SQLITE_IOERR: _CHECK_DISK,
+    sqlite3.SQLITE_CANTOPEN: _CHECK_DISK,
+    sqlite3.SQLITE_READONLY: _CHECK_DISK,
+}
 
 
 @contextmanager
@@ -36,7 +43,7 @@ def translated_errors() -> Iterator[None]:
         hint = _FREE_SPACE if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
         raise kind(f"{where}{error.strerror or error}", hint) from error
     except sqlite3.OperationalError as error:
-        hint = _FREE_SPACE if error.sqlite_errorname == "SQLITE_FULL" else None
+        hint = _DATABASE_HINTS.get(error.sqlite_errorcode & 0xFF)
         raise errors.Error(f"cannot use the library's database: {error}", hint) from error
     except sqlite3.DatabaseError as error:
         raise errors.DamagedError(

@@ -7,7 +7,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from smolpack_registry.durable import locked, random_name
@@ -100,10 +100,11 @@ def walk_host(top: bytes) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
 
 
 def disk_usage(folder: Path) -> int:
-    total = 0
-    for path in folder.rglob("*"):
-        try:
-            total += path.lstat().st_blocks * 512
-        except FileNotFoundError:
-            continue
-    return total
+    """A file with several links counts once. Others may be removing files meanwhile."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                status = os.lstat(os.path.join(parent, name))
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())

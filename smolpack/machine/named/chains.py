@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,13 +10,14 @@ from msgspec.structs import replace
 from smolpack.bundle.config import MEMORY, WRITABLE_DISKS
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import part_file
+from smolpack.errors import DamagedError, NotFoundError
 from smolpack.launcher.plan import Disk
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.machine.disks import bundle_disks, wanted_size
-from smolpack.machine.named.stored import Chain, Ledger, Record
+from smolpack.machine.named.stored import Chain, Ledger, Record, StoredMachine
 from smolpack.smolfile.settings import Settings
 from smolpack.support.files import copy_sparse
-from smolpack_registry.durable import random_name, sync_path
+from smolpack_registry.durable import locked, random_name, sync_path
 
 
 def new_chains(folder: Path, bundle: OpenedBundle, settings: Settings) -> dict[str, Chain]:
@@ -104,8 +106,28 @@ def record_growth(machine: Ledger) -> None:
 
 def sweep(machine: Ledger) -> None:
     """Deletes the layers that are no longer listed. The caller holds the ledger's turn."""
-    chains = machine.record().disks.values()
-    listed = {name for chain in chains for name in (*chain.overlays, chain.base)}
+    listed = machine.record().layers
     for path in machine.folder.iterdir():
         if path.suffix in (".qcow2", ".raw") and path.name not in listed:
-            path.unlink()
+            path.unlink(missing_ok=True)
+
+
+def sweep_if_idle(machine: StoredMachine) -> None:
+    """Whoever makes a layer holds the disks' lock until it is listed."""
+    with (
+        suppress(BlockingIOError, FileNotFoundError, NotFoundError, DamagedError),
+        locked(machine.folder / "lock", wait=False),
+    ):
+        sweep(machine)
+
+
+def is_whole(machine: StoredMachine) -> bool:
+    """Whether it has its record, its bundle and every layer. One that has been removed passes."""
+    try:
+        record = machine.record()
+        has_layers = all((machine.folder / name).exists() for name in record.layers)
+        return (has_layers and machine.library.has(record.bundle)) or machine.record() != record
+    except NotFoundError:
+        return True
+    except DamagedError:
+        return False

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Self
 
 from msgspec import Struct
 
@@ -16,6 +17,7 @@ from smolpack.errors import DamagedError, Error, NotFoundError, UsageError
 from smolpack.fs.ext4_scrub import Watched
 from smolpack.machine.setup import Setup
 from smolpack.support import documents
+from smolpack.support.text import timestamp
 from smolpack_registry.durable import locked, random_name, sync_path
 
 FOLDER = "machines"
@@ -50,6 +52,25 @@ class Record(Struct, frozen=True, omit_defaults=True):
     head: str | None = None  # the checkpoint that it was last saved as, or the bundle it came from
     handed_off: HandOff | None = None
     resumes: bool = False  # its next start is to take up its bundle's saved memory
+
+    @classmethod
+    def of(
+        cls, bundle: OpenedBundle, setup: Setup, disks: dict[str, Chain], *, resumes: bool = False
+    ) -> Self:
+        """For a machine whose disks are, so far, just the bundle's."""
+        return cls(
+            bundle=bundle.id,
+            created=timestamp(),
+            setup=setup,
+            disks=disks,
+            initialised=not setup.over(bundle.config.settings).init,
+            head=bundle.id,
+            resumes=resumes,
+        )
+
+    @property
+    def layers(self) -> set[str]:
+        return {name for chain in self.disks.values() for name in (*chain.overlays, chain.base)}
 
 
 class Frozen(Struct, frozen=True):
