@@ -100,7 +100,7 @@ class PowerCuts(Counter):
             if path.name == JOURNAL:  # which is one way to commit
                 self._names.add(path)
         elif step.kind != "send":
-            if step.source in self._data:
+            if step.source in self._data and not _may_be_lost(path):
                 self.risks.append(f"{step}: its data is not synced")
             if step.kind == "rename":
                 self._names.discard(step.source)
@@ -122,4 +122,5 @@ def _is_named(path, database):
 
 
 def _may_be_lost(path):
-    return path.suffix == ".lock" or path.name in ("lock", "tmp", "parts", "warm", "host")
+    is_cache = path.name in ("tmp", "parts", "warm", "host") or "receipts" in path.parts
+    return is_cache or path.name.endswith("lock")
