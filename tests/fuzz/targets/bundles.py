@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import shutil
+import tarfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import smolpack_registry.archive  # noqa: F401 (or it is imported too late to be
 from downloads import NATIVE
 from fuzz.target import CUT, sections, target
 from fuzz.tars import with_checksums
-from helpers import LayoutMaker, digest, fake_kernel, make_tar, noise, tar_file
+from helpers import LayoutMaker, digest, fake_kernel, make_tar, noise, tar_bytes, tar_file
 from smolpack.bundle.config import decode_config, encode_config
 from smolpack.bundle.manifest import describe, disguised, require_bundle
 from smolpack.chunks import frames
@@ -51,7 +52,14 @@ def _documents():
     return json.dumps(manifest).encode(), *first_blobs
 
 
-@target(lambda: [_built()[1]], rounds=40)
+def _files():
+    """Ours, and as another tool might pack it, with PAX and GNU headers."""
+    long_name = tar_bytes([tar_file("n" * 101)], tarfile.GNU_FORMAT)[: 3 * 512]
+    pax = tarfile.TarInfo.create_pax_global_header({"comment": "a"})
+    return [_built()[1], pax + long_name + _built()[1]]
+
+
+@target(_files, rounds=40)
 def bundle_file(data):
     if data[257:262] == b"ustar":  # or else it may pass for smolvm's, which has its own target
         Path("file").write_bytes(with_checksums(data))
