@@ -9,12 +9,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import smolpack
 from faults.machines import create
 from faults.trials import litter
 from helpers import eventually, noise, run
 from smolpack.bundle.library import Library
+from smolpack.machine.named.chains import covered
 from smolpack.machine.named.stored import find_machine
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
@@ -97,6 +99,11 @@ def test_a_disk_that_fills_under_a_running_machine(named):
     on_small_disk(named / "machines", test)
 
 
+def with_unused_overlays(folder, record):
+    disks = {name: covered(folder, name, chain) for name, chain in record.disks.items()}
+    return replace(record, disks=disks)
+
+
 def test_a_supervisor_killed_in_mid_checkpoint_and_gc_beside_its_machine(named, new_home):
     home = new_home()  # gc would take the saved guests of the library that others share
     run("cp", "-a", named, home)
@@ -117,6 +124,8 @@ def test_a_supervisor_killed_in_mid_checkpoint_and_gc_beside_its_machine(named, 
         assert taken[0].read_file("/workspace/a") == b"synced\n"
         machine.exec("echo later >> /workspace/a")
         smolpack.gc()
+        for _ in range(5):  # as checkpoints leave it that fail, and cannot unlist their overlays
+            stored.change(lambda record: with_unused_overlays(stored.folder, record))
         assert machine.checkpoint().read_file("/workspace/a") == b"synced\nlater\n"
         assert machine.exec("ls /bin/sh").exit_code == 0
         assert smolpack.check().chunks
