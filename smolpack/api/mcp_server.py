@@ -12,7 +12,7 @@ def serve_mcp(name: str) -> None:
     if not (find_spec("mcp") and find_spec("mcp.server.mcpserver")):
         raise Error(
             "this needs version 2 or later of the `mcp` package",
-            "In your clone of smolpack, run: pip install '.[mcp]'",
+            "In your clone of smolpack, run: pipx install --force '.[mcp]'",
         )
     Machine.get(name)  # so that a wrong name fails now, and not at every call
     from smolpack.api.mcp_tools import make_server
