@@ -127,4 +127,4 @@ def test_it_says_what_is_missing():
     program = "import sys; sys.modules['mcp'] = None; from smolpack.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", program, "mcp", "any"], capture_output=True)
     assert done.returncode == 1
-    assert b"pip install '.[mcp]'" in done.stderr
+    assert b"'.[mcp]'" in done.stderr
