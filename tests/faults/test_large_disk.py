@@ -10,7 +10,7 @@ import pytest
 import smolpack
 from faults.machines import WORK, write_work
 from faults.trials import at_home
-from helpers import need, noise
+from helpers import need, noise, run, save_part
 from smolpack.support.files import disk_usage
 
 MIB = 1 << 20
@@ -86,4 +86,6 @@ def test_in_a_guest(named, first_size):
     assert int(machine.exec("df -m /workspace | tail -1").stdout.split()[1]) > 98_000
     saved = machine.checkpoint()
     assert saved.read_file(WORK) == DATA
-    assert disk_usage(named / "machines") < 24 * MIB
+    assert disk_usage(named / "machines") < 12 * MIB
+    need("e2fsck")
+    run("e2fsck", "-fn", save_part(saved, "workspace", "workspace.ext4"))
