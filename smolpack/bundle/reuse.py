@@ -14,6 +14,7 @@ _LEAST_BUDGET = 64 * KIB
 _MERGE_WIDTH = 8
 _SIMILAR = 4
 _CRUMBS, _CRUMB_BUDGET = 6, 128 * KIB
+_TINY_TABLE = 64  # frames; to send it again costs little more than to confirm it twice
 
 
 # For each table, how many frames it lists in each pack. All are known by their digests.
@@ -102,6 +103,9 @@ def tables_to_keep(
             live[digest] == total if exact else 2 * live[digest] >= total or not adding
         ):
             kept.append(digest)
+    tiny = [digest for digest in kept if live[digest] <= _TINY_TABLE]
+    if adding and len(tiny) > 1:
+        kept = [digest for digest in kept if digest not in tiny]
     if len(kept) + (adding or len(kept) < sum(map(bool, live.values()))) > MAX_TABLES:
         # By like size again.
         merged = 0

@@ -107,9 +107,8 @@ def test_whatever_changes_each_push_is_whole_and_lists_no_idle_pack(version, sur
         assert names <= set().union(*after.values())
         assert len(after) <= 9
         assert all(each & names for each in after.values())
-        if not pushed.bytes_compacted:
-            sent = set().union(*(after[pack] for pack in after.keys() - before.keys()))
-            assert sent == names - set().union(*before.values())
+        sent = set().union(*(after[pack] for pack in after.keys() - before.keys()))
+        assert sent == names - set().union(*(before[pack] for pack in after.keys() & before.keys()))
     again = bundle.push("oci:layout:again")
     assert (again.bytes_moved, again.digest) == (0, pushed.digest)
     assert len(surveys) == 1
@@ -124,11 +123,13 @@ def test_saved_memory_does_not_linger_in_a_disks_packs(version):
     assert not any(name_of(secret) in each for each in listed(LayoutMaker("layout")).values())
 
 
-def test_tiny_packs_do_not_pile_up(version, monkeypatch):
+def test_tiny_packs_and_tables_do_not_pile_up(version, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     for count in range(1, 41):
         version([noise(4096, number) for number in range(count)]).push("oci:layout")
-    assert len(listed(LayoutMaker("layout"))) < 20
+    types = [blob["mediaType"] for blob in LayoutMaker("layout").read()["layers"]]
+    assert sum("pack.v1" in each for each in types) < 20
+    assert sum("table" in each for each in types) < 5
 
 
 @pytest.mark.parametrize("mishap", ["torn receipt", "lost pages", "lost pack", "gc"])
