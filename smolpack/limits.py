@@ -56,6 +56,9 @@ MAX_LINK_TARGET = 4095  # Linux's PATH_MAX, less the NUL
 MAX_SYMLINK_HOPS = 40  # as in Linux
 MAX_TAR_METADATA = 16 * MIB  # an entry's long names, PAX headers and sparse map are read whole
 MAX_TAR_DEFAULTS = 8 * KIB  # what global PAX headers say is looked through for every entry
+MAX_INDEX_DEPTH = 4  # of OCI indexes, a bundle's too; `docker save` nests two
+MAX_NESTED_INDEXES = 64  # each costs a request
+MAX_LAYER_WINDOW = 2 * GIB  # of zstd, which `--long=31` asks for
 MAX_IMAGE_JSON = 16 * MIB
 MAX_OWNER = (1 << 32) - 2  # the next one means "no change" to Linux
 
@@ -92,6 +95,7 @@ MAX_LISTED = 512 * MIB  # of memory for all the entries that one call lists: abo
 MAX_LISTED_NAME = 1024  # a volume on macOS has names of 255 characters, not bytes
 MAX_COPY_DEPTH = 256  # far beyond real trees, and within what the host's own tools can remove
 MAX_UNSIZED_FILE = 16 * MIB  # a file in /proc says that it is empty
+MAX_ALTERNATIVES = 256  # of a pattern; each pair of braces multiplies them
 MAX_SEARCHED_FILE = 1 * GIB  # it might never end
 MAX_SEARCHED_LINE = 1 * MIB  # a line is held in memory; the rest of a longer one is passed over
 MAX_SHOWN_LINE = 2000  # characters; one line of minified code would swamp a result
@@ -102,6 +106,13 @@ MAX_FLOWS = 8192  # of each protocol; QEMU has a socket for each, and runs out o
 MAX_ADMISSIONS = 8192  # a guest can make up any number of subdomains
 MAX_LOOK_UPS = 64  # at once; each has a thread, since getaddrinfo blocks
 MAX_BACKLOG = 4 * MIB  # for a side that does not read; the rest is lost, as on a wire
+
+# Handoffs
+
+MAX_MESSAGE = 32 * MIB  # it is read whole
+MAX_BANNER = 64 * KIB  # what a login script prints before the greeting
+MAX_NAMES = 1 << 16  # of chunks, asked for at once, so that the request fits a message
+MAX_SEEN = 64  # of the machines that one descends from; the oldest are forgotten
 
 # The MCP tools
 

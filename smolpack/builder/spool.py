@@ -14,13 +14,11 @@ import zstandard
 
 from smolpack.errors import DamagedError
 from smolpack.fs import tar
-from smolpack.limits import MIB
+from smolpack.limits import MAX_LAYER_WINDOW, MIB
 from smolpack.support.files import is_zero, write_at
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
-
-_LARGEST_ZSTD_WINDOW = 1 << 31
 
 
 class TarFile(NamedTuple):
@@ -64,7 +62,7 @@ def decompressed(blocks: Iterable[bytes], what: str) -> Iterator[bytes]:
     elif (
         head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18"
     ):  # or a skippable frame
-        decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_ZSTD_WINDOW)
+        decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_LAYER_WINDOW)
         reader = decompressor.stream_reader(stream, read_across_frames=True)
     elif head.startswith(b"\xfd7zXZ\0"):
         reader = lzma.LZMAFile(stream)  # noqa: SIM115 (it holds nothing to release)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from smolpack.bundle.manifest import USE_AS_IMAGE
 from smolpack.errors import DamagedError, NotFoundError, UnsupportedError, UsageError
+from smolpack.limits import MAX_INDEX_DEPTH, MAX_NESTED_INDEXES
 from smolpack_registry import oci
 from smolpack_registry.layout import INDEX_FILE, MARKER_FILE, LayoutFolder
 from smolpack_registry.reference import (
@@ -26,8 +27,6 @@ LAYOUT_PREFIX = "oci:"
 EXTENSIONS = (".smolmachine", ".smolcheckpoint", ".checkpoint")
 SMOLVM_INDEX = "checkpoint.json"
 
-_MAX_INDEX_DEPTH = 4  # `docker save` nests two
-_MAX_INDEX_FETCHES = 64
 _SMOLVM_FOOTER = b"SMOLPACK"
 _SMOLVM_LAUNCHER = b"SMOLLIBS"
 
@@ -59,7 +58,7 @@ def list_offers(source: Source, reference: str | None) -> tuple[str, list[Offer]
     digest, document = oci.digest_of(data), oci.decode_manifest(data)
     if isinstance(document, oci.Manifest):
         return digest, [Offer(digest, None, document, (data,))]
-    return digest, list(_flatten(source, document, (data,), iter(range(_MAX_INDEX_FETCHES))))
+    return digest, list(_flatten(source, document, (data,), iter(range(MAX_NESTED_INDEXES))))
 
 
 def _flatten(
@@ -67,7 +66,7 @@ def _flatten(
 ) -> Iterator[Offer]:
     for entry in index.manifests:
         if entry.media_type in oci.INDEX_TYPES:
-            if len(above) == _MAX_INDEX_DEPTH or next(budget, None) is None:
+            if len(above) == MAX_INDEX_DEPTH or next(budget, None) is None:
                 raise DamagedError("an index nests too many others")
             data = source.get_manifest(entry.digest)
             nested = oci.decode(data, oci.Index, "the index")

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from smolpack.errors import UsageError
-
-MAX_ALTERNATIVES = 256  # each pair of braces multiplies them
+from smolpack.limits import MAX_ALTERNATIVES
 
 ANY_DEPTH = "**"
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")

@@ -1,4 +1,5 @@
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -29,10 +30,11 @@ def rewrite_config(layout, edit):
 def test_each_flipped_byte_and_each_cut_is_noticed_or_harmless(tiny):
     built = tiny(output="whole")
     whole = Path("whole").read_bytes()
-    # Most of so small a tar is padding, so that is only sampled.
-    offsets = [at for at in range(len(whole)) if (whole[at] and at % 3 == 0) or at % 97 == 0]
+    # Most of so small a tar is padding, so unless told, the suite takes a sample.
+    every = os.environ.get("SMOLPACK_TEST_STEPS") == "all"
+    offsets = [at for at in range(len(whole)) if every or (whole[at] and not at % 3) or not at % 97]
     flips = (whole[:at] + bytes([whole[at] ^ 0x01]) + whole[at + 1 :] for at in offsets)
-    cuts = (whole[:at] for at in range(0, len(whole), 64))
+    cuts = (whole[:at] for at in range(0, len(whole), 1 if every else 64))
     noticed = 0
     for data in (*flips, *cuts):
         Path("bad").write_bytes(data)

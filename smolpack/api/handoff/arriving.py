@@ -8,7 +8,7 @@ from smolpack.api.bundle import Bundle
 from smolpack.api.handoff import granting, kinship
 from smolpack.api.handoff.exchange import Inbox
 from smolpack.api.handoff.leaving import current_checkpoint
-from smolpack.api.handoff.messages import MAX_SEEN, Arrive, Arrived, Plan
+from smolpack.api.handoff.messages import Arrive, Arrived, Plan
 from smolpack.api.handoff.travels import (
     Arrival,
     Travels,
@@ -29,6 +29,7 @@ from smolpack.bundle.library import Library
 from smolpack.bundle.secrecy import pass_on_secrecy
 from smolpack.errors import UnsupportedError
 from smolpack.launcher.guest import WORKSPACE
+from smolpack.limits import MAX_SEEN
 from smolpack.machine.host_paths import is_within
 from smolpack.machine.named.stored import StoredMachine, find_machine
 from smolpack.machine.state.capture import add_made

@@ -5,7 +5,7 @@ from itertools import islice
 
 from smolpack.api.bundle import Bundle, BundleHandle
 from smolpack.api.handoff import wire
-from smolpack.api.handoff.messages import MAX_NAMES, Fetch, Frames, Lacking, Offer
+from smolpack.api.handoff.messages import Fetch, Frames, Lacking, Offer
 from smolpack.bundle.chunk_store import ChunkWriter
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
@@ -15,7 +15,7 @@ from smolpack.bundle.signatures import keep_signatures, signatures_to_pass_on
 from smolpack.chunks.frames import expand
 from smolpack.chunks.index import Extent
 from smolpack.chunks.part import Part, Survey
-from smolpack.limits import MAX_FRAME, MIB
+from smolpack.limits import MAX_FRAME, MAX_NAMES, MIB
 from smolpack.support.parallel import batches
 from smolpack.trust.rules import claim_on
 

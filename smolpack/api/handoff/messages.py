@@ -8,14 +8,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from smolpack import errors
-from smolpack.limits import MAX_SIGNATURES, MAX_VOLUMES
+from smolpack.limits import MAX_NAMES, MAX_SEEN, MAX_SIGNATURES, MAX_VOLUMES
 from smolpack.smolfile.settings import Secret, Settings, Text
 from smolpack.support.text import printable
 from smolpack.trust.signature import Signature
 from smolpack_registry import oci
-
-MAX_NAMES = 1 << 16  # of chunks, asked for at once
-MAX_SEEN = 64
 
 Volumes = Literal["copy", "omit"]
 Identity = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]

@@ -12,7 +12,7 @@ from smolpack.api.handoff.messages import Done, Failed, Fetch, Frames, Message, 
 from smolpack.api.handoff.places import Place, remote_program, ssh_command
 from smolpack.api.handoff.silence import TimedPipe
 from smolpack.errors import Error, NotFoundError, TransferError, UnsupportedError
-from smolpack.limits import KIB
+from smolpack.limits import KIB, MAX_BANNER
 from smolpack.support import report
 from smolpack.support.cancel import on_cancel
 from smolpack.support.text import printable
@@ -101,7 +101,7 @@ class RemoteEnd:
         self._send(wire.greeting(max(common)))
 
     def _why_no_peer(self, banner: bytes) -> Error:
-        if len(banner) < wire.MAX_BANNER:
+        if len(banner) < MAX_BANNER:
             code = self._exit_code()
             if code == _SSH_FAILED:
                 return TransferError(

@@ -9,12 +9,10 @@ from typing import IO
 
 from smolpack.api.handoff.messages import Frames, Message
 from smolpack.errors import DamagedError, UnsupportedError
-from smolpack.limits import KIB, MIB
+from smolpack.limits import MAX_BANNER, MAX_MESSAGE
 from smolpack.support import documents
 
 VERSIONS = (1,)
-MAX_MESSAGE = 32 * MIB
-MAX_BANNER = 64 * KIB
 
 _GREETING = re.compile(rb"smolpack-handoff((?: [0-9]{1,6})+)\n")
 _HEADER = struct.Struct("<cI")

@@ -139,11 +139,13 @@ limit("MAX_SMOLVM_UNPACKED", "holds more", lowered=1 << 20)(
 )
 
 
-@limit("MAX_SMOLVM_WINDOW", "too much memory")
-def smolvm_window(size):
+def empty_frame(window):
     """A frame states its window as a power of two and some eighths of that."""
-    window = (size.bit_length() - 11) << 3 | size % 2
-    _pack(b"\x28\xb5\x2f\xfd\0" + bytes([window]) + b"\1\0\0")
+    stated = max(window.bit_length() - 11, 0) << 3 | window % 2
+    return b"\x28\xb5\x2f\xfd\0" + bytes([stated]) + b"\1\0\0"
+
+
+limit("MAX_SMOLVM_WINDOW", "too much memory")(lambda size: _pack(empty_frame(size)))
 
 
 @limit("MAX_SMOLVM_INDEX", "is over", lowered=1000)

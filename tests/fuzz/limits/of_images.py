@@ -5,10 +5,12 @@ import tarfile
 from types import SimpleNamespace
 
 from fuzz.limits.case import limit
+from fuzz.limits.of_bundles import empty_frame
 from fuzz.target import descriptor_of
 from helpers import LayoutMaker, tar_bytes, tar_file, tar_folder, tar_symlink
 from smolpack.builder.images import read_oci_image
-from smolpack.builder.spool import Spool
+from smolpack.builder.spool import Spool, decompressed
+from smolpack.bundle.stores import list_offers
 from smolpack.fs import tar
 from smolpack.fs.ext4_journal import replayed
 from smolpack.fs.inode_read import BLOCK, Filesystem, Inode, Status
@@ -68,6 +70,28 @@ def _image(layer_count=0, config_size=None):
 
 limit("MAX_LAYERS", "layers", lowered=5)(_image)
 limit("MAX_IMAGE_JSON", "the limit is")(lambda size: _image(config_size=size))
+
+
+def _offers(layout, top):
+    list_offers(LayoutFolder(layout.tag(top)), "latest")
+
+
+@limit("MAX_INDEX_DEPTH", "nests")
+def index_depth(count):
+    top = (layout := LayoutMaker("indexes")).index([])
+    for _ in range(count - 1):
+        top = layout.index([top])
+    _offers(layout, top)
+
+
+@limit("MAX_NESTED_INDEXES", "nests")
+def nested_indexes(count):
+    _offers(layout := LayoutMaker("indexes"), layout.index([layout.index([])] * count))
+
+
+@limit("MAX_LAYER_WINDOW", "too much memory", lowered=1 << 20)
+def layer_window(size):
+    list(decompressed([empty_frame(size)], "it"))
 
 
 class _Blank(Filesystem):

@@ -1,13 +1,17 @@
 """The limits of Smolfiles, of grants, and of what a guest sends."""
 
+import io
 import os
 import stat
+import struct
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 from fuzz.limits.case import limit
+from helpers import digest
 from smolpack.api import mcp_actions
+from smolpack.api.handoff import messages, wire
 from smolpack.api.machine_files import FileTools
 from smolpack.bundle.library import Library
 from smolpack.launcher.protocol import MAX_BLOCK, Ask, Request, encode_request
@@ -18,6 +22,7 @@ from smolpack.machine.grants import grant
 from smolpack.machine.setup import Grants
 from smolpack.smolfile.parse import parse_smolfile
 from smolpack.smolfile.settings import Requests, Secret
+from smolpack.support.globs import expand_braces
 
 
 def _smolfile(text):
@@ -110,3 +115,21 @@ def tool_matches(count):
 def tool_result(size):
     machine = SimpleNamespace(glob=lambda _: ["x"] * -(-size // 2))  # each has a line's end too
     return 2 * mcp_actions.glob(machine, "*").split("\n").count("x")
+
+
+limit("MAX_ALTERNATIVES", "alternatives")(
+    lambda count: expand_braces("{" + "," * (count - 1) + "}")
+)
+limit("MAX_MESSAGE", "broke")(lambda size: wire.read(io.BytesIO(struct.pack("<cI", b"J", size))))
+limit("MAX_BANNER")(lambda size: len(wire.read_greeting(io.BytesIO(bytes(size)))[1]))
+
+
+@limit("MAX_NAMES", "<= ")
+def names(count):
+    wire.read(io.BytesIO(wire.encode(messages.Lacking([bytes(32)] * count))))
+
+
+@limit("MAX_SEEN", "<= ")
+def seen(count):
+    machines = dict.fromkeys(map(str, range(count)), digest(b""))
+    wire.read(io.BytesIO(wire.encode(messages.Description("id", "host", "arm64", True, machines))))
