@@ -111,10 +111,10 @@ __all__ = [
 
 _HOMES = {
     "api.archive": ("CheckpointInfo", "KeptCheckpoint", "Pruned", "history", "prune"),
-    "api.booting": ("boot",),
+    "api.machine.booting": ("boot",),
     "api.building": ("build", "build_all"),
     "api.bundle": ("Bundle", "Transfer", "open", "open_all", "pull", "push", "save"),
-    "api.checkpoints": ("Checkpoint",),
+    "api.machine.checkpoints": ("Checkpoint",),
     "api.diagnosis": ("Finding", "doctor"),
     "api.encryption": ("Identity",),
     "api.export": ("Exported", "export"),
@@ -130,10 +130,10 @@ _HOMES = {
         "remove_bundles",
     ),
     "api.logins": ("login", "logout"),
-    "api.machine": ("Machine",),
-    "api.machine_commands": ("Result", "Timing"),
-    "api.machine_listing": ("MachineInfo", "machines"),
-    "api.machine_files": ("Entry", "Match"),
+    "api.machine.handle": ("Machine",),
+    "api.machine.commands": ("Result", "Timing"),
+    "api.machine.listing": ("MachineInfo", "machines"),
+    "api.machine.files": ("Entry", "Match"),
     "api.serving": ("Server", "serve"),
     "api.signing": ("Signed", "Verified", "sign", "verify"),
     "api.trust": (
@@ -154,10 +154,8 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from smolpack.api.archive import CheckpointInfo, KeptCheckpoint, Pruned, history, prune
-    from smolpack.api.booting import boot
     from smolpack.api.building import build, build_all
     from smolpack.api.bundle import Bundle, Transfer, open, open_all, pull, push, save
-    from smolpack.api.checkpoints import Checkpoint
     from smolpack.api.diagnosis import Finding, doctor
     from smolpack.api.encryption import Identity
     from smolpack.api.export import Exported, export
@@ -173,10 +171,12 @@ if TYPE_CHECKING:
         remove_bundles,
     )
     from smolpack.api.logins import login, logout
-    from smolpack.api.machine import Machine
-    from smolpack.api.machine_commands import Result, Timing
-    from smolpack.api.machine_files import Entry, Match
-    from smolpack.api.machine_listing import MachineInfo, machines
+    from smolpack.api.machine.booting import boot
+    from smolpack.api.machine.checkpoints import Checkpoint
+    from smolpack.api.machine.commands import Result, Timing
+    from smolpack.api.machine.files import Entry, Match
+    from smolpack.api.machine.handle import Machine
+    from smolpack.api.machine.listing import MachineInfo, machines
     from smolpack.api.serving import Server, serve
     from smolpack.api.signing import Signed, Verified, sign, verify
     from smolpack.api.trust import (

@@ -14,9 +14,9 @@ from smolpack.bundle.secrecy import note_if_it_came_encrypted, refuse_if_confide
 from smolpack.bundle.view import open_view
 from smolpack.errors import UsageError
 from smolpack.fs.overlay import walk
-from smolpack.interop.export_image import parse_name, write_image
-from smolpack.interop.export_pack import write_pack
-from smolpack.interop.export_tar import tar_of
+from smolpack.interop.export.image import parse_name, write_image
+from smolpack.interop.export.pack import write_pack
+from smolpack.interop.export.tar import tar_of
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack_registry.durable import atomic_write

@@ -1,7 +1,7 @@
 import click
 
 import smolpack
-from smolpack.api.machine_files import copy_between
+from smolpack.api.machine.files import copy_between
 from smolpack.cli import options
 
 

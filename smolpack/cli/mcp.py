@@ -1,6 +1,6 @@
 import click
 
-from smolpack.api.mcp_server import serve_mcp
+from smolpack.api.mcp.server import serve_mcp
 from smolpack.cli import options
 
 

@@ -47,7 +47,7 @@ def test_a_sealed_signature_past_the_limit_is_not_fetched():
 
 
 def test_one_more_tool_call_waits_its_turn(monkeypatch):
-    from smolpack.api import mcp_tools  # slow to import
+    from smolpack.api.mcp import tools as mcp_tools  # slow to import
 
     entered, may_go = [], threading.Event()
 

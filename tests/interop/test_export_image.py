@@ -19,7 +19,7 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.fs.inode_read import Status
 from smolpack.fs.tar import scan
 from smolpack.fs.tree import Node, new_file
-from smolpack.interop import export_tar
+from smolpack.interop.export import tar as export_tar
 from views import OPAQUE, describe_view, tree, whiteout, with_disks
 
 SETTINGS = {

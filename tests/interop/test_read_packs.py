@@ -10,7 +10,7 @@ import smolpack
 from downloads import FOREIGN
 from helpers import cli, cli_json, flip, member, noise, run, tar_file, tar_link
 from smolpack.interop import footer
-from smolpack.interop.export_egress import egress_fields
+from smolpack.interop.export.egress import egress_fields
 from smolpack.interop.manifest import Manifest
 from smolpack.interop.settings import read_settings
 from smolpack.smolfile.settings import Network

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import smolpack
-from smolpack.api.machine_files import FileTools
+from smolpack.api.machine.files import FileTools
 from smolpack.machine.files import client as file_client
 from smolpack.machine.files import protocol
 from smolpack.machine.files.copy_host import HostPlace

@@ -9,7 +9,7 @@ import pytest
 import smolpack
 from downloads import NATIVE, PROJECT
 from helpers import SMALL_MACHINE, cli, cli_json
-from smolpack.api import booting
+from smolpack.api.machine import booting
 from smolpack.bundle.admission import Admitted
 from smolpack_registry.remote import Repository
 
@@ -163,7 +163,7 @@ def test_no_command_gives_a_machine_an_unsigned_bundle_or_its_workspace(foreign)
 def test_only_the_gate_leads_to_a_machine(tiny):
     with pytest.raises(TypeError):
         Admitted(tiny()._opened, object())
-    sources = [*PROJECT.glob("smolpack/api/*.py"), *PROJECT.glob("smolpack/cli/*.py")]
+    sources = [*PROJECT.glob("smolpack/api/**/*.py"), *PROJECT.glob("smolpack/cli/*.py")]
     text = "".join(path.read_text() for path in sources)
     starts = re.findall(r"\b(?:start_machine|RunningMachine)\(\s*([\w.]*)", text)
     assert set(starts) == {"admitted"}

@@ -19,9 +19,9 @@ from smolpack.api.handoff.travels import (
     write_travels,
 )
 from smolpack.api.handoff.volumes import with_folders
-from smolpack.api.machine import Machine
-from smolpack.api.machine_updates import UpdateOptions
-from smolpack.api.preparing import BootOptions
+from smolpack.api.machine.handle import Machine
+from smolpack.api.machine.preparing import BootOptions
+from smolpack.api.machine.updates import UpdateOptions
 from smolpack.builder.graft import graft
 from smolpack.bundle.admission import admit
 from smolpack.bundle.history import add_checkpoint

@@ -18,7 +18,7 @@ from smolpack.api.handoff.messages import (
     Save,
 )
 from smolpack.api.handoff.travels import identity_of, read_travels, turn, write_travels
-from smolpack.api.machine import Machine
+from smolpack.api.machine.handle import Machine
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.signatures import kept_signatures

@@ -9,7 +9,7 @@ from smolpack.api.handoff import arriving, checks, leaving, messages, wire
 from smolpack.api.handoff.exchange import Inbox, Outbox
 from smolpack.api.handoff.messages import Done, Fetch, Frames, Message
 from smolpack.api.handoff.unpacking import Drafts
-from smolpack.api.machine import Machine
+from smolpack.api.machine.handle import Machine
 from smolpack.bundle.library import Library
 from smolpack.platforms import host_architecture
 

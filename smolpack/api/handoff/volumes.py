@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from smolpack.api.booting import boot
 from smolpack.api.bundle import Bundle
-from smolpack.api.machine import Machine
+from smolpack.api.machine.booting import boot
+from smolpack.api.machine.handle import Machine
 from smolpack.bundle.config import WRITABLE_DISKS
 from smolpack.bundle.secrecy import pass_on_secrecy
 from smolpack.errors import Error, NotFoundError

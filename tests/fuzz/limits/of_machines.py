@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 from fuzz.limits.case import limit
 from helpers import digest
-from smolpack.api import mcp_actions
 from smolpack.api.handoff import messages, wire
-from smolpack.api.machine_files import FileTools
+from smolpack.api.machine.files import FileTools
+from smolpack.api.mcp import actions as mcp_actions
 from smolpack.bundle.library import Library
 from smolpack.launcher.protocol import MAX_BLOCK, Ask, Request, encode_request
 from smolpack.machine.credentials import look_up

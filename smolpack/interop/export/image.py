@@ -8,7 +8,7 @@ from smolpack.bundle.config import Config
 from smolpack.bundle.manifest import IMAGE_CONFIG_TYPE
 from smolpack.errors import UsageError
 from smolpack.fs.tar import BLOCK
-from smolpack.interop.export_tar import END, folder_header, member_header, padding
+from smolpack.interop.export.tar import END, folder_header, member_header, padding
 from smolpack_registry import oci
 from smolpack_registry.errors import InvalidReferenceError
 from smolpack_registry.layout import INDEX_FILE, MARKER, MARKER_FILE, blob_path

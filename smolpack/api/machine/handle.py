@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Self, Unpack, get_args
 
-from smolpack.api.machine_commands import Command, Commands
+from smolpack.api.machine.commands import Command, Commands
 from smolpack.bundle import history
 from smolpack.bundle.library import Library
 from smolpack.errors import Error, LaunchError, UsageError
@@ -21,11 +21,11 @@ from smolpack.support.failures import translated_errors
 # The rest is imported late, so that a command in a running machine does not pay for it.
 if TYPE_CHECKING:
     from smolpack.api.bundle import Bundle, BundleLike
-    from smolpack.api.checkpoints import Checkpoint, CheckpointOptions
-    from smolpack.api.machine_listing import MachineInfo
-    from smolpack.api.machine_updates import UpdateOptions
-    from smolpack.api.preparing import BootOptions
-    from smolpack.api.rollback import RollbackOptions
+    from smolpack.api.machine.checkpoints import Checkpoint, CheckpointOptions
+    from smolpack.api.machine.listing import MachineInfo
+    from smolpack.api.machine.preparing import BootOptions
+    from smolpack.api.machine.rollback import RollbackOptions
+    from smolpack.api.machine.updates import UpdateOptions
     from smolpack.bundle.opened import OpenedBundle
     from smolpack.machine.named.stored import Status
     from smolpack.machine.running import RunningMachine
@@ -54,7 +54,7 @@ class Machine(Commands):
         **options: "Unpack[BootOptions]",
     ) -> Self:
         """Makes a stopped machine. `command` replaces the bundle's cmd."""
-        from smolpack.api.preparing import create_machine
+        from smolpack.api.machine.preparing import create_machine
 
         return cls(create_machine(bundle, name, command, options))
 
@@ -106,7 +106,7 @@ class Machine(Commands):
 
     @translated_errors()
     def info(self) -> "MachineInfo":
-        from smolpack.api.machine_listing import describe
+        from smolpack.api.machine.listing import describe
 
         return describe(self._named("be listed"))
 
@@ -143,14 +143,14 @@ class Machine(Commands):
     @translated_errors()
     def update(self, **options: "Unpack[UpdateOptions]") -> None:
         """Network rules and the idle timeout apply at once. A note names what must wait."""
-        from smolpack.api.machine_updates import update_machine
+        from smolpack.api.machine.updates import update_machine
 
         update_machine(self._named("be updated"), options)
 
     @translated_errors()
     def checkpoint(self, **options: "Unpack[CheckpointOptions]") -> "Checkpoint":
         """Saves its state in the library, whether it is running or stopped."""
-        from smolpack.api.checkpoints import checkpoint
+        from smolpack.api.machine.checkpoints import checkpoint
 
         with self._opened().library.in_use():
             return checkpoint(self._backend.ledger, self._backend.freeze, options)
@@ -161,7 +161,7 @@ class Machine(Commands):
 
         Its processes carry on in them, unless they are to boot `cold`.
         """
-        from smolpack.api.forking import fork
+        from smolpack.api.machine.forking import fork
 
         with self._opened().library.in_use():
             return list(map(type(self), fork(self._backend, forks, with_memory=not cold)))
@@ -171,7 +171,7 @@ class Machine(Commands):
         self, bundle: "BundleLike", **options: "Unpack[RollbackOptions]"
     ) -> "Checkpoint | None":
         """Replaces its disks with a bundle's, and returns a checkpoint of those that it had."""
-        from smolpack.api.rollback import rollback
+        from smolpack.api.machine.rollback import rollback
 
         return rollback(self._named("be rolled back"), bundle, options)
 

@@ -13,8 +13,8 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from smolpack.api import mcp_actions as actions
-from smolpack.api.machine import Machine
+from smolpack.api.machine.handle import Machine
+from smolpack.api.mcp import actions
 from smolpack.errors import Error
 from smolpack.limits import MAX_TOOL_CALLS
 from smolpack.support.cancel import Cancellation

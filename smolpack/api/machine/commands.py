@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from smolpack.api.arguments import parsed
-from smolpack.api.machine_files import FileTools
+from smolpack.api.machine.files import FileTools
 from smolpack.api.machine_options import checked_env
 from smolpack.errors import UsageError
 from smolpack.launcher.protocol import Program

@@ -14,8 +14,8 @@ from smolpack.bundle.config import Config
 from smolpack.errors import UsageError
 from smolpack.fs.overlay import WORKSPACE, View, walk
 from smolpack.fs.tar import BLOCK, is_tar
-from smolpack.interop.export_egress import egress_fields
-from smolpack.interop.export_tar import END, member_header, padding, tar_of
+from smolpack.interop.export.egress import egress_fields
+from smolpack.interop.export.tar import END, member_header, padding, tar_of
 from smolpack.interop.footer import Footer, encode_footer
 from smolpack.limits import MIB
 from smolpack.support import report

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from smolpack.api.arguments import make_recipe, read_smolfile
 from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
 from smolpack.api.keys import StrPath
-from smolpack.api.machine_commands import Command, words_of
+from smolpack.api.machine.commands import Command, words_of
+from smolpack.api.machine.restoring import find_admitted, find_donor, with_workspace_of
 from smolpack.api.machine_options import Choices, MachineOptions
-from smolpack.api.restoring import find_admitted, find_donor, with_workspace_of
 from smolpack.builder.reuse import build_if_changed
 from smolpack.bundle.admission import Admitted
 from smolpack.bundle.library import Library

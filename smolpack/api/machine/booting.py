@@ -4,9 +4,9 @@ from contextlib import ExitStack
 from typing import Unpack
 
 from smolpack.api.bundle import BundleLike
-from smolpack.api.machine import Machine
-from smolpack.api.machine_commands import Command
-from smolpack.api.preparing import BootOptions, prepare
+from smolpack.api.machine.commands import Command
+from smolpack.api.machine.handle import Machine
+from smolpack.api.machine.preparing import BootOptions, prepare
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.machine.credentials import look_up

@@ -3,7 +3,7 @@
 import signal
 from importlib.util import find_spec
 
-from smolpack.api.machine import Machine
+from smolpack.api.machine.handle import Machine
 from smolpack.errors import Error
 
 
@@ -15,7 +15,7 @@ def serve_mcp(name: str) -> None:
             "In your clone of smolpack, run: pipx install --force '.[mcp]'",
         )
     Machine.get(name)  # so that a wrong name fails now, and not at every call
-    from smolpack.api.mcp_tools import make_server
+    from smolpack.api.mcp.tools import make_server
 
     # asyncio replaces the default handler with one that would wait for another line of input.
     signal.signal(signal.SIGINT, lambda *arguments: signal.default_int_handler(*arguments))

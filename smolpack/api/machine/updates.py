@@ -60,7 +60,7 @@ def update_machine(machine: NamedMachine, options: UpdateOptions) -> None:
     if options.get("bundle") is None and options.get("workspace_from") is None:
         machine.reload()
     else:
-        from smolpack.api.rollback import change_bundle  # slow to import
+        from smolpack.api.machine.rollback import change_bundle  # slow to import
 
         try:
             change_bundle(machine, options)

@@ -6,7 +6,7 @@ import stat
 import sys
 from collections.abc import Iterable, Iterator
 
-from smolpack.api.machine import Machine
+from smolpack.api.machine.handle import Machine
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.limits import MAX_SHOWN_LINE, MAX_TOOL_FILE, MAX_TOOL_MATCHES, MAX_TOOL_RESULT, MIB
 from smolpack.machine.files.entry import Entry

@@ -1,0 +1,1 @@
+"""`smolpack.Machine`, and all that makes or changes one."""

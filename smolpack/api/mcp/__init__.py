@@ -1,0 +1,1 @@
+"""`smolpack mcp`: a machine as tools for a coding agent."""
