@@ -144,7 +144,7 @@ _HOMES = {
         "trust_remove",
         "trust_require",
     ),
-    "bundle.view_change": ("Change",),
+    "bundle.view.change": ("Change",),
     "machine.process": ("Output", "Process"),
     "machine.setup": ("Grants", "Mount"),
     "smolfile.settings": ("Health", "Network", "Requests", "Restart", "Secret", "Settings"),
@@ -187,7 +187,7 @@ if TYPE_CHECKING:
         trust_remove,
         trust_require,
     )
-    from smolpack.bundle.view_change import Change
+    from smolpack.bundle.view.change import Change
     from smolpack.machine.process import Output, Process
     from smolpack.machine.setup import Grants, Mount
     from smolpack.smolfile.settings import Health, Network, Requests, Restart, Secret, Settings

@@ -9,8 +9,8 @@ from quirks import (
     encoded_login,
 )
 from smolpack_registry import oci
+from smolpack_registry.client.repository import Repository
 from smolpack_registry.reference import parse_reference
-from smolpack_registry.remote import Repository
 
 DATA = b"some bytes"
 BLOB = oci.describe("application/octet-stream", DATA)

@@ -2,8 +2,8 @@
 
 from helpers import noise
 from smolpack_registry import oci
+from smolpack_registry.client.repository import Repository
 from smolpack_registry.reference import parse_reference
-from smolpack_registry.remote import Repository
 
 DATA = noise(3_000_000)
 BLOB = oci.describe("application/x.test.layer", DATA)

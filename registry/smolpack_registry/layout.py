@@ -1,21 +1,19 @@
-"""OCI image layouts: what folders and archives share, and the folder itself."""
+"""OCI image layouts: what folders and archives share."""
 
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from smolpack_registry import oci
-from smolpack_registry.durable import PARTIAL_SUFFIX, atomic_write, locked, make_folder
-from smolpack_registry.errors import CorruptError, MissingError, StoreError
+from smolpack_registry.errors import CorruptError, MissingError
 from smolpack_registry.reference import DEFAULT_TAG
-from smolpack_registry.store import BLOCK, BlobContent
+from smolpack_registry.store import BLOCK
 
 MARKER_FILE = "oci-layout"
 MARKER = b'{"imageLayoutVersion":"1.0.0"}'
@@ -35,7 +33,7 @@ def tag_of(entry: oci.Descriptor) -> str | None:
     return (entry.annotations or {}).get(oci.TAG_ANNOTATION) or None
 
 
-def _listed(index: Any) -> list[oci.Descriptor]:
+def entries_of(index: Any) -> list[oci.Descriptor]:
     if isinstance(index, dict) and index.get("manifests", ()) is None:
         index["manifests"] = []  # Go writes an empty list as null
     return list(oci.convert(index, oci.Index, INDEX_FILE).manifests)
@@ -44,7 +42,7 @@ def _listed(index: Any) -> list[oci.Descriptor]:
 @lru_cache(4)
 def _decode_index(data: bytes) -> tuple[oci.Descriptor, ...]:
     """Cached, since reading every tag in turn would otherwise parse it once for each."""
-    return tuple(_listed(oci.parse_json(data, INDEX_FILE)))
+    return tuple(entries_of(oci.parse_json(data, INDEX_FILE)))
 
 
 def read_range(descriptor: int, start: int, end: int, what: str) -> Iterator[bytes]:
@@ -152,110 +150,3 @@ class Layout(ABC):
             f"{self.name} has no tag {tag or DEFAULT_TAG}",
             f"Its tags are: {', '.join(sorted(filter(None, by_tag))) or 'none'}.",
         )
-
-
-class LayoutFolder(Layout):
-    """A store that needs no server. Several processes may write it at once."""
-
-    parallel_writes = 2
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.name = str(root)
-
-    @classmethod
-    def create(cls, root: Path, *, among_folders: bool = False) -> "LayoutFolder":
-        """Opens a layout, and makes one if the folder is absent or empty.
-
-        With `among_folders` it may hold other folders, as a server's `team` holds `team/agent`.
-        """
-        make_folder(root)
-        layout = cls(root)
-        with locked(root):
-            if not (root / MARKER_FILE).exists():
-                others = (path for path in root.iterdir() if path.suffix != PARTIAL_SUFFIX)
-                if any(not (among_folders and path.is_dir()) for path in others):
-                    raise StoreError(
-                        f"{root} has other files in it, and is not an OCI layout",
-                        "Name a new or empty folder.",
-                    )
-                layout._write(MARKER_FILE, [MARKER])
-            make_folder(root / "blobs" / "sha256")
-            if not (root / INDEX_FILE).exists():
-                layout._write(INDEX_FILE, [oci.encode(oci.Index(2, (), oci.INDEX))])
-        return layout
-
-    def file_size(self, path: str) -> int | None:
-        file = self.root / path
-        with suppress(FileNotFoundError):  # a sweep may take it at any moment
-            return file.stat().st_size if file.is_file() else None
-        return None
-
-    def read_file(self, path: str, start: int, end: int) -> Iterator[bytes]:
-        try:
-            with (self.root / path).open("rb", buffering=0) as file:
-                yield from read_range(file.fileno(), start, end, path)
-        except FileNotFoundError:
-            raise MissingError(f"{self.name} has no {path}") from None
-
-    def _read_document(self, path: str) -> bytes:
-        if path != INDEX_FILE or self.file_size(path) is None:
-            return super()._read_document(path)
-        # A writer may replace the index at any time, so its size and bytes come from one open file.
-        with (self.root / path).open("rb") as file:
-            return file.read(oci.MAX_MANIFEST)
-
-    def has_blob(self, blob: oci.Descriptor) -> bool:
-        """Reads the blob through, so that pushing again mends a damaged one."""
-        try:
-            for _ in oci.verified(blob, self.read_blob(blob)):
-                pass
-        except (MissingError, CorruptError):
-            return False
-        return True
-
-    def put_blob(self, blob: oci.Descriptor, content: BlobContent) -> None:
-        self._write(blob_path(blob.digest), oci.verified(blob, content()))
-
-    def put_manifest(self, manifest: oci.Descriptor, data: bytes, tag: str | None) -> None:
-        """Raises MissingError if a sweep has taken a blob that the manifest lists."""
-        self.put_blob(manifest, lambda: [data])
-        if tag is None and oci.subject_of(data) is None:
-            return
-
-        def check() -> None:
-            for blob in (manifest, *oci.contents(oci.decode_manifest(data))):
-                if self.file_size(blob_path(blob.digest)) is None:
-                    raise MissingError(f"{self.name} lacks blob {blob.digest[:19]}")
-
-        self.edit_index(
-            lambda entry: tag_of(entry) == tag and (bool(tag) or entry.digest == manifest.digest),
-            lambda _: [tagged(manifest, tag) if tag else manifest],
-            check,
-        )
-
-    def edit_index(
-        self,
-        drop: Callable[[oci.Descriptor], bool],
-        add: Callable[[list[oci.Descriptor]], Iterable[oci.Descriptor]] = lambda _: (),
-        check: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Changes index.json in one step. `add` is given the entries as they were.
-
-        `check` may raise. No sweep comes between it and the change.
-        """
-        with locked(self.root):
-            check()
-            # Edited as plain JSON, to keep the fields of other tools.
-            index = oci.parse_json(self._read_document(INDEX_FILE), INDEX_FILE)
-            entries = _listed(index)
-            pairs = zip(index["manifests"], entries, strict=True)
-            index["manifests"] = [*(raw for raw, entry in pairs if not drop(entry)), *add(entries)]
-            updated = oci.encode(index)
-            if len(updated) > oci.MAX_MANIFEST:
-                raise StoreError(f"{self.name} has no room for more tags", "Use another folder.")
-            self._write(INDEX_FILE, [updated])
-
-    def _write(self, path: str, blocks: Iterable[bytes]) -> None:
-        with atomic_write(self.root / path, staging=self.root) as file:
-            file.writelines(blocks)

@@ -16,7 +16,8 @@ from pathlib import Path
 from smolpack_registry import oci
 from smolpack_registry.durable import PARTIAL_SUFFIX, locked, remove_partials
 from smolpack_registry.errors import CorruptError, MissingError
-from smolpack_registry.layout import LayoutFolder, blob_path
+from smolpack_registry.folder import LayoutFolder
+from smolpack_registry.layout import blob_path
 
 _GRACE = 3600  # as long as zot and Quay give a push
 

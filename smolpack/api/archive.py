@@ -11,21 +11,21 @@ from smolpack.api.archive_arguments import Span, When, make_policy, moment
 from smolpack.api.encryption import IdentityLike, unwrapper
 from smolpack.api.keys import StrPath
 from smolpack.bundle import stores
-from smolpack.bundle.catalog import Archived, by_machine, machine_checkpoints
-from smolpack.bundle.catalog_store import ATTACHMENT_PREFIX, read_tags, store_checkpoints
+from smolpack.bundle.catalog.checkpoints import Archived, by_machine, machine_checkpoints
+from smolpack.bundle.catalog.in_store import ATTACHMENT_PREFIX, read_tags, store_checkpoints
+from smolpack.bundle.catalog.pruning import Pruner
+from smolpack.bundle.catalog.retention import reasons_to_keep
 from smolpack.bundle.history import checkpoints_of, drop_checkpoints
 from smolpack.bundle.library import Library
-from smolpack.bundle.pruning import Pruner
-from smolpack.bundle.retention import reasons_to_keep
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.machine.named.stored import all_machines
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
-from smolpack_registry.layout import LayoutFolder
+from smolpack_registry.folder import LayoutFolder
 from smolpack_registry.reference import names_a_host, parse_reference
 
 if TYPE_CHECKING:
-    from smolpack_registry.remote import Repository
+    from smolpack_registry.client.repository import Repository
 
 
 class CheckpointInfo(msgspec.Struct, frozen=True):
@@ -81,7 +81,9 @@ def history(
         each for each in every if (start or each.created) <= each.created <= (end or each.created)
     ]
     if path is not None:
-        from smolpack.bundle.catalog_path import changed_in  # the file readers are slow to import
+        from smolpack.bundle.catalog.by_path import (
+            changed_in,  # the file readers are slow to import
+        )
 
         with library.in_use():
             found = changed_in(found, every, path)

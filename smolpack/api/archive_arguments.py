@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 
-from smolpack.bundle.retention import Policy
+from smolpack.bundle.catalog.retention import Policy
 from smolpack.errors import UsageError
 from smolpack.support.text import parse_duration
 

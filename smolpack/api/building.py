@@ -14,11 +14,11 @@ from smolpack.api.encryption import IdentityLike, RecipientsLike
 from smolpack.api.keys import KeyLike, StrPath, signing_key
 from smolpack.api.machine_options import Choices, MachineOptions
 from smolpack.builder.assemble import build_bundles
-from smolpack.bundle.admission import Admitted, admit
 from smolpack.bundle.library import Library, check_name
 from smolpack.bundle.locate import ALL
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.signatures import keep_found
+from smolpack.bundle.signatures.admission import Admitted, admit
+from smolpack.bundle.signatures.known import keep_found
 from smolpack.errors import UsageError
 from smolpack.launcher.plan import Accel
 from smolpack.platforms import parse_platform

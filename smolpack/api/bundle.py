@@ -11,12 +11,12 @@ from smolpack.api.bundle_files import BundleFiles
 from smolpack.api.encryption import IdentityLike, RecipientsLike, read_recipients, unwrapper
 from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
 from smolpack.bundle import stores
-from smolpack.bundle.admission import require_signature
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import ALL, Artifact, Found, Located, PullPolicy, Trail, Wanted, locate
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.sealing import PLAIN
 from smolpack.bundle.secrecy import note_if_it_came_encrypted, refuse_if_confidential
+from smolpack.bundle.signatures.admission import require_signature
 from smolpack.errors import UsageError
 from smolpack.platforms import host_architecture, parse_platform
 from smolpack.support.failures import translated_errors
@@ -24,8 +24,8 @@ from smolpack.support.options import check_options
 from smolpack_registry.reference import DEFAULT_TAG
 
 if TYPE_CHECKING:
-    from smolpack.bundle.push import ChooseSealing
-    from smolpack.bundle.signing import Attacher
+    from smolpack.bundle.push.pushing import ChooseSealing
+    from smolpack.bundle.signatures.signing import Attacher
     from smolpack.trust.keys import SigningKey
 
 
@@ -95,7 +95,7 @@ class Bundle(BundleHandle, BundleFiles):
     @translated_errors()
     def inspect(self) -> dict[str, Any]:
         """What `smolpack inspect --json` prints."""
-        from smolpack.bundle.signatures import describe_signatures
+        from smolpack.bundle.signatures.known import describe_signatures
 
         config, trail = self._opened.config, self._located.trail
         settings = msgspec.json.decode(msgspec.json.encode(config.settings))
@@ -146,7 +146,7 @@ def pull(
     bundle: BundleLike, *, output: StrPath | None = None, **options: Unpack[WriteOptions]
 ) -> Transfer:
     """Brings a bundle into the library, and into the file `output`. `platform` may be `all`."""
-    from smolpack.bundle.signatures import keep_found
+    from smolpack.bundle.signatures.known import keep_found
 
     if output is not None:
         check_output(output)
@@ -182,8 +182,8 @@ def push(
     bundles: BundleLike | Sequence[BundleLike], destination: str, **options: Unpack[PushOptions]
 ) -> Transfer:
     """`destination` is a registry reference or `oci:DIR[:TAG]`. Platforms become an index."""
-    from smolpack.bundle.bases import Reuse
-    from smolpack.bundle.push import push as push_to
+    from smolpack.bundle.push.bases import Reuse
+    from smolpack.bundle.push.pushing import push as push_to
 
     opened, attacher, choose_sealing = _prepare_write(bundles, options, PushOptions)
     with opened[0].library.in_use():
@@ -206,7 +206,7 @@ def save(
     bundles: BundleLike | Sequence[BundleLike], path: StrPath, **options: Unpack[WriteOptions]
 ) -> Transfer:
     """Writes one file, which appears only when it is whole."""
-    from smolpack.bundle.push import push as push_to
+    from smolpack.bundle.push.pushing import push as push_to
     from smolpack_registry.archive import write_archive
 
     opened, attacher, choose_sealing = _prepare_write(bundles, options, WriteOptions)
@@ -228,7 +228,7 @@ def deliver(
     elif check_recipients(encrypt_to):
         raise _nothing_to_encrypt()
     elif key is not None:
-        from smolpack.bundle.signing import sign_in_place
+        from smolpack.bundle.signatures.signing import sign_in_place
 
         sign_in_place([Located(each._opened) for each in bundles], key, indexes=False)
 
@@ -302,7 +302,7 @@ def every_platform(options: OpenOptions) -> OpenOptions:
 def _prepare_write(
     bundles: BundleLike | Sequence[BundleLike], options: WriteOptions, known: object
 ) -> tuple[list[OpenedBundle], "Attacher", "ChooseSealing"]:
-    from smolpack.bundle.signing import Attacher
+    from smolpack.bundle.signatures.signing import Attacher
 
     several = [bundles] if isinstance(bundles, BundleHandle | str | os.PathLike) else bundles
     if not several:
@@ -318,7 +318,7 @@ def _prepare_write(
             refuse_if_confidential(bundle)
             note_if_it_came_encrypted(bundle)
         return opened, Attacher(found, key), lambda _: PLAIN
-    from smolpack.bundle.data_keys import KeyChooser
+    from smolpack.bundle.push.data_keys import KeyChooser
 
     chooser = KeyChooser(recipients, unwrapper(options.get("identity")), found)
     return opened, Attacher(found, key), chooser

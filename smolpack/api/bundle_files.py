@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.view_change import Change as Change
+from smolpack.bundle.view.change import Change as Change
 from smolpack.machine.files.entry import AnyPath as AnyPath
 from smolpack.machine.files.entry import Entry, path_text
 from smolpack.support.failures import translated_errors
@@ -80,7 +80,7 @@ class BundleFiles:
     def diff(self, other: "BundleLike", path: AnyPath = "/") -> list[Change]:
         """What became of this bundle's files in `other`, at `path` and below."""
         from smolpack.api.bundle import open
-        from smolpack.bundle.view import absolute, changes, open_view
+        from smolpack.bundle.view.opening import absolute, changes, open_view
 
         new, where = open(other)._opened, path_text(path)
         found = list(changes(self._opened, new, where))
@@ -89,7 +89,7 @@ class BundleFiles:
         return found
 
     def _file(self, path: AnyPath, *, follow: bool = True) -> "File":
-        from smolpack.bundle.view import absolute, open_view
+        from smolpack.bundle.view.opening import absolute, open_view
 
         return open_view(self._opened).get(absolute(self._opened, path_text(path)), follow=follow)
 

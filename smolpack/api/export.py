@@ -11,7 +11,7 @@ from smolpack.api.keys import StrPath
 from smolpack.bundle.config import MEMORY, WRITABLE_DISKS
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.secrecy import note_if_it_came_encrypted, refuse_if_confidential
-from smolpack.bundle.view import open_view
+from smolpack.bundle.view.opening import open_view
 from smolpack.errors import UsageError
 from smolpack.fs.overlay import walk
 from smolpack.interop.export.image import parse_name, write_image

@@ -2,9 +2,9 @@
 
 from smolpack.errors import UsageError
 from smolpack.support.failures import translated_errors
-from smolpack_registry.credentials import Login, erase_login, store_login
+from smolpack_registry.client.credentials import Login, erase_login, store_login
+from smolpack_registry.client.transport import check_login
 from smolpack_registry.reference import parse_host
-from smolpack_registry.transport import check_login
 
 
 @translated_errors()

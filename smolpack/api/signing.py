@@ -6,11 +6,11 @@ import msgspec
 
 from smolpack.api.bundle import BundleHandle, BundleLike, OpenOptions, every_platform, find
 from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
-from smolpack.bundle.admission import require_signature
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import ALL
-from smolpack.bundle.signing import sign_in_place
-from smolpack.bundle.trust_store import trusted_keys
+from smolpack.bundle.signatures.admission import require_signature
+from smolpack.bundle.signatures.signing import sign_in_place
+from smolpack.bundle.signatures.trust_store import trusted_keys
 from smolpack.errors import UntrustedError, UsageError
 from smolpack.support.failures import translated_errors
 

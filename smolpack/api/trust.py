@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from smolpack.api.keys import ENV_PREFIX, StrPath, public_key
-from smolpack.bundle import trust_store
 from smolpack.bundle.library import Library
+from smolpack.bundle.signatures import trust_store
 from smolpack.errors import UsageError
 from smolpack.support import report
 from smolpack.support.failures import translated_errors

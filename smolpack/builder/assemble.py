@@ -20,7 +20,7 @@ from smolpack.bundle.kit import Kit
 from smolpack.bundle.library import Library
 from smolpack.bundle.manifest import no_such_platform
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.trust_store import record_made
+from smolpack.bundle.signatures.trust_store import record_made
 from smolpack.chunks.part import Part
 from smolpack.fs import erofs
 from smolpack.fs.tree import Node

@@ -12,8 +12,8 @@ from smolpack.bundle.config import KIT_PARTS, Lineage, PartRef, encode_config
 from smolpack.bundle.ingest import disk_spans, store_part
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.secrecy import pass_on_secrecy
-from smolpack.bundle.view import open_view
-from smolpack.bundle.view_disk import fetch_pieces, pieces_of
+from smolpack.bundle.view.disk import fetch_pieces, pieces_of
+from smolpack.bundle.view.opening import open_view
 from smolpack.errors import UnsupportedError
 from smolpack.fs.content import Sparse
 from smolpack.fs.ext4_layout import BLOCK

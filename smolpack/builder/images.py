@@ -9,7 +9,7 @@ import msgspec
 
 from smolpack.builder.spool import Spool
 from smolpack.bundle.manifest import IMAGE_CONFIG_TYPES, describe, no_such_platform, real_type
-from smolpack.bundle.stores import Offer, list_offers
+from smolpack.bundle.offers import Offer, list_offers
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.fs.layers import apply_layer
 from smolpack.fs.tally import Tally

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from smolpack.bundle.admission import Admitted
+from smolpack.bundle.signatures.admission import Admitted
 from smolpack.machine.setup import Setup
 from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import Copy

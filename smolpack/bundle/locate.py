@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from smolpack.bundle import stores
 from smolpack.bundle.library import Library, Tag
 from smolpack.bundle.manifest import is_smolvm_artifact, no_such_platform, require_bundle
+from smolpack.bundle.offers import list_offers
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
 from smolpack.bundle.sealing import PLAIN, Sealing, Unwrap, no_identity
@@ -181,7 +182,7 @@ def _from_store(
     address: str,
     wanted: Wanted,
 ) -> Found:
-    digest, offers = stores.list_offers(source, reference)
+    digest, offers = list_offers(source, reference)
     is_index = not (offers and offers[0].manifest)
     architecture = wanted.architecture or (host_architecture() if is_index else ALL)
     usable = map(platform_name, ARCHITECTURES if architecture == ALL else [architecture])

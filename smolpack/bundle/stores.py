@@ -1,16 +1,14 @@
-"""From what the user typed to a store, and from a store to the manifests for some platforms."""
+"""From what the user typed to a store, or to an error that says what the file is instead."""
 
 import os
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from smolpack.bundle.manifest import USE_AS_IMAGE
 from smolpack.errors import DamagedError, NotFoundError, UnsupportedError, UsageError
-from smolpack.limits import MAX_INDEX_DEPTH, MAX_NESTED_INDEXES
-from smolpack_registry import oci
-from smolpack_registry.layout import INDEX_FILE, MARKER_FILE, LayoutFolder
+from smolpack_registry.folder import LayoutFolder
+from smolpack_registry.layout import INDEX_FILE, MARKER_FILE
 from smolpack_registry.reference import (
     DEFAULT_TAG,
     Reference,
@@ -21,7 +19,7 @@ from smolpack_registry.reference import (
 from smolpack_registry.store import Sink, Source
 
 if TYPE_CHECKING:
-    from smolpack_registry.remote import Repository
+    from smolpack_registry.client.repository import Repository
 
 LAYOUT_PREFIX = "oci:"
 EXTENSIONS = (".smolmachine", ".smolcheckpoint", ".checkpoint")
@@ -29,51 +27,6 @@ SMOLVM_INDEX = "checkpoint.json"
 
 _SMOLVM_FOOTER = b"SMOLPACK"
 _SMOLVM_LAUNCHER = b"SMOLLIBS"
-
-
-class Offer(NamedTuple):
-    """One platform's manifest. `platform` is None unless an index states it."""
-
-    digest: str
-    platform: oci.Platform | None
-    manifest: oci.Manifest | None = None  # if it has been read already
-    documents: tuple[bytes, ...] = ()  # the indexes above it, and then itself if it has been read
-
-    def read(self, source: Source) -> oci.Manifest:
-        return self.read_with_documents(source)[0]
-
-    def read_with_documents(self, source: Source) -> tuple[oci.Manifest, tuple[bytes, ...]]:
-        if self.manifest:
-            return self.manifest, self.documents
-        data = source.get_manifest(self.digest)
-        manifest = oci.decode_manifest(data)
-        if not isinstance(manifest, oci.Manifest):
-            raise DamagedError("an index lists another index as a manifest")
-        return manifest, (*self.documents, data)
-
-
-def list_offers(source: Source, reference: str | None) -> tuple[str, list[Offer]]:
-    """Resolves a tag, once. Returns the digest that it has, and what lies under that."""
-    data = source.get_manifest(reference)
-    digest, document = oci.digest_of(data), oci.decode_manifest(data)
-    if isinstance(document, oci.Manifest):
-        return digest, [Offer(digest, None, document, (data,))]
-    return digest, list(_flatten(source, document, (data,), iter(range(MAX_NESTED_INDEXES))))
-
-
-def _flatten(
-    source: Source, index: oci.Index, above: tuple[bytes, ...], budget: Iterator[int]
-) -> Iterator[Offer]:
-    for entry in index.manifests:
-        if entry.media_type in oci.INDEX_TYPES:
-            if len(above) == MAX_INDEX_DEPTH or next(budget, None) is None:
-                raise DamagedError("an index nests too many others")
-            data = source.get_manifest(entry.digest)
-            nested = oci.decode(data, oci.Index, "the index")
-            yield from _flatten(source, nested, (*above, data), budget)
-        # Build tools list their attestations under the platform unknown/unknown.
-        elif entry.media_type in oci.MANIFEST_TYPES and str(entry.platform) != "unknown/unknown":
-            yield Offer(entry.digest, entry.platform, None, above)
 
 
 def split_layout(text: str) -> tuple[Path, str | None]:
@@ -114,7 +67,7 @@ def _is_tar(head: bytes) -> bool:
 
 
 def open_repository(reference: Reference, *, plain_http: bool, push: bool = False) -> "Repository":
-    from smolpack_registry.remote import Repository  # imports requests, which is slow
+    from smolpack_registry.client.repository import Repository  # imports requests, which is slow
 
     return Repository(reference, push=push, plain_http=plain_http)
 

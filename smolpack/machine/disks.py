@@ -14,7 +14,7 @@ from smolpack.smolfile.settings import DEFAULT_OVERLAY_GIB, DEFAULT_STORAGE_GIB,
 from smolpack.support import report
 
 if TYPE_CHECKING:
-    from smolpack.bundle.lazy import LazyBundle
+    from smolpack.bundle.lazy.fetching import LazyBundle
 
 # What the root of each writable disk holds.
 DISK_FOLDERS = {"delta": (b"upper", b"work"), "workspace": (b"workspace",)}

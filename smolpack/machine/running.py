@@ -39,7 +39,7 @@ from smolpack.support.tail import Tail
 from smolpack.support.text import printable
 
 if TYPE_CHECKING:
-    from smolpack.bundle.lazy import LazyBundle
+    from smolpack.bundle.lazy.fetching import LazyBundle
     from smolpack.machine.link import Link
 
 _AGENT_SOCKET = "/run/ssh-agent.sock"

@@ -3,9 +3,9 @@
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from smolpack.bundle.admission import Admitted
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import cached_path
+from smolpack.bundle.signatures.admission import Admitted
 from smolpack.errors import LaunchError
 from smolpack.launcher.guest import DISKS
 from smolpack.launcher.rehearsal import COMMON_FILES
@@ -17,7 +17,7 @@ from smolpack.machine.setup import Setup
 from smolpack.smolfile.settings import Settings
 
 if TYPE_CHECKING:
-    from smolpack.bundle.lazy import LazyBundle
+    from smolpack.bundle.lazy.fetching import LazyBundle
 
 
 def start_machine(
@@ -48,8 +48,8 @@ def _fetch_lazily(bundle: OpenedBundle, settings: Settings) -> "LazyBundle | Non
         bundle.pull()
         return None
     # A local boot need not import these.
-    from smolpack.bundle.filling import TooManyExtentsError
-    from smolpack.bundle.lazy import LazyBundle
+    from smolpack.bundle.lazy.fetching import LazyBundle
+    from smolpack.bundle.lazy.filling import TooManyExtentsError
 
     disks = [name for name in DISKS if name in bundle.config.parts]
     uncached = [name for name in disks if not cached_path(bundle, name).exists()]

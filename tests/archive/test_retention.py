@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from smolpack import UsageError
 from smolpack.api.archive_arguments import make_policy, moment
-from smolpack.bundle.catalog import time_in_tag
-from smolpack.bundle.retention import Policy, reasons_to_keep
+from smolpack.bundle.catalog.checkpoints import time_in_tag
+from smolpack.bundle.catalog.retention import Policy, reasons_to_keep
 
 NOW = datetime(2024, 6, 1, tzinfo=UTC)
 

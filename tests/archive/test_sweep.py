@@ -8,8 +8,8 @@ import pytest
 import smolpack
 from helpers import LayoutMaker
 from smolpack.api.archive import history, prune
-from smolpack.bundle import pruning
-from smolpack.bundle.upload import Upload
+from smolpack.bundle.catalog import pruning
+from smolpack.bundle.push.upload import Upload
 from smolpack_registry import oci
 
 

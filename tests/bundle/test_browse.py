@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import smolpack
 from downloads import NATIVE, PROJECT
 from helpers import cli, cli_json, fake_kernel, make_tar, noise, run, tar_file, tar_symlink
-from smolpack.bundle.view import changes
+from smolpack.bundle.view.opening import changes
 from smolpack.fs import inode_read, overlay
 from smolpack.fs.content import InMemory, Sparse
 from smolpack.fs.tree import Node, new_symlink

@@ -9,9 +9,9 @@ import smolpack
 from downloads import FOREIGN, NATIVE
 from helpers import SMOLPACK, LayoutMaker, cli, cli_json, eventually, noise, part_bytes
 from quirks import quirky_registry
-from smolpack.bundle import reuse, upload
-from smolpack.bundle.bases import newest_tags
 from smolpack.bundle.library import Library
+from smolpack.bundle.push import reuse, upload
+from smolpack.bundle.push.bases import newest_tags
 from smolpack.chunks.table import PackListing
 from smolpack.limits import MAX_TABLES
 

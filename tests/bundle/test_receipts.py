@@ -9,12 +9,12 @@ from msgspec.structs import replace
 import smolpack
 from helpers import LayoutMaker, flip, noise
 from quirks import quirky_registry
-from smolpack.bundle import upload
 from smolpack.bundle.chunk_store import ChunkStore
 from smolpack.bundle.config import Lineage, encode_config
 from smolpack.bundle.ingest import Span, store_part
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.stock import SurveyedStock
+from smolpack.bundle.push import upload
+from smolpack.bundle.push.stock import SurveyedStock
 from smolpack.chunks.frames import name_of
 from smolpack.chunks.table import decode_table
 

@@ -11,7 +11,7 @@ import pytest
 import smolpack
 from downloads import FOREIGN, NATIVE
 from helpers import SMOLPACK, LayoutMaker, cli, cli_json, digest, need, noise, part_bytes, run
-from smolpack.bundle import packs
+from smolpack.bundle.push import packs
 from smolpack.limits import MAX_BLOBS
 
 FILES = {"big": noise(2_000_000), "small": b"small"}

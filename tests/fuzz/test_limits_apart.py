@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import anyio
 
 from helpers import digest
-from smolpack.bundle import referrers
 from smolpack.bundle.sealing import Sealing
+from smolpack.bundle.signatures import referrers
 from smolpack.launcher.guest import read_files
 from smolpack.launcher.protocol import MAX_BLOCK, Event, Told
 from smolpack.limits import CONSOLE_TAIL, MAX_ACCOUNT_FILE, MAX_SEALED_SIGNATURE, MAX_TOOL_CALLS

@@ -10,10 +10,10 @@ import pytest
 import smolpack
 from helpers import SMALL_MACHINE, LayoutMaker, cli, eventually, flip
 from quirks import BLOB_PATH, quirky_registry
-from smolpack.bundle import filling, lazy, outage
+from smolpack.bundle.lazy import fetching, filling, outage
 from smolpack.bundle.part_files import cached_path
 from smolpack.fs import erofs
-from smolpack_registry import retries
+from smolpack_registry.client import retries
 
 SIZE = 3_000_000
 
@@ -52,7 +52,7 @@ def served(publish, tmp_path):
 
 @pytest.fixture
 def only_on_demand(monkeypatch):
-    monkeypatch.setattr(lazy, "_QUIET", 3600)
+    monkeypatch.setattr(fetching, "_QUIET", 3600)
 
 
 def reads_back(machine, files, name, folder="/data"):
@@ -100,7 +100,7 @@ def test_a_stalled_background_holds_up_no_read(served, files, only_on_demand, mo
         assert machine.exec("md5sum < /dev/null").exit_code == 0
         count = len(served.log)
         served.stall()
-        monkeypatch.setattr(lazy, "_QUIET", 0)
+        monkeypatch.setattr(fetching, "_QUIET", 0)
         eventually(lambda: any(each.server == "storage" for each in served.log[count:]))
         assert reads_back(machine, files, "f5")
         assert served.bundle_id not in [each.id for each in smolpack.bundles()]
@@ -160,7 +160,7 @@ def test_a_late_download_does_not_move_a_name_back(served, only_on_demand, monke
         served.auth = None
         newer = smolpack.push("busybox", served.reference)
         smolpack.pull(served.reference)
-        monkeypatch.setattr(lazy, "_QUIET", 0)
+        monkeypatch.setattr(fetching, "_QUIET", 0)
         eventually(lambda: served.bundle_id in [each.id for each in smolpack.bundles()])
     assert smolpack.open(served.reference, pull="never").id == newer.id
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from smolpack_registry import logs, retries
+from smolpack_registry.client import logs, retries
 
 
 @pytest.fixture

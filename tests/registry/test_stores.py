@@ -9,10 +9,10 @@ import pytest
 from helpers import noise
 from smolpack_registry import oci
 from smolpack_registry.archive import LayoutArchive, write_archive
+from smolpack_registry.client.repository import Repository
 from smolpack_registry.errors import CorruptError, MissingError, StoreError
-from smolpack_registry.layout import LayoutFolder
+from smolpack_registry.folder import LayoutFolder
 from smolpack_registry.reference import parse_reference
-from smolpack_registry.remote import Repository
 from smolpack_registry.store import fetch_blob
 
 DATA = noise(3_000_000)

@@ -21,11 +21,11 @@ from quirks import (
     issue_certificate,
     quirky_registry,
 )
-from smolpack_registry import connections
-from smolpack_registry.answers import site_of
+from smolpack_registry.client import connections
+from smolpack_registry.client.answers import site_of
+from smolpack_registry.client.repository import Repository
 from smolpack_registry.errors import RefusedError, StoreError
 from smolpack_registry.reference import parse_reference
-from smolpack_registry.remote import Repository
 
 pytestmark = pytest.mark.usefixtures("fresh_client")
 

@@ -7,7 +7,7 @@ import pytest
 import smolpack
 from downloads import FOREIGN, NATIVE
 from helpers import cli, cli_json, need, noise, run
-from smolpack.bundle import packs
+from smolpack.bundle.push import packs
 
 FORMS = ["sigstore", "simple"]
 

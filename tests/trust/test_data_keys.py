@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 import smolpack
 from helpers import LayoutMaker, flip, noise
-from smolpack.bundle import upload
 from smolpack.bundle.library import Library
-from smolpack.bundle.signatures import kept_signatures
+from smolpack.bundle.push import upload
+from smolpack.bundle.signatures.known import kept_signatures
 from smolpack.trust.rules import claim_on, sign_documents
 
 BASE = {f"f{number}": noise(100_000, number) for number in range(8)}

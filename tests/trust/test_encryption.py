@@ -16,9 +16,10 @@ from helpers import SMALL_MACHINE, LayoutMaker, cli, flip, noise, part_bytes, ru
 from quirks import quirky_registry
 from smolpack.api.bundle import Bundle
 from smolpack.builder.graft import graft
-from smolpack.bundle import lazy, packs
 from smolpack.bundle.config import Lineage, encode_config
+from smolpack.bundle.lazy import fetching
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.push import packs
 from smolpack.errors import IdentityError
 
 FILES = {f"f{number}": noise(100_000, number) for number in range(3)}
@@ -180,7 +181,7 @@ def test_the_guides_commands(tiny, monkeypatch):
 def test_a_boot_is_lazy_and_passes_the_policy(warm, kit_template, alice, bob, monkeypatch):
     Path("data").write_bytes(os.urandom(8_000_000))
     Path("Smolfile").write_text(SMALL_MACHINE)
-    monkeypatch.setattr(lazy, "_QUIET", 3600)
+    monkeypatch.setattr(fetching, "_QUIET", 3600)
     monkeypatch.setenv("SMOLPACK_IDENTITY", bob.private)
     with quirky_registry("registry") as registry:
         reference = f"{registry.address}/app:v1"

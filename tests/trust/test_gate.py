@@ -10,8 +10,8 @@ import smolpack
 from downloads import NATIVE, PROJECT
 from helpers import SMALL_MACHINE, cli, cli_json
 from smolpack.api.machine import booting
-from smolpack.bundle.admission import Admitted
-from smolpack_registry.remote import Repository
+from smolpack.bundle.signatures.admission import Admitted
+from smolpack_registry.client.repository import Repository
 
 SIGNED, UNSIGNED = "signed.smolmachine", "unsigned.smolmachine"
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from downloads import PROJECT
 from helpers import digest
-from smolpack.bundle.signing import canonical_manifest
+from smolpack.bundle.signatures.signing import canonical_manifest
 from smolpack.limits import MAX_SIGNATURE, MAX_SIGNED_BYTES, MAX_SIGNED_DOCUMENTS
 from smolpack.trust.keys import PublicKey
 from smolpack.trust.rules import find_proof, sign_documents

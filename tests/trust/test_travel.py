@@ -14,15 +14,17 @@ import smolpack
 from downloads import FOREIGN, NATIVE
 from helpers import LayoutMaker, cli, cli_json, noise, run
 from quirks import quirky_registry
-from smolpack.bundle import amend, collect, packs, referrers, signatures
+from smolpack.bundle import collect
 from smolpack.bundle.library import Library
+from smolpack.bundle.push import packs
 from smolpack.bundle.sealing import PLAIN
-from smolpack.bundle.signatures import keep_signatures, kept_signatures
+from smolpack.bundle.signatures import amend, known, referrers
+from smolpack.bundle.signatures.known import keep_signatures, kept_signatures
 from smolpack.limits import MAX_SIGNATURES, MAX_SIGNATURES_BY_KEY
 from smolpack.trust.rules import sign_documents
 from smolpack.trust.signature import SIGSTORE_TYPE
 from smolpack_registry import oci
-from smolpack_registry.layout import LayoutFolder
+from smolpack_registry.folder import LayoutFolder
 
 FILES = {f"f{number}": noise(100_000, number) for number in range(3)}
 FILE = Path("app.smolmachine")
@@ -230,7 +232,7 @@ def flooded_layout(tiny, good, junk):
     layout, subject = LayoutFolder(Path("layout")), oci.convert(entries()[0], oci.Descriptor, "")
     documents = [layout.get_manifest(subject.digest)]
     signature = sign_documents(junk, bundle.id, documents)
-    for number in range(signatures.MAX_SIGNATURES):
+    for number in range(known.MAX_SIGNATURES):
         padded = replace(signature, blob=signature.blob + b" " * number)
         referrers.write_signature(layout, subject, padded)
     referrers.write_signature(layout, subject, sign_documents(good, bundle.id, documents))
@@ -241,7 +243,7 @@ def flooded_layout(tiny, good, junk):
 def test_a_flood_in_a_store_does_not_cost_a_copy_its_good_signature(
     tiny, new_home, alice, mallory, monkeypatch, how
 ):
-    monkeypatch.setattr(signatures, "MAX_SIGNATURES", 3)
+    monkeypatch.setattr(known, "MAX_SIGNATURES", 3)
     bundle_id = flooded_layout(tiny, alice.key, mallory.key)
     new_home()
     if how == "trusted":

@@ -12,14 +12,8 @@ from pathlib import Path
 from smolpack_registry import oci
 from smolpack_registry.durable import publish, sync_path
 from smolpack_registry.errors import CorruptError, MissingError, StoreError
-from smolpack_registry.layout import (
-    INDEX_FILE,
-    MARKER_FILE,
-    LayoutFolder,
-    blob_path,
-    tag_of,
-    tagged,
-)
+from smolpack_registry.folder import LayoutFolder
+from smolpack_registry.layout import INDEX_FILE, MARKER_FILE, blob_path, tag_of, tagged
 from smolpack_registry.reference import MAX_NAME, is_repository, is_tag
 from smolpack_registry.server.manifests import Outline, outline
 from smolpack_registry.server.refusal import RefusalError

@@ -23,10 +23,10 @@ from smolpack.api.machine.handle import Machine
 from smolpack.api.machine.preparing import BootOptions
 from smolpack.api.machine.updates import UpdateOptions
 from smolpack.builder.graft import graft
-from smolpack.bundle.admission import admit
 from smolpack.bundle.history import add_checkpoint
 from smolpack.bundle.library import Library
 from smolpack.bundle.secrecy import pass_on_secrecy
+from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import UnsupportedError
 from smolpack.launcher.guest import WORKSPACE
 from smolpack.limits import MAX_SEEN

@@ -10,8 +10,8 @@ from smolpack.api.handoff.travels import existing
 from smolpack.api.machine_options import Choices, MachineOptions
 from smolpack.bundle.config import decode_config
 from smolpack.bundle.library import Library
-from smolpack.bundle.signatures import kept_signatures
-from smolpack.bundle.trust_store import OWN_KIT, is_required, kit_donors, trusted_keys
+from smolpack.bundle.signatures.known import kept_signatures
+from smolpack.bundle.signatures.trust_store import OWN_KIT, is_required, kit_donors, trusted_keys
 from smolpack.errors import Error, LaunchError, UnsupportedError, UntrustedError
 from smolpack.launcher.facts import Facts
 from smolpack.launcher.host import find_qemu, hardware_obstacle

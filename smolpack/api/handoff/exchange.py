@@ -11,7 +11,7 @@ from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.secrecy import encrypted_ancestor
-from smolpack.bundle.signatures import keep_signatures, signatures_to_pass_on
+from smolpack.bundle.signatures.known import keep_signatures, signatures_to_pass_on
 from smolpack.chunks.frames import expand
 from smolpack.chunks.index import Extent
 from smolpack.chunks.part import Part, Survey

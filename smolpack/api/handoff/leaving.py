@@ -21,7 +21,7 @@ from smolpack.api.handoff.travels import identity_of, read_travels, turn, write_
 from smolpack.api.machine.handle import Machine
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
-from smolpack.bundle.signatures import kept_signatures
+from smolpack.bundle.signatures.known import kept_signatures
 from smolpack.limits import MAX_SIGNATURES
 from smolpack.machine.grants import private_ranges
 from smolpack.machine.host_paths import check_unmoved, is_within

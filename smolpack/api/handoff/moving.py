@@ -14,7 +14,7 @@ from smolpack.api.handoff.remote import RemoteEnd
 from smolpack.bundle.config import KIT_PARTS, MEMORY, WRITABLE_DISKS, decode_config
 from smolpack.bundle.library import Library
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.signing import canonical_manifest
+from smolpack.bundle.signatures.signing import canonical_manifest
 from smolpack.errors import Error
 from smolpack.limits import MAX_SIGNATURES
 from smolpack.support import report

@@ -131,7 +131,7 @@ def _same_earlier(captured: Captured) -> OpenedBundle | None:
         return None
     if config.parts == head.config.parts:
         return head
-    from smolpack.bundle.view import changes  # slow to import
+    from smolpack.bundle.view.opening import changes  # slow to import
 
     now = OpenedBundle(head.library, encode_config(config))
     try:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from smolpack.bundle.admission import admit
 from smolpack.bundle.locate import Located
+from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import UsageError
 from smolpack.launcher.memory import Memory
 from smolpack.machine.credentials import look_up

@@ -12,8 +12,8 @@ from smolpack.api.machine.commands import Command, words_of
 from smolpack.api.machine.restoring import find_admitted, find_donor, with_workspace_of
 from smolpack.api.machine_options import Choices, MachineOptions
 from smolpack.builder.reuse import build_if_changed
-from smolpack.bundle.admission import Admitted
 from smolpack.bundle.library import Library
+from smolpack.bundle.signatures.admission import Admitted
 from smolpack.errors import UsageError
 from smolpack.machine.grants import note_withheld
 from smolpack.machine.host_paths import check_unmoved

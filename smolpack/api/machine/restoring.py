@@ -5,10 +5,10 @@ from typing import Any, cast
 
 from smolpack.api import bundle as bundles
 from smolpack.api.bundle import BundleLike, OpenOptions
-from smolpack.bundle.admission import Admitted, admit, require_signature
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import Located
-from smolpack.bundle.trust_store import kit_donors, trusted_keys
+from smolpack.bundle.signatures.admission import Admitted, admit, require_signature
+from smolpack.bundle.signatures.trust_store import kit_donors, trusted_keys
 from smolpack.errors import UntrustedError
 from smolpack.machine.disks import saved_memory
 from smolpack.support import report

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from smolpack.api.bundle import BundleLike, OpenOptions
 from smolpack.api.machine.checkpoints import Checkpoint, take
 from smolpack.api.machine.restoring import find_admitted, find_donor, with_workspace_of
-from smolpack.bundle.admission import Admitted, admit
+from smolpack.bundle.signatures.admission import Admitted, admit
 from smolpack.machine.credentials import look_up
 from smolpack.machine.named.chains import new_chains, sweep
 from smolpack.machine.named.client import NamedMachine

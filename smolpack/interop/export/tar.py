@@ -7,7 +7,7 @@ import stat
 import struct
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 
-from smolpack.bundle.view_disk import read_sparsely
+from smolpack.bundle.view.disk import read_sparsely
 from smolpack.fs.inode_read import Status
 from smolpack.fs.overlay import File, shown_path
 from smolpack.fs.tar import BLOCK

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing
 
-from smolpack.bundle.view_disk import BATCH, fetch_pieces, pieces_of, read_sparsely
+from smolpack.bundle.view.disk import BATCH, fetch_pieces, pieces_of, read_sparsely
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.fs.inode_read import BLOCK
 from smolpack.fs.overlay import File, shown_path, walk

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from smolpack.bundle.admission import admit
 from smolpack.bundle.locate import Located
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import Error, LaunchError
 from smolpack.launcher import guest
 from smolpack.launcher.memory import Memory

@@ -19,7 +19,7 @@ from smolpack.bundle.ingest import disk_spans, kit_spans, store_part
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.trust_store import record_made
+from smolpack.bundle.signatures.trust_store import record_made
 from smolpack.fs.ext4_scrub import Watched
 from smolpack.launcher.memory import Memory
 from smolpack.machine.named.stored import Frozen, Ledger, Record

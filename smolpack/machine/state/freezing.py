@@ -11,8 +11,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from smolpack.bundle.admission import admit
 from smolpack.bundle.locate import Located
+from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import UnsupportedError
 from smolpack.fs.ext4_scrub import needs_recovery
 from smolpack.launcher import guest, pausing

@@ -10,13 +10,13 @@ from fuzz.target import descriptor_of
 from helpers import LayoutMaker, tar_bytes, tar_file, tar_folder, tar_symlink
 from smolpack.builder.images import read_oci_image
 from smolpack.builder.spool import Spool, decompressed
-from smolpack.bundle.stores import list_offers
+from smolpack.bundle.offers import list_offers
 from smolpack.fs import tar
 from smolpack.fs.ext4_journal import replayed
 from smolpack.fs.inode_read import BLOCK, Filesystem, Inode, Status
 from smolpack.fs.layers import apply_layer
 from smolpack.fs.tree import new_folder
-from smolpack_registry.layout import LayoutFolder
+from smolpack_registry.folder import LayoutFolder
 
 
 def flatten(data):

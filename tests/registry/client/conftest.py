@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from quirks import encoded_login, quirky_registry
-from smolpack_registry import retries
+from smolpack_registry.client import retries
 from transfers import CONFIG, connect, put
 
 

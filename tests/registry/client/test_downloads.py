@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from werkzeug import Response
 
-from smolpack_registry import connections, download
+from smolpack_registry.client import connections, download
 from smolpack_registry.errors import (
     CorruptError,
     RefusedError,

@@ -8,7 +8,7 @@ from werkzeug import Response
 import smolpack
 from helpers import free_port
 from quirks import BLOB_PATH, quirky_registry
-from smolpack_registry import retries
+from smolpack_registry.client import retries
 from smolpack_registry.errors import (
     UnreachableError,
 )

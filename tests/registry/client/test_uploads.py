@@ -2,13 +2,13 @@
 
 import pytest
 
-from smolpack_registry import connections
+from smolpack_registry.client import connections
+from smolpack_registry.client.repository import Repository
 from smolpack_registry.errors import (
     CorruptError,
     RefusedError,
 )
 from smolpack_registry.reference import parse_reference
-from smolpack_registry.remote import Repository
 from transfers import BLOB, DATA, connect, put, read
 
 UPLOAD_PATH = "/blobs/uploads/."

@@ -18,7 +18,7 @@ from quirks import (
     encoded_login,
 )
 from smolpack.api.logins import login, logout
-from smolpack_registry.credentials import Login, stored_logins
+from smolpack_registry.client.credentials import Login, stored_logins
 
 pytestmark = pytest.mark.usefixtures("fresh_client")
 

@@ -12,8 +12,8 @@ from quirks import (
     encoded_login,
     listening,
 )
-from smolpack_registry import authorization
-from smolpack_registry.ecr import Endpoint, ecr_endpoint, ecr_login
+from smolpack_registry.client import authorization
+from smolpack_registry.client.ecr import Endpoint, ecr_endpoint, ecr_login
 from smolpack_registry.errors import RefusedError
 
 pytestmark = pytest.mark.usefixtures("fresh_client")

@@ -16,9 +16,9 @@ from quirks import (
     USERNAME,
     encoded_login,
 )
-from smolpack_registry import authorization, connections
-from smolpack_registry.answers import site_of
-from smolpack_registry.credentials import Login, store_login, stored_logins
+from smolpack_registry.client import authorization, connections
+from smolpack_registry.client.answers import site_of
+from smolpack_registry.client.credentials import Login, store_login, stored_logins
 from smolpack_registry.errors import RefusedError, StoreError
 from smolpack_registry.reference import DOCKER_HUB, parse_host
 

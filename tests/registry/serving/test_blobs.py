@@ -7,7 +7,7 @@ import pytest
 from werkzeug.test import Client
 
 from distribution_api import DATA, DIGEST, refusal, upload
-from smolpack_registry.layout import LayoutFolder
+from smolpack_registry.folder import LayoutFolder
 from smolpack_registry.server.app import RegistryApp
 from smolpack_registry.sweep import sweep
 

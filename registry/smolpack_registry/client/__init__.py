@@ -1,0 +1,1 @@
+"""A registry's client, which is slow to import. Start at `repository.py`."""

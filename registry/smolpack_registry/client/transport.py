@@ -1,0 +1,159 @@
+"""Requests to one registry, with whatever authorization it asks for."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import urljoin
+
+from smolpack_registry.client.answers import Answer, Site, site_of
+from smolpack_registry.client.authorization import Authorizer, Scopes
+from smolpack_registry.client.certificates import speaks_tls
+from smolpack_registry.client.connections import Body, Connections
+from smolpack_registry.client.credentials import IDENTITY_USER, Login
+from smolpack_registry.client.retries import CutError, TransientError, retrying
+from smolpack_registry.errors import InvalidReferenceError, RefusedError, StoreError
+from smolpack_registry.reference import DOCKER_HUB, is_loopback
+
+_DENIED = (401, 403)  # ECR and GHCR give 403 for a login that has run out
+
+
+class StorageRefusedError(TransientError):
+    """A signed address was refused. The registry can give a new one."""
+
+    attempts = 3
+
+
+class Transport:
+    """Relative addresses start at `path`, under /v2/."""
+
+    def __init__(
+        self, host: str, path: str, scopes: Scopes, *, plain_http: bool, login: Login | None = None
+    ) -> None:
+        self.host = host
+        self._path = path
+        self._scopes = scopes
+        self._site = self._site_with("http" if plain_http or is_loopback(host) else "https")
+        self._may_want_tls = is_loopback(host) and not plain_http
+        self._connections = Connections(host)
+        self._authorizer = Authorizer(host, self._connections, login)
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        body: Body = None,
+        *,
+        more_scopes: Scopes = (),
+    ) -> Answer:
+        """One attempt. A success must be read, finished or closed."""
+        scopes = self._scopes + more_scopes
+        if self._may_want_tls:
+            return self._first_request(method, url, headers or {}, body, scopes)
+        return self._request(method, url, headers or {}, body, scopes)
+
+    def call(self, method: str, url: str, *, more_scopes: Scopes = ()) -> Answer:
+        """With retries, for when the status and headers are all that matters."""
+        answer = retrying(lambda: self.request(method, url, more_scopes=more_scopes))
+        answer.finish()
+        return answer
+
+    def absolute(self, url: str) -> str:
+        if re.match(r"[A-Za-z][\w+.-]*:", url):
+            return self._connections.checked(url, self._site)
+        return urljoin(f"{self._site.scheme}://{self.host}/v2/{self._path}", url)
+
+    def is_from_storage(self, answer: Answer) -> bool:
+        return answer.site != self._site
+
+    def expect(self, answer: Answer, action: str, *statuses: int) -> None:
+        if answer.status not in statuses:
+            raise self.refusal(answer, action)
+
+    def refusal(self, answer: Answer, action: str) -> StoreError:
+        answer.close()
+        if self.is_from_storage(answer):
+            message = f"{answer.site}, the storage of {self.host}, answered {answer.summary()}"
+            expired = answer.status in (400, 401, 403, 410)
+            return StorageRefusedError(message) if expired else RefusedError(message)
+        name = "docker.io" if self.host == DOCKER_HUB else self.host
+        hint = f"Check the name, and log in with `smolpack login {name}`."
+        return RefusedError(
+            f"{self.host} refused to {action}: {answer.explanation()}",
+            hint if answer.status in _DENIED else None,
+        )
+
+    def check_login(self, login: Login) -> None:
+        answer = self.call("GET", "")
+        if answer.status == 200 and login.username != IDENTITY_USER and not answer.was_authorized:
+            # A registry that anyone may read asks for nothing, but still judges what it is given.
+            basic = f"Basic {login.encoded()}"
+            answer = retrying(
+                lambda: self._connections.request("GET", self.absolute(""), {}, authorization=basic)
+            )
+            answer.finish()
+        if answer.status in _DENIED:
+            raise RefusedError(
+                f"{self.host} refused the login: {answer.explanation()}",
+                "Check the user name and the password. Many registries want an access token.",
+            )
+        if answer.status != 200:
+            raise RefusedError(f"{self.host} is not a registry: /v2/ gave {answer.summary()}")
+
+    def _request(
+        self, method: str, url: str, headers: Mapping[str, str], body: Body, scopes: Scopes
+    ) -> Answer:
+        url = self.absolute(url)
+
+        def send(authorization: str | None) -> Answer:
+            return self._connections.request(
+                method, url, headers, body, authorization=authorization
+            )
+
+        def is_denied(answer: Answer) -> bool:
+            # A challenge from wherever we were redirected to must not be given our login.
+            return answer.status in _DENIED and answer.site == self._site
+
+        if site_of(url) != self._site:
+            return send(None)
+        authorization = self._authorizer.header(scopes)
+        answer = send(authorization)
+        if not is_denied(answer):
+            return answer
+        refusals = []
+        for other in self._authorizer.others(answer, scopes, authorization):
+            refusals.append(send(other))
+            if not is_denied(refusals[-1]):
+                return refusals[-1]
+        # The first was made with the user's login, and so says most.
+        return next((each for each in refusals if each.was_authorized), answer)
+
+    def _first_request(
+        self, method: str, url: str, headers: Mapping[str, str], body: Body, scopes: Scopes
+    ) -> Answer:
+        """On loopback, plain HTTP comes first. A server with TLS hangs up on that, or gives 400."""
+        try:
+            answer = self._request(method, url, headers, body, scopes)
+            if answer.status != 400 or not self._switch_to_tls():
+                self._may_want_tls = False
+                return answer
+        except CutError:
+            if not self._switch_to_tls():
+                raise
+        return self._request(method, url, headers, body, scopes)
+
+    def _switch_to_tls(self) -> bool:
+        if found := speaks_tls(self._site.hostname, self._site.port):
+            self._site = self._site_with("https")
+            self._may_want_tls = False
+        return found
+
+    def _site_with(self, scheme: str) -> Site:
+        site = site_of(f"{scheme}://{self.host}")
+        if site is None:
+            raise InvalidReferenceError(f"the host {self.host} is malformed")
+        return site
+
+
+def check_login(host: str, login: Login, *, plain_http: bool = False) -> None:
+    """Raises unless the registry accepts it."""
+    Transport(host, "", (), plain_http=plain_http, login=login).check_login(login)

@@ -1,0 +1,1 @@
+"""Lets a machine run before its bundle has arrived. Start at `fetching.py`."""

@@ -1,0 +1,1 @@
+"""Finds, keeps and makes signatures, and guards each boot. `smolpack.trust` has the rules."""

@@ -1,0 +1,1 @@
+"""Reads and compares the files of bundles, without booting them. Start at `opening.py`."""
