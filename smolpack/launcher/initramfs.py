@@ -5,6 +5,7 @@ from pathlib import Path
 
 from smolpack.errors import LaunchError
 from smolpack.fs.cpio import write_cpio
+from smolpack.launcher.guest import BARE_ROOT, DISKS
 
 # ext4 asks for crc32c by its algorithm's name, so no dependency leads to it.
 BOOT_MODULES = (
@@ -49,8 +50,7 @@ def launcher_archive(
 ) -> bytes:
     order = load_order(modules, [*BOOT_MODULES, *COMFORT_MODULES, *extra])
     paths = "".join(f"/modules/{name}.ko\0" for name in order)
-    disks = [f"disks/{name}" for name in ("rootfs", "delta", "workspace", "root")]
-    folders = ("dev", "sys", "machine", "disks", *disks)
+    folders = ("dev", "sys", "machine", "disks", *(f"disks/{name}" for name in DISKS), BARE_ROOT)
     return write_cpio(
         {
             **dict.fromkeys(folders),

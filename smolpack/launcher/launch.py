@@ -13,7 +13,8 @@ from smolpack.launcher.argv import EMULATION, Hardware, Target
 from smolpack.launcher.facts import Facts, fingerprint
 from smolpack.launcher.plan import Plan
 from smolpack.launcher.saved import SavedGuests
-from smolpack.launcher.starter import Started, Starter
+from smolpack.launcher.starter import Starter
+from smolpack.launcher.warm import Started, WarmStart
 from smolpack.platforms import host_architecture
 from smolpack.support import report
 from smolpack.support.text import parse_duration
@@ -40,13 +41,15 @@ def launch(plan: Plan, folder: Path, saved: SavedGuests, facts: Facts) -> Launch
         needs_rate = (plan.architecture, accelerator) == ("amd64", EMULATION)
         tsc_khz = host.emulated_tsc_khz() if needs_rate else None
         hardware = Hardware(target, plan.cpus, plan.memory_mib, tsc_khz)
-        starter = Starter(qemu, hardware, plan, folder, boot_patience, patience)
+        starter = Starter(
+            qemu, hardware, plan, folder, boot_patience=boot_patience, patience=patience
+        )
         if plan.cold:
             started = Started(starter.cold())
         elif plan.memory and (restored := starter.restore(plan.memory)):
             started = Started(restored, warm=True, restored=True)
         else:
-            started = starter.warm(saved, facts)
+            started = WarmStart(starter, plan, saved, facts).start()
         return Launched(started, starter.needs())
 
     if plan.accel == "emulate":

@@ -1,44 +1,19 @@
 """Saves a running guest's RAM as a flat file, which is resumed just as a warm start's is."""
 
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from smolpack.errors import UnsupportedError
 from smolpack.launcher.argv import Devices, Drive, RamFile
 from smolpack.launcher.nic import Nic
+from smolpack.launcher.plan import DEVICES, RAM
 from smolpack.launcher.ram_pages import RamPages
-from smolpack.launcher.saved import DEVICES, RAM
 from smolpack.launcher.vm import Vm
 from smolpack.support.files import copy_data
 
-NIC_NEED = "network device"
-
-_CONFIGURATION = b"\x07"
 _NEVER = 1e5  # the copy's guest does not run, so it must not be asked for a heartbeat
-
-
-class Memory(NamedTuple):
-    needs: Mapping[str, str]  # what the VM that resumes it must match
-    files: Callable[[], tuple[Path, Path]]  # the RAM and the devices' state
-    held_secrets: bool = False
-
-    @classmethod
-    def in_folder(cls, folder: Path, needs: Mapping[str, str], held_secrets: bool) -> "Memory":
-        return cls(needs, lambda: (folder / RAM, folder / DEVICES), held_secrets)
-
-    def mismatch(self, offered: Mapping[str, str]) -> str | None:
-        for key in {**offered, **self.needs}:
-            if (saved := self.needs.get(key)) != offered.get(key):
-                return f"its {key} was {saved}, and here it is {offered.get(key)}"
-        return None
-
-
-def is_direct_copy(devices: Path) -> bool:
-    with devices.open("rb") as file:
-        return file.read(9)[8:] != _CONFIGURATION  # after the magic and the version
 
 
 @contextmanager
@@ -80,7 +55,7 @@ def _by_migrating(vm: Vm, folder: Path) -> Iterator[Callable[[], None]]:
             ends = [stack.enter_context(end) for _ in range(2) for end in socket.socketpair()]
             nic = Nic((ends[0].fileno(), ends[2].fileno()))
         devices = Devices([Drive(each.serial, each.read_only) for each in vm.devices.drives], nic)
-        ram = RamFile(str(folder / RAM), True)
+        ram = RamFile(str(folder / RAM), shared=True)
         copy = stack.enter_context(
             Vm(vm.qemu, vm.hardware, devices, boot=None, ram=ram, patience=_NEVER)
         )

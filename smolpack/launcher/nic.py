@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from smolpack.errors import GuestError
 from smolpack.launcher.channel import Channel
-from smolpack.launcher.guest import BIND, Step, ioctl, make_folder, mount, perform, write
 from smolpack.launcher.protocol import EEXIST, ENODEV, ENOENT, Ask, Request
+from smolpack.launcher.steps import BIND, Step, ioctl, make_folder, mount, perform, write
 from smolpack.smolfile.syntax import PortMapping
 from smolpack.support import report, subnet
 
@@ -46,10 +46,8 @@ def nic_options(nic: Nic) -> list[tuple[str, str]]:
 def configure_guest(channel: Channel) -> None:
     """Comes after the disks are mounted. It needs no program in the image."""
     no_ipv6 = write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", b"1").request
-    if (
-        channel.call([no_ipv6, _interface(_SET_ADDRESS, _address(subnet.GUEST))])[1].status
-        == -ENODEV
-    ):
+    _, reply = channel.call([no_ipv6, _interface(_SET_ADDRESS, _address(subnet.GUEST))])
+    if reply.status == -ENODEV:
         raise GuestError("the guest has no network device", "Its kernel needs VIRTIO_NET.")
     anywhere = _address("0.0.0.0")
     route = struct.pack(
@@ -61,7 +59,7 @@ def configure_guest(channel: Channel) -> None:
         [
             Step("set its netmask", _interface(_SET_MASK, _address(subnet.MASK))),
             Step("bring up eth0", _interface(_SET_FLAGS, struct.pack("<H", _UP_BROADCAST_RUNNING))),
-            ioctl("add its route", "", _ADD_ROUTE, route)._replace(harmless=EEXIST),
+            ioctl("add its route", "", _ADD_ROUTE, route).tolerating(EEXIST),
             Step("name its resolver", write(_OUR_RESOLV_CONF, nameserver, 0o644).request),
         ],
     )

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from smolpack.errors import LaunchError
 from smolpack.launcher import guest
 from smolpack.launcher.channel import Channel
-from smolpack.launcher.guest import Step, perform
 from smolpack.launcher.protocol import EINVAL, Ask, Request
+from smolpack.launcher.steps import Step, ioctl, perform, set_clock, write
 
 _THAW = 0xC0045878
 
@@ -25,8 +25,8 @@ def disks_frozen(channel: Channel) -> Iterator[None]:
 
 
 def thaw_disks(channel: Channel) -> None:
-    thaws = [guest.ioctl(f"thaw its {each}", f"disks/{each}", _THAW) for each in guest.DISKS[1:]]
-    perform(channel, [step._replace(harmless=EINVAL) for step in thaws])
+    thaws = [ioctl(f"thaw its {each}", f"disks/{each}", _THAW) for each in guest.WRITABLE_DISKS]
+    perform(channel, [step.tolerating(EINVAL) for step in thaws])
 
 
 @contextmanager
@@ -34,18 +34,18 @@ def processes_frozen(channel: Channel) -> Iterator[None]:
     """So that in a copy, none runs before the clock is set and the random numbers are new."""
     with channel.exclusive():
         try:
-            leave = guest.write(f"{guest.CGROUPS}/cgroup.procs", b"1")
-            perform(channel, [leave, guest.write(f"{guest.OUR_CGROUP}/cgroup.freeze", b"1")])
+            leave = write(f"{guest.CGROUPS}/cgroup.procs", b"1")
+            perform(channel, [leave, write(f"{guest.OUR_CGROUP}/cgroup.freeze", b"1")])
             yield
         finally:
             with suppress(LaunchError):
-                perform(channel, [guest.set_clock()])
+                perform(channel, [set_clock()])
                 thaw_processes(channel)
 
 
 def thaw_processes(channel: Channel) -> None:
-    thaw = guest.write(f"{guest.OUR_CGROUP}/cgroup.freeze", b"0")
-    perform(channel, [thaw, guest.write(f"{guest.OUR_CGROUP}/cgroup.procs", b"1")])
+    thaw = write(f"{guest.OUR_CGROUP}/cgroup.freeze", b"0")
+    perform(channel, [thaw, write(f"{guest.OUR_CGROUP}/cgroup.procs", b"1")])
 
 
 @contextmanager

@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 
 from smolpack.launcher import nbd
 from smolpack.launcher.argv import Share
-from smolpack.launcher.memory import Memory
 from smolpack.launcher.nic import Nic
 
 Accel = Literal["auto", "hardware", "emulate"]
+
+RAM, DEVICES = "ram", "devices"  # the files of a guest that has been saved
+NIC_NEED = "network device"
 
 
 class KitFiles(NamedTuple):
@@ -43,6 +45,22 @@ class Wiring(NamedTuple):
     shares: Sequence[Share] = ()
     locks: Sequence[int] = ()
     on_console: Callable[[bytes], None] = lambda _: None
+
+
+class Memory(NamedTuple):
+    needs: Mapping[str, str]  # what the VM that resumes it must match
+    files: Callable[[], tuple[Path, Path]]  # the RAM and the devices' state
+    held_secrets: bool = False
+
+    @classmethod
+    def in_folder(cls, folder: Path, needs: Mapping[str, str], held_secrets: bool) -> "Memory":
+        return cls(needs, lambda: (folder / RAM, folder / DEVICES), held_secrets)
+
+    def mismatch(self, offered: Mapping[str, str]) -> str | None:
+        for key in {**offered, **self.needs}:
+            if (saved := self.needs.get(key)) != offered.get(key):
+                return f"its {key} was {saved}, and here it is {offered.get(key)}"
+        return None
 
 
 class Plan(NamedTuple):

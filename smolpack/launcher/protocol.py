@@ -4,7 +4,8 @@ It is no part of the format: the launcher brings its own init to every boot.
 """
 
 import struct
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -103,6 +104,32 @@ _ERRORS = {
 
 def describe_errno(number: int) -> str:
     return _ERRORS.get(number, f"error {number}")
+
+
+def spawn_request(
+    paths: Sequence[str],
+    arguments: Sequence[str],
+    environment: Sequence[str] = (),
+    *,
+    program: Program = Program.COMMAND,
+    folder: str = "/",
+    terminal: tuple[int, int] | None = None,
+    user: tuple[int, int] = (0, 0),
+    groups: Sequence[int] = (),
+) -> Request:
+    counts = map(len, (paths, arguments, environment))
+    screen = (terminal is not None, *(terminal or (0, 0)))
+    numbers = (program, _checksum(arguments), *screen, *user, *counts, *groups)
+    return Request(Ask.SPAWN, numbers, (folder, *paths, *arguments, *environment))
+
+
+def attach_request(arguments: Sequence[str]) -> Request:
+    return Request(Ask.ATTACH, (_checksum(arguments),))
+
+
+def _checksum(arguments: Sequence[str]) -> int:
+    """Tells a restored machine's workload from another. To init, 0 means no workload."""
+    return zlib.crc32(ascii(tuple(arguments)).encode()) or 1
 
 
 def encode_request(request: Request, request_id: int) -> bytes:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from smolpack.launcher import guest
 from smolpack.launcher.channel import Channel
-from smolpack.launcher.protocol import Ask, Request
+from smolpack.launcher.protocol import Ask, Request, spawn_request
+from smolpack.launcher.steps import Step, perform
 from smolpack.limits import MIB
 
 # What nearly every command reads, in the places where the usual distributions keep it.
@@ -26,7 +27,7 @@ def prepare(channel: Channel, program_paths: Sequence[str]) -> None:
     guest.read_files(channel, [*COMMON_FILES, *program_paths], _MOST_OF_A_FILE)
     guest.sync(channel)
     # A second init waits for the end of its input, starts itself again, and exits.
-    guest.perform(channel, [guest.Step("rehearse", guest.spawn(["/proc/self/exe"], ["init"]))])
+    perform(channel, [Step("rehearse", spawn_request(["/proc/self/exe"], ["init"]))])
 
 
 def begin(channel: Channel) -> None:

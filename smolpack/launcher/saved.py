@@ -11,8 +11,6 @@ from smolpack.launcher.facts import Facts
 from smolpack.support.files import scratch_folder
 from smolpack_registry.durable import sync_path
 
-RAM, DEVICES = "ram", "devices"
-
 _KEPT = 8  # each takes 100 to 300 MB
 _REMEMBERED = 64
 
@@ -62,7 +60,7 @@ class FirstBoots:
     def find(self, key: str) -> list[str] | None:
         return self._all().get(key)
 
-    def add(self, key: str, program_paths: Sequence[str] = ()) -> None:
+    def add(self, key: str, program_paths: Sequence[str]) -> None:
         newest = [*{**self._all(), key: list(program_paths)}.items()][-_REMEMBERED:]
         self._facts.set("first boots", value=json.dumps(dict(newest)))
 

@@ -1,43 +1,29 @@
-"""Brings one VM to the point where its disks are mounted: cold, or from a saved guest.
-
-There are two kinds of saved guest. A *booted* one has seen no disk, and serves every bundle with
-that kit. A *mounted* one serves one set of disks. Neither has seen an environment or a command.
-"""
+"""Brings one VM to the point where its disks are mounted: cold, or from memory that was saved."""
 
 import os
 import shutil
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
-from smolpack.errors import GuestError, LaunchError
-from smolpack.launcher import argv, guest, host, nbd, pausing, rehearsal
+from smolpack.errors import LaunchError
+from smolpack.launcher import argv, guest, host, mounting, nbd
 from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, RamFile, Share
 from smolpack.launcher.channel import Channel
-from smolpack.launcher.facts import Facts, fingerprint
+from smolpack.launcher.facts import fingerprint
 from smolpack.launcher.initramfs import NIC_MODULES, SHARE_MODULES, launcher_archive
-from smolpack.launcher.memory import NIC_NEED, Memory, is_direct_copy
 from smolpack.launcher.nic import Nic
-from smolpack.launcher.plan import Plan
+from smolpack.launcher.plan import DEVICES, NIC_NEED, RAM, Memory, Plan
 from smolpack.launcher.qcow2 import create_overlay
-from smolpack.launcher.saved import DEVICES, RAM, FirstBoots, SavedGuests
-from smolpack.launcher.vm import Vm
+from smolpack.launcher.vm import Vm, closed_on_failure
 from smolpack.limits import GIB
 from smolpack.support import report
 from smolpack.support.files import copy_sparse
 
+Errand = Callable[[Channel], None]
+
 _RESUME_PATIENCE = 15
-_RETRY_WARM_AFTER = 24 * 3600
-
-
-class Started(NamedTuple):
-    vm: Vm
-    warm: bool = False
-    restored: bool = False  # from saved memory; its processes are still frozen
-    on_first_program: Callable[[Sequence[str]], None] | None = None  # given the paths to try
+_CONFIGURATION = b"\x07"  # the section that a migration opens with
 
 
 class Starter:
@@ -49,6 +35,7 @@ class Starter:
         hardware: Hardware,
         plan: Plan,
         folder: Path,
+        *,
         boot_patience: float,
         patience: float,
     ) -> None:
@@ -61,61 +48,46 @@ class Starter:
         self._archive = launcher_archive(hardware.target.guest, plan.kit.modules, drivers)
 
     def cold(self) -> Vm:
-        with _closed_on_failure(self._boot(self._drives(self._folder), None)) as vm:
+        with closed_on_failure(self._boot(self._drives(self._folder), None)) as vm:
             guest.refresh(vm.channel)
             self._mount(vm)
         return vm
 
-    def warm(self, saved: SavedGuests, facts: Facts) -> Started:
-        """If anything is off, it boots cold."""
-        booted_key = self._booted_key()
-        failed_at = facts.get("cannot resume", booted_key)
-        if failed_at and time.time() - float(failed_at) < _RETRY_WARM_AFTER:
-            return Started(self.cold())
-        mounted_key = fingerprint(
-            booted_key,
-            self._host_name,
-            [(disk.path.name, disk.size, disk.overlays) for disk in self._disks.values()],
+    def save_booted(self, folder: Path) -> None:
+        """Boots a guest that has no disks, and saves it."""
+        with self._boot(self._placeholders(), RamFile(str(folder / RAM), shared=True)) as vm:
+            mounting.release_disks(vm.channel, self._extra_devices)
+            (folder / DEVICES).write_bytes(vm.save_devices())
+
+    def resume_booted(self, booted: Path) -> Vm:
+        return self._resume_and_mount(
+            booted, self._folder, RamFile(str(booted / RAM), shared=False)
         )
-        is_first = has_booted = False
-        try:
-            mounted = saved.find(mounted_key)
-            has_booted = mounted is not None
-            if mounted is None:
-                booted = saved.find(booted_key)
-                is_first = booted is None
-                booted = booted or saved.save(booted_key, self._save_booted)
-                has_booted = True
-                first_boots = FirstBoots(facts)
-                # Most disks that are booted once are never booted again, and are not worth saving.
-                if (program_paths := first_boots.find(mounted_key)) is None:
-                    return self._first_boot(booted, partial(first_boots.add, mounted_key))
-                mounted = saved.save(
-                    mounted_key, partial(self._save_mounted, booted, program_paths)
-                )
-            return Started(self._resume_mounted(mounted), warm=True)
-        except (LaunchError, OSError) as error:
-            if isinstance(error, GuestError) and not has_booted:
-                raise  # the kernel itself failed, and would again
-            vm = self.cold()
-            report.note(f"booted cold, since a warm start failed: {str(error).splitlines()[0]}")
-        with _closed_on_failure(vm):
-            saved.discard(mounted_key)
-            saved.discard(booted_key)
-            if is_first:
-                facts.set("cannot resume", booted_key, value=str(time.time()))
-        return Started(vm)
+
+    def save_mounted(self, booted: Path, prepare: Errand, folder: Path) -> None:
+        """Mounts the disks in a copy of a booted guest, and saves it with their overlays."""
+        copy_sparse(booted / RAM, folder / RAM)
+        with self._resume_and_mount(booted, folder, RamFile(str(folder / RAM), shared=True)) as vm:
+            prepare(vm.channel)
+            (folder / DEVICES).write_bytes(vm.save_devices())
+
+    def resume_mounted(self, mounted: Path, on_waking: Errand) -> Vm:
+        drives = self._drives(self._folder, copy_from=mounted)
+        ram = RamFile(str(mounted / RAM), shared=False)
+        return self._resume(mounted / DEVICES, drives, ram, on_waking)
 
     def restore(self, memory: Memory) -> Vm | None:
         """Resumes a machine, with its processes still frozen. If it cannot, it says why."""
+        from smolpack.launcher import pausing  # most starts restore nothing
+
         if not (reason := memory.mismatch(self.needs())):
             try:
                 ram, devices = memory.files()
-                mapping = RamFile(str(ram), False, is_direct_copy(devices))
+                mapping = RamFile(str(ram), shared=False, is_direct_copy=_is_direct_copy(devices))
                 vm = self._resume(devices, self._drives(self._folder), mapping)
-                with _closed_on_failure(vm):
+                with closed_on_failure(vm):
                     pausing.rejoin(vm.channel)
-                    guest.name_host(vm.channel, self._host_name)
+                    mounting.name_host(vm.channel, self._host_name)
                 return vm
             except (LaunchError, OSError) as error:
                 reason = str(error).splitlines()[0]
@@ -141,13 +113,8 @@ class Starter:
             "launcher": fingerprint(self._bare_arguments(None), self._archive)[:12],
         }
 
-    def _bare_arguments(self, boot: BootFiles | None) -> list[str]:
-        """QEMU's, without the paths and descriptors that a guest cannot see."""
-        shares = [Share("", False)] * len(self._wiring.shares)
-        devices = Devices(self._placeholders(), Nic() if self._wiring.plug else None, shares)
-        return argv.qemu_arguments(self._hardware, devices, argv.Sockets(0, 0, 0), boot=boot)
-
-    def _booted_key(self) -> str:
+    def identity(self) -> str:
+        """Stands for all that a guest has seen before it has disks."""
         return fingerprint(
             self._qemu,
             host.cpu_identity(),
@@ -155,39 +122,23 @@ class Starter:
             self._bare_arguments(BootFiles("", "")),
             self._kit.identity,
             self._archive,
-            # The steps that a saved guest has been through.
-            [os.stat(str(module.__file__)).st_mtime_ns for module in (guest, rehearsal)],
         )
 
-    def _first_boot(self, booted: Path, remember: Callable[[Sequence[str]], None]) -> Started:
-        will_change = any(disk.direct or disk.overlays for disk in self._disks.values())
-        if not will_change:
-            remember(())
-        vm = self._resume_and_mount(booted, self._folder, RamFile(str(booted / RAM), False))
-        return Started(vm, warm=True, on_first_program=None if will_change else remember)
-
-    def _save_booted(self, staged: Path) -> None:
-        report.step("Booting this kit for the first time")
-        with self._boot(self._placeholders(), RamFile(str(staged / RAM), True)) as vm:
-            guest.release_disks(vm.channel, self._extra_devices)
-            (staged / DEVICES).write_bytes(vm.save_devices())
-
-    def _save_mounted(self, booted: Path, program_paths: Sequence[str], staged: Path) -> None:
-        copy_sparse(booted / RAM, staged / RAM)
-        with self._resume_and_mount(booted, staged, RamFile(str(staged / RAM), True)) as vm:
-            rehearsal.prepare(vm.channel, program_paths)
-            (staged / DEVICES).write_bytes(vm.save_devices())
+    def _bare_arguments(self, boot: BootFiles | None) -> list[str]:
+        """QEMU's, without the paths and descriptors that a guest cannot see."""
+        shares = [Share("", False)] * len(self._wiring.shares)
+        devices = Devices(self._placeholders(), Nic() if self._wiring.plug else None, shares)
+        return argv.qemu_arguments(self._hardware, devices, argv.Sockets(0, 0, 0), boot=boot)
 
     def _resume_and_mount(self, booted: Path, overlays: Path, ram: RamFile) -> Vm:
-        with _closed_on_failure(self._resume(booted / DEVICES, self._drives(overlays), ram)) as vm:
-            guest.probe_disks(vm.channel, self._extra_devices)
+        with closed_on_failure(self._resume(booted / DEVICES, self._drives(overlays), ram)) as vm:
+            mounting.probe_disks(vm.channel, self._extra_devices)
             self._mount(vm)
         return vm
 
-    def _resume_mounted(self, mounted: Path) -> Vm:
-        drives = self._drives(self._folder, copy_from=mounted)
-        ram = RamFile(str(mounted / RAM), False)
-        return self._resume(mounted / DEVICES, drives, ram, rehearsal.begin)
+    def _mount(self, vm: Vm) -> None:
+        mounting.mount_machine(vm.channel, self._disks)
+        mounting.name_host(vm.channel, self._host_name)
 
     def _boot(self, drives: Sequence[Drive], ram: RamFile | None) -> Vm:
         kernel, kit_initramfs = self._kit.files()
@@ -197,7 +148,7 @@ class Starter:
             file.write(bytes(-file.tell() % 4) + self._archive)
         boot = BootFiles(str(kernel), str(initramfs))
         vm = self._start(drives, boot, ram, self._boot_patience)
-        with _closed_on_failure(vm):
+        with closed_on_failure(vm):
             guest.greet(vm.channel)
         vm.channel.set_patience(self._patience)
         return vm
@@ -207,13 +158,13 @@ class Starter:
         devices: Path,
         drives: Sequence[Drive],
         ram: RamFile,
-        on_waking: Callable[[Channel], None] = lambda _: None,
+        on_waking: Errand = lambda _: None,
     ) -> Vm:
         # QEMU would make a missing file, and the guest would wake to empty RAM.
         if os.stat(ram.path).st_size != self._hardware.memory_mib << 20:
             raise LaunchError("the saved RAM has the wrong size")
         vm = self._start(drives, None, ram, _RESUME_PATIENCE)
-        with _closed_on_failure(vm):
+        with closed_on_failure(vm):
             vm.load_devices(devices.read_bytes())
             on_waking(vm.channel)
             guest.refresh(vm.channel)
@@ -248,13 +199,6 @@ class Starter:
         vm.channel.is_excused = lambda: any(each.is_waiting() for each in exports.values())
         return vm
 
-    def _mount(self, vm: Vm) -> None:
-        sizes = {name: (disk.stored_size, disk.size) for name, disk in self._disks.items()}
-        guest.mount_machine(
-            vm.channel, {name: (old, new) for name, (old, new) in sizes.items() if new > old}
-        )
-        guest.name_host(vm.channel, self._host_name)
-
     def _placeholders(self) -> list[Drive]:
         return [Drive(name, name == "rootfs") for name in guest.DISKS]
 
@@ -276,8 +220,6 @@ class Starter:
         return drives
 
 
-@contextmanager
-def _closed_on_failure(vm: Vm) -> Iterator[Vm]:
-    with ExitStack() as stack:
-        yield stack.enter_context(vm)
-        stack.pop_all()
+def _is_direct_copy(devices: Path) -> bool:
+    with devices.open("rb") as file:
+        return file.read(9)[8:] != _CONFIGURATION  # after the magic and the version

@@ -177,6 +177,13 @@ class Vm:
         return GuestError(reason, console=printable(console_ending(console)))
 
 
+@contextmanager
+def closed_on_failure(vm: Vm) -> Iterator[Vm]:
+    with ExitStack() as stack:
+        yield stack.enter_context(vm)
+        stack.pop_all()
+
+
 def console_ending(console: bytes) -> bytes:
     """The last lines, but always back to a panic's cause, however long the trace after it."""
     lines = console.splitlines()

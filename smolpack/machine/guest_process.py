@@ -5,9 +5,18 @@ import threading
 from collections.abc import Callable, Sequence
 
 from smolpack.errors import GuestError, LaunchError
-from smolpack.launcher import guest
 from smolpack.launcher.channel import Channel, Inbox
-from smolpack.launcher.protocol import EAGAIN, ENOENT, Ask, Event, Program, Request, describe_errno
+from smolpack.launcher.protocol import (
+    EAGAIN,
+    ENOENT,
+    Ask,
+    Event,
+    Program,
+    Request,
+    attach_request,
+    describe_errno,
+    spawn_request,
+)
 from smolpack.machine.accounts import Account
 from smolpack.machine.process import KILL, TIMED_OUT, Call, Process
 from smolpack.support.text import printable
@@ -24,7 +33,7 @@ class GuestProcess(Process):
         self._channel, self._call, self._after = channel, call, after
         self._inbox = Inbox()
         self._has_complained = False
-        reply = self._start(_spawn_request(call, account))
+        reply = self._start(_request_for(call, account))
         if reply.status:
             raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
         self._id = reply.id
@@ -61,7 +70,7 @@ class GuestProcess(Process):
     def _start(self, request: Request) -> Event:
         channel = self._channel
         if self._call.program == Program.WORKLOAD:  # a restored machine may be running it already
-            (reply,) = channel.call([guest.attach(self._call.command)], self._inbox)
+            (reply,) = channel.call([attach_request(self._call.command)], self._inbox)
             if not reply.status:
                 return reply
         # The guest runs only so many at once. The rest wait their turn.
@@ -103,8 +112,8 @@ def program_paths(command: Sequence[str], search_path: str) -> list[str]:
     return [f"{folder or '.'}/{name}" for folder in search_path.split(":")]
 
 
-def _spawn_request(call: Call, account: Account) -> Request:
-    return guest.spawn(
+def _request_for(call: Call, account: Account) -> Request:
+    return spawn_request(
         program_paths(call.command, call.env.get("PATH", "")),
         call.command,
         [f"{key}={value}" for key, value in call.env.items()],

@@ -16,11 +16,11 @@ from smolpack.launcher.argv import Share
 from smolpack.launcher.facts import Facts
 from smolpack.launcher.host import total_memory_mib
 from smolpack.launcher.launch import launch
-from smolpack.launcher.memory import NIC_NEED, Memory
 from smolpack.launcher.nic import configure_guest
-from smolpack.launcher.plan import Disk, KitFiles, Plan, Wiring
+from smolpack.launcher.plan import NIC_NEED, Disk, KitFiles, Memory, Plan, Wiring
 from smolpack.launcher.protocol import Program
 from smolpack.launcher.saved import SavedGuests
+from smolpack.launcher.steps import adopt, make_folders, perform, set_clock
 from smolpack.limits import CONSOLE_TAIL, MAX_ACCOUNT_FILE
 from smolpack.machine.accounts import Account, find_account
 from smolpack.machine.credentials import Credentials
@@ -148,8 +148,8 @@ class RunningMachine:
             return
         if self.settings.user and (account := self._account(self.settings.user)).uid:
             folders = map(on_own_disk, [guest.WORKSPACE, *self._kept_folders])
-            steps = [guest.adopt(each, account.uid, account.gid) for each in folders]
-            guest.perform(self.channel, steps)
+            steps = [adopt(each, account.uid, account.gid) for each in folders]
+            perform(self.channel, steps)
             note_unwritable(self.setup.grants.volumes, account)
         for number in range(1, len(self.settings.on_start) + 1):
             self._run_step("on_start", self.settings.on_start, number)
@@ -182,7 +182,7 @@ class RunningMachine:
         offset = time.time() - time.monotonic()
         if abs(offset - self._clock_offset) > _CLOCK_SLACK:
             self._clock_offset = offset
-            guest.perform(self.channel, [guest.set_clock()])
+            perform(self.channel, [set_clock()])
 
     def _note_first_program(self, call: Call) -> None:
         """By the bundle's own PATH, since no part of a user's environment may be kept."""
@@ -240,8 +240,8 @@ class RunningMachine:
     def _make_workdir(self) -> None:
         """As Docker does. If it cannot be made, each command that needs it says so."""
         if (workdir := self.settings.workdir) and workdir != self._made_workdir:
-            steps = guest.make_folders(posixpath.join("/", workdir))
-            guest.perform(self.channel, [step._replace(harmless=None) for step in steps])
+            steps = make_folders(posixpath.join("/", workdir))
+            perform(self.channel, [step.optional() for step in steps])
             self._made_workdir = workdir
 
     def _run_step(self, key: str, steps: Sequence[str], number: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from smolpack.launcher import guest
 from smolpack.launcher.argv import share_tag
 from smolpack.launcher.channel import Channel
+from smolpack.launcher.steps import BIND, NODEV, READ_ONLY, Step, make_folders, mount, perform
 from smolpack.machine.accounts import Account
 from smolpack.machine.grants import guest_path, valid_volumes
 from smolpack.machine.host_paths import is_within
@@ -28,29 +29,29 @@ def on_own_disk(path: str) -> str:
 
 
 def mount_volumes(channel: Channel, mounts: Sequence[Mount], kept: Sequence[str]) -> None:
-    steps: dict[str, list[guest.Step]] = {}
-    for number, mount in enumerate(mounts):
-        flags = guest.NODEV | (guest.READ_ONLY if mount.read_only else 0)
-        steps[mount.guest] = [guest.mount(share_tag(number), mount.guest, "9p", flags, _OPTIONS)]
+    steps: dict[str, list[Step]] = {}
+    for number, volume in enumerate(mounts):
+        flags = NODEV | (READ_ONLY if volume.read_only else 0)
+        steps[volume.guest] = [mount(share_tag(number), volume.guest, "9p", flags, _OPTIONS)]
     covers = [*steps, *guest.IN_MEMORY]
     for path in kept:
-        steps[path] = guest.make_folders(on_own_disk(path))
+        steps[path] = make_folders(on_own_disk(path))
         if any(is_within(path, cover) for cover in covers):
-            steps[path].append(guest.mount(on_own_disk(path), path, "", guest.BIND))
+            steps[path].append(mount(on_own_disk(path), path, "", BIND))
     # A folder sorts before those inside it.
-    guest.perform(
+    perform(
         channel,
-        [step for path in sorted(steps) for step in guest.make_folders(path) + steps[path]],
+        [step for path in sorted(steps) for step in make_folders(path) + steps[path]],
     )
 
 
 def note_unwritable(mounts: Iterable[Mount], account: Account) -> None:
     """The guest sees the host's owners, and applies its own rules to them."""
-    for mount in mounts:
-        folder = os.stat(mount.host)
+    for volume in mounts:
+        folder = os.stat(volume.host)
         for_others = folder.st_mode & (0o020 if folder.st_gid in account.groups else 0o002)
-        if not (mount.read_only or for_others or folder.st_uid == account.uid):
+        if not (volume.read_only or for_others or folder.st_uid == account.uid):
             report.note(
-                f"{mount.guest} belongs to uid {folder.st_uid}, so the machine's user "
+                f"{volume.guest} belongs to uid {folder.st_uid}, so the machine's user "
                 f"({account.uid}) cannot write it; -u {folder.st_uid} can"
             )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from smolpack.bundle.locate import Located
 from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import UsageError
-from smolpack.launcher.memory import Memory
+from smolpack.launcher.plan import Memory
 from smolpack.machine.credentials import look_up
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.messages import SavedMemory

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from smolpack.launcher import guest
+from smolpack.launcher.steps import perform, read
 from smolpack.limits import KIB
 from smolpack.machine.running import RunningMachine
 
@@ -85,5 +85,5 @@ class Activity:
         )
 
     def _read(self) -> Counters:
-        steps = [guest.read("/proc/stat"), guest.read("/proc/diskstats")]
-        return parse_counters(*guest.perform(self._running.channel, steps))
+        steps = [read("/proc/stat"), read("/proc/diskstats")]
+        return parse_counters(*perform(self._running.channel, steps))

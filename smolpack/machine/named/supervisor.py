@@ -14,7 +14,7 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import Error, LaunchError
 from smolpack.launcher import guest
-from smolpack.launcher.memory import Memory
+from smolpack.launcher.plan import Memory
 from smolpack.machine.disks import saved_memory
 from smolpack.machine.named import messages
 from smolpack.machine.named.activity import Activity

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from smolpack.bundle.signatures.admission import Admitted
-from smolpack.launcher.memory import Memory
+from smolpack.launcher.plan import Memory
 from smolpack.machine.credentials import Credentials
 from smolpack.machine.named.chains import covered, open_disks, record_growth, share_file
 from smolpack.machine.named.client import NamedMachine

@@ -1,0 +1,90 @@
+"""Decides which saved guest a VM starts from, and when one is worth saving.
+
+A *booted* guest has seen no disk, and serves every bundle with that kit. A *mounted* one serves one
+set of disks. Neither has seen an environment, or run anything of the image.
+"""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from smolpack.errors import GuestError, LaunchError
+from smolpack.launcher import guest, mounting, rehearsal, steps
+from smolpack.launcher.facts import Facts, fingerprint
+from smolpack.launcher.plan import Plan
+from smolpack.launcher.saved import FirstBoots, SavedGuests
+from smolpack.launcher.starter import Starter
+from smolpack.launcher.vm import Vm, closed_on_failure
+from smolpack.support import report
+
+_RETRY_AFTER = 24 * 3600
+# These say what a saved guest has been through, so a change to one makes it stale.
+_AUTHORS = (steps, guest, mounting, rehearsal)
+
+
+class Started(NamedTuple):
+    vm: Vm
+    warm: bool = False
+    restored: bool = False  # from saved memory; its processes are still frozen
+    on_first_program: Callable[[Sequence[str]], None] | None = None  # given the paths to try
+
+
+class WarmStart:
+    def __init__(self, starter: Starter, plan: Plan, saved: SavedGuests, facts: Facts) -> None:
+        self._starter, self._saved, self._facts = starter, saved, facts
+        self._disks = plan.disks.values()
+        edits = [os.stat(str(module.__file__)).st_mtime_ns for module in _AUTHORS]
+        self._booted_key = fingerprint(starter.identity(), edits)
+        disks = [(disk.path.name, disk.size, disk.overlays) for disk in self._disks]
+        self._mounted_key = fingerprint(self._booted_key, plan.host_name, disks)
+        self._is_new_kit = self._is_booting = False
+
+    def start(self) -> Started:
+        """If anything is off, it boots cold."""
+        failed_at = self._facts.get("cannot resume", self._booted_key)
+        if failed_at and time.time() - float(failed_at) < _RETRY_AFTER:
+            return Started(self._starter.cold())
+        try:
+            return self._resume()
+        except (LaunchError, OSError) as error:
+            if isinstance(error, GuestError) and self._is_booting:
+                raise  # the kernel itself failed, and would again
+            vm = self._starter.cold()
+            report.note(f"booted cold, since a warm start failed: {str(error).splitlines()[0]}")
+        with closed_on_failure(vm):
+            self._saved.discard(self._mounted_key)
+            self._saved.discard(self._booted_key)
+            if self._is_new_kit:
+                self._facts.set("cannot resume", self._booted_key, value=str(time.time()))
+        return Started(vm)
+
+    def _resume(self) -> Started:
+        mounted = self._saved.find(self._mounted_key)
+        if mounted is None:
+            booted = self._saved.find(self._booted_key) or self._save_booted()
+            # Most disks that are booted once are never booted again, and are not worth saving.
+            program_paths = FirstBoots(self._facts).find(self._mounted_key)
+            if program_paths is None:
+                return self._first_boot(booted)
+            prepare = partial(rehearsal.prepare, program_paths=program_paths)
+            fill = partial(self._starter.save_mounted, booted, prepare)
+            mounted = self._saved.save(self._mounted_key, fill)
+        return Started(self._starter.resume_mounted(mounted, rehearsal.begin), warm=True)
+
+    def _save_booted(self) -> Path:
+        report.step("Booting this kit for the first time")
+        self._is_new_kit = self._is_booting = True
+        booted = self._saved.save(self._booted_key, self._starter.save_booted)
+        self._is_booting = False
+        return booted
+
+    def _first_boot(self, booted: Path) -> Started:
+        remember = None
+        # Disks that keep what is written to them are never the same twice.
+        if not any(disk.direct or disk.overlays for disk in self._disks):
+            remember = partial(FirstBoots(self._facts).add, self._mounted_key)
+            remember(())
+        return Started(self._starter.resume_booted(booted), warm=True, on_first_program=remember)
