@@ -39,12 +39,28 @@ def parse_signal(text: str) -> int:
     number = 0
     if name in names:
         number = names.index(name) + 1
-    elif match := re.fullmatch(r"RTMIN(\+[0-9]+)?|RTMAX(-[0-9]+)?|([0-9]+)", name):
-        base = 0 if match[3] else _FIRST_REALTIME if name.startswith("RTMIN") else _LAST_SIGNAL
-        number = base + int(match[1] or match[2] or match[3] or 0)
+    elif match := re.fullmatch(r"RTMIN(\+[0-9]+)?", name):
+        number = _FIRST_REALTIME + int(match[1] or 0)
+    elif match := re.fullmatch(r"RTMAX(-[0-9]+)?", name):
+        number = _LAST_SIGNAL + int(match[1] or 0)
+    elif re.fullmatch(r"[0-9]+", name):
+        number = int(name)
     if not 1 <= number <= _LAST_SIGNAL:
         raise ValueError(f"{text!r} is not a signal, such as SIGTERM or '15'")
     return number
+
+
+def signal_name(number: int) -> str:
+    """As `kill -l` spells it. The two that the C library keeps for itself have only numbers."""
+    names = _SIGNALS.split()
+    if number <= len(names):
+        return f"SIG{names[number - 1]}"
+    if number < _FIRST_REALTIME:
+        return str(number)
+    above, below = number - _FIRST_REALTIME, _LAST_SIGNAL - number
+    if above <= below:
+        return f"SIGRTMIN+{above}" if above else "SIGRTMIN"
+    return f"SIGRTMAX-{below}" if below else "SIGRTMAX"
 
 
 def check_assignment(text: str) -> str:

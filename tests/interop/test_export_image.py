@@ -94,7 +94,7 @@ def test_skopeo_takes_it_with_the_delta_the_workspace_and_the_settings(changed, 
         "Cmd": ["--serve"],
         "User": "1000:50",
         "WorkingDir": "/workspace",
-        "StopSignal": "2",
+        "StopSignal": "SIGINT",
     }
 
 

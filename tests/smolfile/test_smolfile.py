@@ -1,6 +1,7 @@
 import codecs
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from downloads import PROJECT
+from helpers import run
 from smolpack import SmolfileError
 from smolpack.smolfile.keys import IGNORED, KEYS
 from smolpack.smolfile.parse import parse_smolfile
 from smolpack.smolfile.settings import Network, Secret, Settings, overlay_settings
-from smolpack.smolfile.syntax import Volume, parse_ports, parse_signal, parse_volume
+from smolpack.smolfile.syntax import Volume, parse_ports, parse_signal, parse_volume, signal_name
 from smolpack.support.text import parse_duration
 
 EVERY_KEY = (Path(__file__).parent / "every-key.toml").read_text()
@@ -225,3 +227,11 @@ def test_the_small_languages():
 def test_a_key_of_endless_parts_is_refused_at_once():
     with pytest.raises(SmolfileError, match="Smolfile:2: a key has too many parts"):
         parse_smolfile(b"\n" + b"a." * 60000 + b"a=1", Path("Smolfile"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the numbers are Linux's")
+def test_signals_have_the_names_that_bash_gives_them():
+    listed = re.findall(r"(\d+)\) (\S+)", run("bash", "-c", "kill -l").decode())
+    names = {32: "32", 33: "33"} | {int(number): name for number, name in listed}
+    assert {number: signal_name(number) for number in range(1, 65)} == names
+    assert {parse_signal(name): name for name in names.values()} == names

@@ -9,6 +9,7 @@ from smolpack.bundle.manifest import IMAGE_CONFIG_TYPE
 from smolpack.errors import UsageError
 from smolpack.fs.tar import BLOCK
 from smolpack.interop.export.tar import END, folder_header, member_header, padding
+from smolpack.smolfile.syntax import signal_name
 from smolpack_registry import oci
 from smolpack_registry.errors import InvalidReferenceError
 from smolpack_registry.layout import INDEX_FILE, MARKER, MARKER_FILE, blob_path
@@ -88,7 +89,7 @@ def _image_config(config: Config, layer: oci.Descriptor) -> dict[str, object]:
         "Cmd": settings.cmd,
         "User": settings.user,
         "WorkingDir": settings.workdir,
-        "StopSignal": str(settings.stop_signal or ""),
+        "StopSignal": settings.stop_signal and signal_name(settings.stop_signal),
     }
     return {
         "os": config.platform.os,
