@@ -1,6 +1,7 @@
 """Architectures, under their OCI names."""
 
 import os
+from collections.abc import Mapping
 
 from smolpack.errors import UnsupportedError, UsageError
 
@@ -26,3 +27,8 @@ def host_architecture() -> str:
     if machine not in _ALIASES:
         raise UnsupportedError(f"this host is {machine}; smolpack runs on x86-64 and arm64")
     return _ALIASES[machine]
+
+
+def native_or_first(ids: Mapping[str, str]) -> str:
+    """Of bundle ids by platform, the one that stands for them all."""
+    return ids.get(platform_name(host_architecture())) or next(iter(ids.values()))

@@ -105,9 +105,8 @@ def awaited_members() -> dict[str, dict[str, list[str]]]:
     for title, (owner, names, present) in owners.items():
         found[title] = {"Awaited": [], "`async for`": [], "Not awaited": [], "Absent": []}
         for name in names:
-            found[title][
-                _use_of(getattr(owner, name, None)) if name in present else "Absent"
-            ].append(name)
+            use = _use_of(getattr(owner, name, None)) if name in present else "Absent"
+            found[title][use].append(name)
     return found
 
 

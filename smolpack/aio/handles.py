@@ -29,28 +29,23 @@ class Bundle(BundleHandle):
     async def stream_file(
         self, path: AnyPath, offset: int = 0, size: int | None = None
     ) -> AsyncIterator[bytes]:
-        async for block in iterate(
-            await in_thread(lambda: self.blocking.stream_file(path, offset, size))
-        ):
+        blocks = await in_thread(lambda: self.blocking.stream_file(path, offset, size))
+        async for block in iterate(blocks):
             yield block
 
     async def walk(
         self, path: AnyPath = ".", *, recursive: bool = True
     ) -> AsyncIterator[tuple[str, smolpack.Entry]]:
-        async for each in iterate(
-            await in_thread(lambda: self.blocking.walk(path, recursive=recursive))
-        ):
+        entries = await in_thread(lambda: self.blocking.walk(path, recursive=recursive))
+        async for each in iterate(entries):
             yield each
 
 
 class Checkpoint(Bundle):
     def __init__(self, blocking: smolpack.Checkpoint) -> None:
         super().__init__(blocking)
-        self.created, self.parent, self.message = (
-            blocking.created,
-            blocking.parent,
-            blocking.message,
-        )
+        self.created, self.parent = blocking.created, blocking.parent
+        self.message = blocking.message
         self.has_memory, self.changed = blocking.has_memory, blocking.changed
         self.held_ms = blocking.held_ms
         self.reference, self.transfer = blocking.reference, blocking.transfer

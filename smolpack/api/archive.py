@@ -14,7 +14,7 @@ from smolpack.bundle import stores
 from smolpack.bundle.catalog.checkpoints import Archived, by_machine, machine_checkpoints
 from smolpack.bundle.catalog.in_store import ATTACHMENT_PREFIX, read_tags, store_checkpoints
 from smolpack.bundle.catalog.pruning import Pruner
-from smolpack.bundle.catalog.retention import reasons_to_keep
+from smolpack.bundle.catalog.retention import Policy, reasons_to_keep
 from smolpack.bundle.history import checkpoints_of, drop_checkpoints
 from smolpack.bundle.library import Library
 from smolpack.errors import NotFoundError, UsageError
@@ -77,13 +77,10 @@ def history(
     else:
         tags = (tag for tag in store.tags() if not tag.startswith(ATTACHMENT_PREFIX))
         every = store_checkpoints(library, store, name, read_tags(store, tags), unwrapper(identity))
-    found = [
-        each for each in every if (start or each.created) <= each.created <= (end or each.created)
-    ]
+    found = [each for each in every if start is None or start <= each.created]
+    found = [each for each in found if end is None or each.created <= end]
     if path is not None:
-        from smolpack.bundle.catalog.by_path import (
-            changed_in,  # the file readers are slow to import
-        )
+        from smolpack.bundle.catalog.by_path import changed_in  # slow to import
 
         with library.in_use():
             found = changed_in(found, every, path)
@@ -117,12 +114,7 @@ def prune(
         every = store_checkpoints(library, store, name, tagged, unwrapper(identity))
         pruner = Pruner(store, tagged)
 
-    reasons: dict[str, list[str]] = {}
-    for group in by_machine(every) if pruner else [every]:
-        rules = reasons_to_keep([each.created for each in group], policy, datetime.now(UTC))
-        for each, by_rules in zip(group, rules, strict=True):
-            holds = pruner.holds(each, spare_latest=not policy.keeps_nothing) if pruner else []
-            reasons[each.reference] = by_rules + holds if each.opened or by_tag else ["encrypted"]
+    reasons = _reasons(every, policy, pruner, by_tag=by_tag)
     if not by_tag and any(each.opened is None for each in every):
         report.note(
             "encrypted checkpoints are kept, since they may be of several machines; "
@@ -141,6 +133,20 @@ def prune(
         if (why := reasons[each.reference])
     ]
     return Pruned(kept, [CheckpointInfo(**_facts(each)) for each in doomed], freed, dry_run)
+
+
+def _reasons(
+    every: list[Archived], policy: Policy, pruner: Pruner | None, *, by_tag: bool
+) -> dict[str, list[str]]:
+    """By reference. Only a store has a pruner, and checkpoints of several machines."""
+    reasons = {}
+    for group in by_machine(every) if pruner else [every]:
+        rules = reasons_to_keep([each.created for each in group], policy, datetime.now(UTC))
+        for each, by_rules in zip(group, rules, strict=True):
+            holds = pruner.holds(each, spare_latest=not policy.keeps_nothing) if pruner else []
+            is_judged = each.opened is not None or by_tag
+            reasons[each.reference] = by_rules + holds if is_judged else ["encrypted"]
+    return reasons
 
 
 def _open(

@@ -4,17 +4,15 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from smolpack.api.keys import PASSWORD_HINT, StrPath, find_password, read_key
+from smolpack.api.keys import StrPath, find_password, read_key, still_locked
 from smolpack.bundle.sealing import Unwrap, no_identity
-from smolpack.errors import IdentityError, NotFoundError, UsageError
+from smolpack.errors import IdentityError, NotFoundError
 from smolpack.support.failures import translated_errors
 
 if TYPE_CHECKING:
     from smolpack.trust.data_key import DataKey
     from smolpack.trust.identities import PrivateKey
     from smolpack.trust.recipients import Recipients
-
-IDENTITY_VARIABLE = "SMOLPACK_IDENTITY"
 
 _LITERAL_PREFIXES = ("age1", "ssh-", "ecdsa-sha2-", "sk-ssh-", "sk-ecdsa-")
 
@@ -41,10 +39,7 @@ class Identity:
                 secret = find_password(self._password, self._ask)
                 data = identities.unlock(data, secret.decode(errors="replace")) if secret else None
                 if data is None:
-                    problem = (
-                        "has another password, or is damaged" if secret else "needs a password"
-                    )
-                    raise UsageError(f"{self._source} {problem}", PASSWORD_HINT)
+                    raise still_locked(self._source, had_password=bool(secret))
             self._keys = identities.parse_identities(data or b"", self._source)
         return self._keys
 
@@ -53,9 +48,14 @@ IdentityLike: TypeAlias = StrPath | Identity | Sequence[StrPath | Identity]
 RecipientsLike: TypeAlias = StrPath | Sequence[StrPath]
 
 
+def default_identities() -> list[str]:
+    source = os.environ.get("SMOLPACK_IDENTITY")
+    return [source] if source else []
+
+
 def unwrapper(given: IdentityLike | None) -> Unwrap:
     several = [given] if isinstance(given, str | os.PathLike | Identity) else given
-    sources = several or list(filter(None, [os.environ.get(IDENTITY_VARIABLE)]))
+    sources = several or default_identities()
     identities = [each if isinstance(each, Identity) else Identity(each) for each in sources]
 
     def unwrap(wrapped: bytes, where: str) -> "DataKey":

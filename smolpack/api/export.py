@@ -19,6 +19,7 @@ from smolpack.interop.export.pack import write_pack
 from smolpack.interop.export.tar import tar_of
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
+from smolpack.support.text import short_id
 from smolpack_registry.durable import atomic_write
 
 Format = Literal["image", "smolvm"]
@@ -69,7 +70,7 @@ def export(
                 digest = write_image(file, layer, opened.config, name)
             else:
                 # Never a name that smolvm could pull some other image by.
-                label = tag or f"localhost/smolpack:{opened.id[7:19]}"
+                label = tag or f"localhost/smolpack:{short_id(opened.id)}"
                 digest = write_pack(file, view, opened.config, label, _agent(agent_rootfs), advance)
         size = file.tell()
     return Exported(opened.id, format, str(path), size, digest)

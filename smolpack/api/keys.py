@@ -21,7 +21,6 @@ StrPath = str | os.PathLike[str]
 KeyLike: TypeAlias = "StrPath | SigningKey"
 
 ENV_PREFIX = "env://"
-PASSWORD_HINT = "smolpack takes it from SMOLPACK_PASSWORD, or else COSIGN_PASSWORD."
 
 _PASSWORD_VARIABLES = ("SMOLPACK_PASSWORD", "COSIGN_PASSWORD")
 
@@ -97,8 +96,7 @@ def load_key(
     secret = find_password(password, ask)
     key = locked.unlock(secret or b"")
     if key is None:
-        problem = "needs a password" if secret is None else "has another password, or is damaged"
-        raise UsageError(f"{os.fspath(source)} {problem}", PASSWORD_HINT)
+        raise still_locked(source, had_password=secret is not None)
     return key
 
 
@@ -120,13 +118,20 @@ def find_password(given: str | None, ask: Callable[[], str] | None) -> bytes | N
     return None if text is None else os.fsencode(text)
 
 
+def still_locked(source: StrPath, *, had_password: bool) -> UsageError:
+    problem = "has another password, or is damaged" if had_password else "needs a password"
+    return UsageError(
+        f"{os.fspath(source)} {problem}",
+        "smolpack takes it from SMOLPACK_PASSWORD, or else COSIGN_PASSWORD.",
+    )
+
+
 def read_key(source: StrPath) -> bytes:
     text = os.fspath(source)
     if not text:  # as from a shell variable that is not set, which must not turn a check off
         raise UsageError("the key's name is empty")
-    if (
-        "-----BEGIN" in text or "AGE-SECRET-KEY-" in text.upper()
-    ):  # any other message would repeat it
+    # Any other message would repeat the key.
+    if "-----BEGIN" in text or "AGE-SECRET-KEY-" in text.upper():
         raise UsageError("a key was given in place of its name", "Give a file, or env://VARIABLE.")
     if text.startswith(ENV_PREFIX):
         variable = text.removeprefix(ENV_PREFIX)

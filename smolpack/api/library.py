@@ -9,7 +9,7 @@ from smolpack.bundle.check import check_in_library, check_in_store
 from smolpack.bundle.collect import collect_garbage
 from smolpack.bundle.config import decode_config
 from smolpack.bundle.kit import chunk_names
-from smolpack.bundle.library import Library
+from smolpack.bundle.library import Library, Record
 from smolpack.bundle.locate import open_record
 from smolpack.errors import DamagedError, NotFoundError, UsageError
 from smolpack.machine.named.chains import is_whole, sweep_if_idle
@@ -44,30 +44,25 @@ class Collected(msgspec.Struct, frozen=True):
 def bundles() -> list[BundleInfo]:
     """Newest first."""
     library = Library()
-    listings = []
     with library.in_use():
-        for record in filter(None, map(library.record, library.ids())):
-            config = decode_config(record.config)
-            try:
-                size = sum(
-                    library.chunks.frame_sizes(
-                        chunk_names(library, *config.parts.values())
-                    ).values()
-                )
-            except DamagedError:
-                size = 0  # it must still be listed, so that it can be removed
-            added = timestamp(record.added)
-            listings.append(
-                BundleInfo(
-                    record.id,
-                    library.names_of(record.id),
-                    config.kind,
-                    str(config.platform),
-                    size,
-                    added,
-                )
-            )
-    return listings
+        return [_info(library, each) for each in map(library.record, library.ids()) if each]
+
+
+def _info(library: Library, record: Record) -> BundleInfo:
+    config = decode_config(record.config)
+    try:
+        chunks = chunk_names(library, *config.parts.values())
+        size = sum(library.chunks.frame_sizes(chunks).values())
+    except DamagedError:
+        size = 0  # it must still be listed, so that it can be removed
+    return BundleInfo(
+        id=record.id,
+        names=library.names_of(record.id),
+        kind=config.kind,
+        platform=str(config.platform),
+        size=size,
+        added=timestamp(record.added),
+    )
 
 
 @translated_errors()

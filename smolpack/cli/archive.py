@@ -3,12 +3,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import smolpack
 from smolpack.cli import options
-from smolpack.cli.output import print_json, print_table, say, short_id
-from smolpack.support.text import format_size
+from smolpack.cli.output import print_json, print_table, say
+from smolpack.support.text import format_size, short_id
 
 if TYPE_CHECKING:
-    from smolpack.api.archive import CheckpointInfo, Pruned
+    from smolpack import CheckpointInfo, Pruned
 
 _MESSAGE_WIDTH = 50
 
@@ -37,9 +38,7 @@ def history(source: str, as_json: bool, **rest: Any) -> None:
     smolpack history agent --path /workspace/plan.md
     smolpack history registry.example.com/team/agent --since 2026-01-01
     """
-    from smolpack.api.archive import history
-
-    found = history(source, **rest)
+    found = smolpack.history(source, **rest)
     if as_json:
         print_json(found)
     elif found:
@@ -82,9 +81,7 @@ def prune(source: str, as_json: bool, **rest: Any) -> None:
     \b
     smolpack prune agent --keep-last 10 --keep-daily 7 --dry-run
     """
-    from smolpack.api.archive import prune
-
-    pruned = prune(source, **rest)
+    pruned = smolpack.prune(source, **rest)
     if as_json:
         print_json(pruned)
         return

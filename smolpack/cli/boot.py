@@ -50,17 +50,13 @@ def boot(
         print(smolpack.boot(detach=True, command=command or None, **rest).name)
         return 0
     # A named machine would keep the command. Any other only starts the sooner for knowing it.
-    machine = smolpack.boot(command=None if rest["name"] else command or None, **rest)
-    try:
+    with smolpack.boot(command=None if rest["name"] else command or None, **rest) as machine:
         workload = machine.workload(command)
         if not workload:  # a shell is all that is left to run, and it is no use without input
             workload, interactive, tty = ["/bin/sh"], True, tty or (os.isatty(0) and os.isatty(1))
         stops = bool(machine.name and machine.info().settings.stop_on_exit)
         how = {"timeout": timeout, "stop_after": stops}
         code = attach(machine, workload, how, interactive=interactive, tty=tty).exit_code
-    finally:
-        if machine.name is None:
-            machine.close()
     if machine.name and not stops:
         say(f"{machine.name} is still running; `smolpack stop {machine.name}` stops it")
     return code

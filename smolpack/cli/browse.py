@@ -10,10 +10,10 @@ import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_log, styled
 from smolpack.cli.sections import Sectioned
-from smolpack.support.text import printable, timestamp
+from smolpack.support.text import one_line, timestamp
 
 if TYPE_CHECKING:
-    from smolpack.machine.files.entry import Entry
+    from smolpack import Entry
 
 _STATUS_COLOURS = {"added": "green", "removed": "red", "changed": "yellow"}
 _KIND_LETTERS = {"file": "-", "folder": "d", "symlink": "l", "special": "?"}
@@ -108,15 +108,11 @@ def diff(old: str, new: str, path: str, as_json: bool, **rest: Any) -> None:
         name = change.path.rstrip("/") + "/" if change.kind == "folder" else change.path
         aspects = f"  ({', '.join(change.aspects)})" if change.aspects else ""
         status = styled(f"{change.status:<8}", sys.stdout, fg=_STATUS_COLOURS[change.status])
-        print(f"{status} {_one_line(name)}{aspects}")
+        print(f"{status} {one_line(name)}{aspects}")
 
 
 def _line(name: str, entry: "Entry") -> str:
     mode = _KIND_LETTERS[entry.kind] + stat.filemode(entry.mode)[1:]
     time = timestamp(max(0, min(entry.mtime_ns // 10**9, _LATEST_SECOND)))
-    text = _one_line(name if entry.target is None else f"{name} -> {entry.target}")
+    text = one_line(name if entry.target is None else f"{name} -> {entry.target}")
     return f"{mode} {entry.uid:>5} {entry.gid:>5} {entry.size:>11} {time} {text}"
-
-
-def _one_line(text: str) -> str:
-    return printable(text.encode(errors="surrogateescape")).replace("\n", "\\n")

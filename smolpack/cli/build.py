@@ -5,7 +5,7 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, say
-from smolpack.platforms import host_architecture
+from smolpack.platforms import native_or_first
 
 
 @click.command()
@@ -54,7 +54,7 @@ def build(
     bundles = smolpack.build_all(smolfile, platforms=wanted, init=not no_init, **rest)
     ids = {bundle.platform: bundle.id for bundle in bundles}
     if as_json:
-        native = ids.get(f"linux/{host_architecture()}", bundles[0].id)
+        native = native_or_first(ids)
         print_json({"id": native, "ids": ids, "name": rest["name"], "path": rest["output"]})
         return
     say(f"Built {rest['output'] or rest['name'] or 'a bundle'} for {' and '.join(ids)}")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import smolpack
 from smolpack.cli.options import debug_option
 from smolpack.errors import Error
 
@@ -68,8 +69,6 @@ def _completer(finders: list[Callable[[], list[str]]], with_files: bool) -> Call
 
 
 def _machines() -> list[str]:
-    import smolpack
-
     return [each.name for each in smolpack.machines()]
 
 

@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+import smolpack
 from smolpack.cli import options
 from smolpack.cli.machine_options import setup_options
 from smolpack.cli.options import repeatable
@@ -53,9 +54,7 @@ def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
     smolpack handoff agent ssh://server/agent --secret TOKEN=file:~/token
     smolpack handoff ssh://server/agent agent
     """
-    from smolpack.api.handoff import handoff  # slow to import
-
-    done = handoff(source, destination, **rest)
+    done = smolpack.handoff(source, destination, **rest)
     if as_json:
         print_json(done)
     elif done.checkpoint is None:

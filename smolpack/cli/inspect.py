@@ -6,10 +6,10 @@ import click
 
 import smolpack
 from smolpack.cli import options
-from smolpack.cli.output import print_json, print_table, short_id
+from smolpack.cli.output import print_json, print_table
 from smolpack.cli.sections import Sectioned
 from smolpack.limits import GIB
-from smolpack.support.text import format_duration, format_size
+from smolpack.support.text import format_duration, format_size, short_id
 
 _DURATIONS = ("idle_timeout", "stop_timeout", "interval", "timeout", "startup_grace", "max_backoff")
 

@@ -4,9 +4,9 @@ import click
 
 import smolpack
 from smolpack.cli import options
-from smolpack.cli.output import print_json, print_table, short_id
+from smolpack.cli.output import print_json, print_table
 from smolpack.cli.sections import Sectioned
-from smolpack.support.text import format_size
+from smolpack.support.text import format_count, format_size, short_id
 
 
 @click.command(cls=Sectioned)
@@ -28,7 +28,7 @@ def check(bundle: str | None, as_json: bool, **rest: Any) -> None:
     if as_json:
         print_json(checked)
     else:
-        counts = [_count(len(checked.ids), "bundle"), _count(checked.chunks, "chunk")]
+        counts = [format_count(len(checked.ids), "bundle"), format_count(checked.chunks, "chunk")]
         print(f"ok: {', '.join(counts)}, {format_size(checked.bytes_total)}")
 
 
@@ -83,9 +83,5 @@ def gc(as_json: bool) -> None:
     if as_json:
         print_json(collected)
     else:
-        removed = _count(collected.bundles_removed, "bundle")
+        removed = format_count(collected.bundles_removed, "bundle")
         print(f"Freed {format_size(collected.bytes_freed)}; removed {removed}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -2,6 +2,7 @@ import sys
 
 import click
 
+import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import say
 from smolpack.errors import UsageError
@@ -20,8 +21,6 @@ def login(host: str, username: str | None, password_stdin: bool, plain_http: boo
     smolpack login registry.example.com
     echo "$TOKEN" | smolpack login registry.example.com -u ci --password-stdin
     """
-    from smolpack.api import logins  # imports requests, which `--help` has no need of
-
     if password_stdin:
         if username is None:
             raise UsageError("--password-stdin needs --username")
@@ -36,7 +35,7 @@ def login(host: str, username: str | None, password_stdin: bool, plain_http: boo
         raise UsageError(
             "there is no terminal to ask for a password on", "Pass --username and --password-stdin."
         )
-    place = logins.login(host, username, password, plain_http=plain_http)
+    place = smolpack.login(host, username, password, plain_http=plain_http)
     say(f"Logged in to {host}. The login is kept in {place}.")
 
 
@@ -49,6 +48,4 @@ def logout(host: str) -> None:
     \b
     smolpack logout registry.example.com
     """
-    from smolpack.api import logins
-
-    say(f"Logged out of {host}." if logins.logout(host) else f"There was no login for {host}.")
+    say(f"Logged out of {host}." if smolpack.logout(host) else f"There was no login for {host}.")

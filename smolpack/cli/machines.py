@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,9 +11,12 @@ import smolpack
 from smolpack.cli import options
 from smolpack.cli.machine_options import machine_options
 from smolpack.cli.options import repeatable
-from smolpack.cli.output import print_json, print_log, print_table, short_id
+from smolpack.cli.output import print_json, print_log, print_table
 from smolpack.cli.sections import Sectioned
-from smolpack.support.text import format_age, parse_duration
+from smolpack.support.text import format_age, parse_duration, short_id
+
+if TYPE_CHECKING:
+    from smolpack.machine.named.logs import Source
 
 _names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
 
@@ -202,9 +205,5 @@ def logs(name: str, follow: bool, console: bool, network: bool) -> None:
     """
     if console and network:
         raise click.UsageError("Give --console or --network, not both.")
-    machine = smolpack.Machine.get(name)
-    print_log(
-        machine.stream_logs(
-            "console" if console else "network" if network else "output", follow=follow
-        )
-    )
+    source: Source = "console" if console else "network" if network else "output"
+    print_log(smolpack.Machine.get(name).stream_logs(source, follow=follow))

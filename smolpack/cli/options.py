@@ -59,9 +59,6 @@ accel_option = click.option(
     type=click.Choice(["auto", "hardware", "emulate"]),
     help="The default, `auto`, emulates only where hardware cannot run the guest.",
 )
-verify_key_option = click.option(
-    "--verify-key", metavar="PUBKEY", help="Fail unless this key signed the bundle."
-)
 
 
 def password_prompt(text: str, *, confirm: bool = False) -> Callable[[], str] | None:
@@ -97,12 +94,10 @@ encrypt_to_option = repeatable(
 
 def _identities(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> object:
     """A password is asked for only if a bundle turns out to be encrypted."""
-    sources = given or list(filter(None, [os.environ.get("SMOLPACK_IDENTITY")]))
-    if not sources:
-        return None
-    from smolpack.api.encryption import Identity
+    from smolpack.api.encryption import Identity, default_identities  # `exec` has no need of it
 
-    return [Identity(each, ask=password_prompt(f"Password for {each}")) for each in sources]
+    sources = given or default_identities()
+    return [Identity(each, ask=password_prompt(f"Password for {each}")) for each in sources] or None
 
 
 identity_option = repeatable(
@@ -123,7 +118,7 @@ _BUNDLE_FLAGS = [
         help="When to ask the registry. By default it is asked, and if it is out of reach, "
         "the library's copy serves.",
     ),
-    verify_key_option,
+    click.option("--verify-key", metavar="PUBKEY", help="Fail unless this key signed the bundle."),
     identity_option,
     plain_http_option,
 ]

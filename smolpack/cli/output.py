@@ -73,10 +73,6 @@ def transfer_summary(done: "Transfer", what: str, verb: str) -> str:
     return f"{what}: {format_size(done.bytes_moved)} {verb}{tidying}, {format_size(reused)} reused"
 
 
-def short_id(bundle_id: str) -> str:
-    return bundle_id.removeprefix("sha256:")[:12]
-
-
 class TerminalReporter(Reporter):
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import say
 
@@ -29,10 +30,8 @@ def serve(**rest: Any) -> None:
     smolpack serve --root bundles
     smolpack push agent 127.0.0.1:5000/team/agent:v1
     """
-    from smolpack.api import serving  # `--help` loads every command, and this is slow to import
-
     # SIGTERM arrives as an interrupt too. For a server, either is the ordinary way to end.
-    with serving.serve(**rest) as server, suppress(KeyboardInterrupt):
+    with smolpack.serve(**rest) as server, suppress(KeyboardInterrupt):
         say(f"Serving {server.root} at {server.url}. Ctrl-C stops it.")
         print(server.address, flush=True)
         server.wait()

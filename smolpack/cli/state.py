@@ -5,8 +5,9 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.machine_options import trust_memory_option
-from smolpack.cli.output import print_json, say, short_id, transfer_summary
+from smolpack.cli.output import print_json, say, transfer_summary
 from smolpack.cli.sections import Sectioned
+from smolpack.support.text import short_id
 
 _FIELDS = ("id", "created", "parent", "message", "has_memory", "changed", "held_ms", "reference")
 _PUSH_FIELDS = ("digest", "bytes_total", "bytes_moved", "bytes_compacted")

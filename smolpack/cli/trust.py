@@ -4,8 +4,9 @@ import click
 
 import smolpack
 from smolpack.cli import options
-from smolpack.cli.output import print_json, print_table, say, short_id
+from smolpack.cli.output import print_json, print_table, say
 from smolpack.cli.sections import Sectioned
+from smolpack.support.text import short_id
 
 
 @click.command()

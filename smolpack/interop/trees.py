@@ -135,11 +135,8 @@ def _from_checkpoint(manifest: Manifest, saved: Checkpoint, members: Members, ta
         raise members.damaged("it lists no disks")
     storage = disks.get("storage")
     if saved.workload or saved.packed_layers:
-        if (
-            not saved.packed_layers
-            and saved.workload
-            and (root := _container(storage, saved.workload))
-        ):
+        workload = None if saved.packed_layers else saved.workload
+        if workload and (root := _container(storage, workload)):
             workspace = _folder(storage, WORKSPACE)
             _mount_workspace(root, read_tree(workspace) if workspace else None)
             return root

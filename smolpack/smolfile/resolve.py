@@ -72,8 +72,12 @@ class Smolfile:
 
     def ignored_keys(self) -> list[str]:
         """Those that ask for something which smolpack does not do."""
-        tables = {"": self._document, "network": self._document.get("network", {})}
-        return [key for key in IGNORED if tables[key.rpartition(".")[0]].get(key.split(".")[-1])]
+        return [key for key in IGNORED if self._is_set(key)]
+
+    def _is_set(self, dotted: str) -> bool:
+        table, _, key = dotted.rpartition(".")
+        values = self._document.get(table, {}) if table else self._document
+        return bool(values.get(key))
 
     def settings(self, *, dev: bool) -> Settings:
         """A bundle to ship takes [artifact]. One to run here takes [dev]."""

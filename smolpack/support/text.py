@@ -17,6 +17,19 @@ def printable(text: str | bytes) -> str:
     )
 
 
+def one_line(name: str) -> str:
+    """A file's name, printable. Bytes that are not UTF-8 show as such, and not as surrogates."""
+    return printable(name.encode(errors="surrogateescape")).replace("\n", "\\n")
+
+
+def short_id(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]
+
+
+def format_count(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def format_size(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
@@ -34,7 +47,7 @@ def format_duration(seconds: float) -> str:
 def format_age(seconds: float) -> str:
     for unit, word in (("d", "day"), ("h", "hour"), ("m", "minute")):
         if (count := int(seconds // _SECONDS[unit])) > 0:
-            return f"{count} {word}{'s' * (count > 1)} ago"
+            return f"{format_count(count, word)} ago"
     return "just now"
 
 

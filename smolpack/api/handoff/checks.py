@@ -26,7 +26,7 @@ from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack.support.options import check_options
-from smolpack.support.text import printable
+from smolpack.support.text import printable, short_id
 from smolpack.trust.rules import find_proof
 
 
@@ -91,7 +91,7 @@ def _platform_problems(
     host, former = host_architecture(), old and old.bundle().config.architecture
     if guest != host and not (plan.onto or plan.emulate or guest == former):
         head = old and former == host and old.record().head
-        onto = f"--onto {head[7:19]}, its old self," if head else "--onto BUNDLE"
+        onto = f"--onto {short_id(head)}, its old self," if head else "--onto BUNDLE"
         yield UnsupportedError(
             f"the machine is {guest}, and the destination is {host}",
             f"{onto} takes its workspace and homes to a native bundle; --emulate runs it as it "

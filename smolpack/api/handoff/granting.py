@@ -48,14 +48,20 @@ def secret_hint(name: str) -> str:
     )
 
 
+def neighbour_flags(setup: Setup) -> list[str]:
+    """Its grants of what is near its host, and so would mean something else on another."""
+    return [
+        *(f"--allow-loopback {port}" for port in setup.grants.loopback_ports),
+        *(f"--allow-cidr {each}" for each in private_ranges(setup.settings.network)),
+    ]
+
+
 def notes_on(plan: Plan, setup: Setup, *, is_return: bool) -> Iterator[str]:
     source, grants = plan.source, setup.grants
-    if is_return and without_private(source.settings.network) != without_private(
-        setup.settings.network
-    ):
+    theirs, ours = without_private(source.settings.network), without_private(setup.settings.network)
+    if is_return and theirs != ours:
         yield f"{plan.name} keeps its old network rules, which differ from the source's"
-    held = {f"--allow-loopback {port}" for port in grants.loopback_ports}
-    held |= {f"--allow-cidr {each}" for each in private_ranges(setup.settings.network)}
+    held = neighbour_flags(setup)
     for flag in source.neighbours:
         if flag not in held:
             yield f"{flag} stays behind, since it would lead elsewhere from another host"

@@ -6,6 +6,7 @@ from smolpack.api.handoff.travels import identity_of, read_travels
 from smolpack.errors import Error, UsageError
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.stored import StoredMachine
+from smolpack.support.text import short_id
 
 
 def has_arrived(stored: StoredMachine, plan: Plan) -> bool:
@@ -45,7 +46,7 @@ def check_replaceable(stored: StoredMachine, source: Description) -> None:
         )
     if current_checkpoint(stored).id not in (left_as, landed_as):
         held = [each for each in (left_as, landed_as) if each and stored.library.has(each)]
-        undo = f"smolpack rollback {name} {held[0][7:19]}" if held else f"smolpack rm {name}"
+        undo = f"smolpack rollback {name} {short_id(held[0])}" if held else f"smolpack rm {name}"
         raise Error(
             f"the destination's {name} has changed since the last handoff",
             f"Choose another name, to keep both; or give up its changes with `{undo}` there.",

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from smolpack.api.bundle import Bundle
 from smolpack.api.handoff import volumes
+from smolpack.api.handoff.granting import neighbour_flags
 from smolpack.api.handoff.messages import (
     CopyVolumes,
     Describe,
@@ -23,7 +24,6 @@ from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.signatures.known import kept_signatures
 from smolpack.limits import MAX_SIGNATURES
-from smolpack.machine.grants import private_ranges
 from smolpack.machine.host_paths import check_unmoved, is_within
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.stored import HandOff, StoredMachine, find_machine
@@ -48,24 +48,21 @@ def describe(library: Library, request: Describe) -> Description:
     mounts = [each for each in copied if each.guest not in request.omitted]
     contents, obstacles = volumes.survey(mounts, record.setup.over(config.settings))
     return Description(
-        identity_of(stored),
-        socket.gethostname(),
-        config.architecture,  # type: ignore[arg-type]
-        running or _was_interrupted(stored),
-        travels.seen,
-        checkpoint,
-        kept_signatures(library, checkpoint)[:MAX_SIGNATURES] if checkpoint else [],
-        [each.guest for each in grants.volumes],
-        list(map(_portable, grants.secrets)),
-        list(grants.ports),
-        grants.ssh_agent,
-        [
-            *(f"--allow-loopback {port}" for port in grants.loopback_ports),
-            *(f"--allow-cidr {each}" for each in private_ranges(record.setup.settings.network)),
-        ],
-        replace(record.setup.settings, init=(), requests=NO_REQUESTS),
-        list(map(Failed.of, obstacles)),
-        contents,
+        identity=identity_of(stored),
+        host=socket.gethostname(),
+        architecture=config.architecture,  # type: ignore[arg-type]
+        running=running or _was_interrupted(stored),
+        seen=travels.seen,
+        checkpoint=checkpoint,
+        signatures=kept_signatures(library, checkpoint)[:MAX_SIGNATURES] if checkpoint else [],
+        volumes=[each.guest for each in grants.volumes],
+        secrets=list(map(_portable, grants.secrets)),
+        ports=list(grants.ports),
+        ssh_agent=grants.ssh_agent,
+        neighbours=neighbour_flags(record.setup),
+        settings=replace(record.setup.settings, init=(), requests=NO_REQUESTS),
+        problems=list(map(Failed.of, obstacles)),
+        contents=contents,
     )
 
 

@@ -106,16 +106,18 @@ def handoff(
         move = Move(sender, receiver, places, plan, key)
         if verdict.has_arrived:
             report.note(f"{source} is at {destination} already, and no flag is applied again")
-        if not dry_run:
-            move.conclude() if verdict.has_arrived else move.carry_out(holder)
+            if not dry_run:
+                move.conclude()
+        elif not dry_run:
+            move.carry_out(holder)
     return HandedOff(
-        source,
-        destination,
-        move.checkpoint,
-        machine.running,
-        move.bytes_moved,
-        move.bytes_moved_stopped,
-        move.left_behind,
+        source=source,
+        destination=destination,
+        checkpoint=move.checkpoint,
+        started=machine.running,
+        bytes_moved=move.bytes_moved,
+        bytes_moved_stopped=move.bytes_moved_stopped,
+        left_behind=move.left_behind,
     )
 
 

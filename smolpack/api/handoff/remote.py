@@ -143,10 +143,10 @@ class RemoteEnd:
                     raise message.error(f"{self._host}: ")
                 case Report("output", text):
                     report.current().output(printable(text).encode())
-                case Report(kind, text):
-                    (report.note if kind == "note" else report.step)(
-                        f"{self._host}: {printable(text)}"
-                    )
+                case Report("note", text):
+                    report.note(f"{self._host}: {printable(text)}")
+                case Report(_, text):
+                    report.step(f"{self._host}: {printable(text)}")
                 case Working():
                     pass
                 case _:

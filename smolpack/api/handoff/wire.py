@@ -62,7 +62,7 @@ def read(stream: IO[bytes]) -> Message | None:
         if kind == _FRAMES:
             return Frames(list(_split(body)))
         message: Message = documents.load(body, _ANY_JSON)
-    except (ValueError, RecursionError, struct.error) as error:
+    except (ValueError, struct.error) as error:
         raise broken(ascii(str(error)[:200])) from None
     return message
 

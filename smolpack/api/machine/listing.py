@@ -49,24 +49,26 @@ def describe(machine: NamedMachine) -> MachineInfo:
     stored = machine.stored
     is_running = machine.is_running()
     record, status, config = stored.record(), stored.status(), stored.bundle().config
-    has_died = status.pid is not None and not is_running
+    stop_reason, error = status.stop_reason, status.error
+    if status.pid is not None and not is_running:
+        stop_reason, error = "crashed", "its supervisor was killed, or the host went down"
     return MachineInfo(
-        stored.name,
-        "running" if is_running else "stopped",
-        record.bundle,
-        stored.library.names_of(record.bundle),
-        str(config.platform),
-        record.created,
-        status.started,
-        None if is_running else status.stopped,
-        None if is_running else "crashed" if has_died else status.stop_reason,
-        "its supervisor was killed, or the host went down" if has_died else status.error,
-        status.exit_code,
-        status.health if is_running else None,
-        status.restarts,
-        status.pid if is_running else None,
-        record.head,
-        record.handed_off.to if record.handed_off else None,
-        record.setup.over(config.settings),
-        record.setup.grants,
+        name=stored.name,
+        state="running" if is_running else "stopped",
+        bundle=record.bundle,
+        bundle_names=stored.library.names_of(record.bundle),
+        platform=str(config.platform),
+        created=record.created,
+        started=status.started,
+        stopped=None if is_running else status.stopped,
+        stop_reason=None if is_running else stop_reason,
+        error=error,
+        exit_code=status.exit_code,
+        health=status.health if is_running else None,
+        restarts=status.restarts,
+        pid=status.pid if is_running else None,
+        head=record.head,
+        handed_off_to=record.handed_off.to if record.handed_off else None,
+        settings=record.setup.over(config.settings),
+        grants=record.setup.grants,
     )

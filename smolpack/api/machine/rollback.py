@@ -17,6 +17,7 @@ from smolpack.machine.named.stored import Record, StoredMachine
 from smolpack.machine.state.freezing import freeze_stopped
 from smolpack.support import report
 from smolpack.support.options import check_options
+from smolpack.support.text import short_id
 
 
 class RollbackOptions(OpenOptions, total=False):
@@ -32,9 +33,9 @@ def rollback(
     with machine.stored.library.in_use():
         target, resumes = find_admitted(bundle, options)
         target.bundle.pull()
-        message = (
-            None if options.get("discard") else f"before a rollback to {target.bundle.id[7:19]}"
-        )
+        message = None
+        if not options.get("discard"):
+            message = f"before a rollback to {short_id(target.bundle.id)}"
         return _swap(machine, message, lambda _: target, resumes=resumes)
 
 
@@ -73,7 +74,7 @@ def _swap(
         with machine.kept_stopped() as lock:
             if message:
                 saved = take(stored, lambda _: freeze_stopped(stored, lock), {"message": message})
-                report.note(f"what {stored.name} had is in the checkpoint {saved.id[7:19]}")
+                report.note(f"what {stored.name} had is in the checkpoint {short_id(saved.id)}")
             _install(stored, choose(saved), resumes)
     return saved
 

@@ -1,28 +1,24 @@
 """Changing a named machine's setup."""
 
-import ipaddress
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from smolpack.api.arguments import parsed, read_smolfile
 from smolpack.api.bundle import BundleLike, OpenOptions
-from smolpack.api.machine_options import Choices, MachineOptions, checked_ports
-from smolpack.errors import NotFoundError, UsageError
+from smolpack.api.machine.withdrawing import withdraw
+from smolpack.api.machine_options import Choices, MachineOptions
+from smolpack.errors import UsageError
 from smolpack.limits import GIB
 from smolpack.machine.disks import wanted_size
 from smolpack.machine.host_paths import check_unmoved
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.stored import Record
-from smolpack.machine.setup import Grants, Setup
+from smolpack.network.addresses import parse_cidr
 from smolpack.network.policy import Policy
 from smolpack.smolfile.settings import Network
-from smolpack.smolfile.syntax import check_cidr, parse_ports
 from smolpack.support import report
 from smolpack.support.options import check_options
-
-Rule = TypeVar("Rule")
 
 
 class UpdateOptions(MachineOptions, OpenOptions, total=False):
@@ -46,7 +42,7 @@ def update_machine(machine: NamedMachine, options: UpdateOptions) -> None:
 
     def edit(record: Record) -> Record:
         old = record.setup
-        setup = choices.apply(_withdraw(old, options), stored.bundle().config.settings)
+        setup = choices.apply(withdraw(old, options), stored.bundle().config.settings)
         for volume in set(setup.grants.volumes).difference(old.grants.volumes):
             check_unmoved(volume)
         asked = {"workspace": options.get("storage"), "delta": options.get("overlay")}
@@ -80,90 +76,7 @@ def _note_surprises(before: Network | None, after: Network | None, options: Upda
     for name in parsed(str, options.get("remove_allow_hosts")):
         if Policy(after).name_refusal(name.rstrip(".")) is None:
             report.note(f"another rule still allows {name}")
-    for cidr in map(_range, parsed(str, options.get("remove_allow_cidrs"))):
+    for cidr in map(parse_cidr, parsed(str, options.get("remove_allow_cidrs"))):
         others = (*(after.allow_cidrs or ()), *after.allow_private)
-        if any(cidr.overlaps(_range(each)) for each in others):
+        if any(cidr.overlaps(parse_cidr(each)) for each in others):
             report.note(f"another rule still allows some of {cidr}")
-
-
-def _range(cidr: str) -> Any:
-    return ipaddress.ip_network(cidr, strict=False)
-
-
-def _withdraw(setup: Setup, options: UpdateOptions) -> Setup:
-    network = _withdraw_rules(setup.settings.network, options)
-    return replace(
-        setup,
-        settings=replace(setup.settings, network=network),
-        grants=_withdraw_grants(setup.grants, options),
-    )
-
-
-def _withdraw_rules(network: Network | None, options: UpdateOptions) -> Network | None:
-    """A list that this empties stays a list, and so allows nothing."""
-    hosts = parsed(str, options.get("remove_allow_hosts"))
-    cidrs = parsed(check_cidr, options.get("remove_allow_cidrs"))
-    if not hosts and not cidrs:
-        return network
-    old = network or Network()
-    names, patterns = _remove(
-        "allowed host",
-        hosts,
-        [old.allow_hosts, old.allow_host_patterns],
-        lambda name: name.lower().rstrip("."),
-    )
-    ranges, private = _remove(
-        "allowed range",
-        cidrs,
-        [old.allow_cidrs, old.allow_private],
-        _range,
-    )
-    return replace(
-        old,
-        allow_hosts=names,
-        allow_host_patterns=patterns,
-        allow_cidrs=ranges,
-        allow_private=private or (),
-    )
-
-
-def _withdraw_grants(grants: Grants, options: UpdateOptions) -> Grants:
-    def kept(
-        what: str, gone: Sequence[Rule], held: Sequence[Rule], key: Callable[[Rule], object] = str
-    ) -> tuple[Rule, ...]:
-        return _remove(what, gone, [held], key)[0] or ()
-
-    loopback = checked_ports(options.get("remove_allow_loopback"))
-    ports = parsed(str, options.get("remove_ports"))
-    parsed(parse_ports, ports)
-    paths = [each.rstrip("/") for each in parsed(str, options.get("remove_volumes"))]
-    volumes = kept("volume at", paths, [each.guest for each in grants.volumes])
-    names = parsed(str, options.get("remove_secrets"))
-    secrets = kept("secret", names, [each.name for each in grants.secrets])
-    return replace(
-        grants,
-        loopback_ports=kept("loopback port", loopback, grants.loopback_ports),
-        ports=kept("port", ports, grants.ports, parse_ports),
-        volumes=tuple(each for each in grants.volumes if each.guest in volumes),
-        secrets=tuple(each for each in grants.secrets if each.name in secrets),
-    )
-
-
-def _remove(
-    what: str,
-    gone: Sequence[Rule],
-    lists: Sequence[Sequence[Rule] | None],
-    key: Callable[[Rule], object],
-) -> list[tuple[Rule, ...] | None]:
-    """A rule that is not there is an error, since the user believes that it has been closed."""
-    held = {key(rule) for rules in lists for rule in rules or ()}
-    for rule in gone:
-        if key(rule) not in held:
-            raise NotFoundError(
-                f"the machine has no {what} {rule}", "`smolpack ps --json` shows what it has."
-            )
-    unwanted = set(map(key, gone))
-    return [
-        None if rules is None else tuple(rule for rule in rules if key(rule) not in unwanted)
-        for rules in lists
-    ]

@@ -11,7 +11,7 @@ from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.limits import MAX_SHOWN_LINE, MAX_TOOL_FILE, MAX_TOOL_MATCHES, MAX_TOOL_RESULT, MIB
 from smolpack.machine.files.entry import Entry
 from smolpack.machine.files.protocol import shown
-from smolpack.support.text import format_size, printable
+from smolpack.support.text import format_count, format_size, one_line
 
 GREP_TIMEOUT = 120  # seconds
 
@@ -36,11 +36,7 @@ def read(machine: Machine, path: str, offset: int, limit: int) -> str:
     room, number = MAX_TOOL_RESULT, 0
     for number, data in enumerate(_lines(machine, path), start=1):
         if number >= offset:
-            line = data.decode(errors="replace")
-            cut = f"[{len(line) - MAX_SHOWN_LINE} more characters were cut]" * (
-                len(line) > MAX_SHOWN_LINE
-            )
-            row = f"{number}\t{line[:MAX_SHOWN_LINE]}{cut}"
+            row = f"{number}\t{_shortened(data.decode(errors='replace'))}"
             if len(rows) == limit or (room := room - len(row) - 1) < 0:
                 return "\n".join([*rows, f"[There is more. Go on from offset {number}.]"])
             rows.append(row)
@@ -67,7 +63,7 @@ def edit(machine: Machine, path: str, old_text: str, new_text: str, replace_all:
             "Add the text around it, or set replace_all.",
         )
     machine.write_file(path, data.replace(old, new))
-    return f"Made {count} replacement{'s' * (count > 1)} in {shown(path)}."
+    return f"Made {format_count(count, 'replacement')} in {shown(path)}."
 
 
 def list_dir(machine: Machine, path: str) -> str:
@@ -75,14 +71,14 @@ def list_dir(machine: Machine, path: str) -> str:
 
 
 def glob(machine: Machine, pattern: str) -> str:
-    return _listed(map(_name, machine.glob(pattern))) or "[Nothing matches.]"
+    return _listed(map(one_line, machine.glob(pattern))) or "[Nothing matches.]"
 
 
 def grep(machine: Machine, pattern: str, path: str, include: str, ignore_case: bool) -> str:
     matches = machine.grep(
         pattern, path, include=include, ignore_case=ignore_case, max_matches=MAX_TOOL_MATCHES + 1
     )
-    rows = (f"{_name(each.path)}:{each.line_number}:{each.line}" for each in matches)
+    rows = (f"{one_line(each.path)}:{each.line_number}:{each.line}" for each in matches)
     return _listed(rows, MAX_TOOL_MATCHES) or "[Nothing matches.]"
 
 
@@ -98,6 +94,11 @@ def _lines(machine: Machine, path: str) -> Iterator[bytes]:
             yield from filter(None, [rest])
             return
     raise _too_long(path)
+
+
+def _shortened(line: str) -> str:
+    excess = len(line) - MAX_SHOWN_LINE
+    return f"{line[:MAX_SHOWN_LINE]}[{excess} more characters were cut]" if excess > 0 else line
 
 
 def _too_long(path: str) -> Error:
@@ -123,13 +124,8 @@ def _listed(rows: Iterable[str], most: int | None = None) -> str:
 
 
 def _describe(entry: Entry) -> str:
-    ending = {"folder": "/", "symlink": f" -> {_name(entry.target or '')}"}.get(entry.kind, "")
-    return f"{stat.filemode(entry.mode)[1:]} {entry.size} {_name(entry.name)}{ending}"
-
-
-def _name(name: str) -> str:
-    """On one line, and without the surrogates that JSON cannot carry."""
-    return printable(name.encode(errors="surrogateescape")).replace("\n", "\\n")
+    ending = {"folder": "/", "symlink": f" -> {one_line(entry.target or '')}"}.get(entry.kind, "")
+    return f"{stat.filemode(entry.mode)[1:]} {entry.size} {one_line(entry.name)}{ending}"
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def egress_fields(network: Network | None) -> dict[str, object]:
     if not network.is_open:
         names, addresses = _names(network, dropped)
         cidrs = _public([*(network.allow_cidrs or ()), *addresses], dropped)
-        if (network.allow_hosts, network.allow_host_patterns) != (None, None):
+        if _lists_names(network):
             rules += [_rule("deny", "tcp", ports=(port, port)) for port in _DNS_PORTS]
         rules += _udp_rules(network, dropped)
         fields |= {"dns_filter_hosts": names} | ({"allowed_cidrs": cidrs} if cidrs else {})
@@ -42,6 +42,10 @@ def egress_fields(network: Network | None) -> dict[str, object]:
     if dropped:
         report.note(f"the pack does not allow {', '.join(dropped)}, which the bundle asks for")
     return fields
+
+
+def _lists_names(network: Network) -> bool:
+    return network.allow_hosts is not None or network.allow_host_patterns is not None
 
 
 def _names(network: Network, dropped: list[str]) -> tuple[list[str], list[str]]:
@@ -72,7 +76,7 @@ def _udp_rules(network: Network, dropped: list[str]) -> list[Rule]:
         for cidr in _public([match[1] if match else text], dropped):
             allowed.append(_rule("allow", "udp", cidr, ports))
     denied = [_rule("deny", "udp", cidr) for cidr in (*_PRIVATE, *_LOCAL)]
-    if (network.allow_hosts, network.allow_host_patterns) != (None, None):
+    if _lists_names(network):
         denied += [_rule("deny", "udp", ports=(port, port)) for port in _DNS_PORTS]
     return [*(denied if allowed else ()), *allowed, _rule("deny", "udp")]
 
