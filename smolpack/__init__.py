@@ -111,10 +111,9 @@ __all__ = [
 
 _HOMES = {
     "api.archive": ("CheckpointInfo", "KeptCheckpoint", "Pruned", "history", "prune"),
-    "api.machine.booting": ("boot",),
     "api.building": ("build", "build_all"),
-    "api.bundle": ("Bundle", "Transfer", "open", "open_all", "pull", "push", "save"),
-    "api.machine.checkpoints": ("Checkpoint",),
+    "api.bundle.handle": ("Bundle", "open", "open_all"),
+    "api.bundle.transfers": ("Transfer", "pull", "push", "save"),
     "api.diagnosis": ("Finding", "doctor"),
     "api.encryption": ("Identity",),
     "api.export": ("Exported", "export"),
@@ -130,10 +129,12 @@ _HOMES = {
         "remove_bundles",
     ),
     "api.logins": ("login", "logout"),
-    "api.machine.handle": ("Machine",),
+    "api.machine.booting": ("boot",),
+    "api.machine.checkpoints": ("Checkpoint",),
     "api.machine.commands": ("Result", "Timing"),
-    "api.machine.listing": ("MachineInfo", "machines"),
     "api.machine.files": ("Entry", "Match"),
+    "api.machine.handle": ("Machine",),
+    "api.machine.listing": ("MachineInfo", "machines"),
     "api.serving": ("Server", "serve"),
     "api.signing": ("Signed", "Verified", "sign", "verify"),
     "api.trust": (
@@ -155,7 +156,8 @@ _HOMES = {
 if TYPE_CHECKING:
     from smolpack.api.archive import CheckpointInfo, KeptCheckpoint, Pruned, history, prune
     from smolpack.api.building import build, build_all
-    from smolpack.api.bundle import Bundle, Transfer, open, open_all, pull, push, save
+    from smolpack.api.bundle.handle import Bundle, open, open_all
+    from smolpack.api.bundle.transfers import Transfer, pull, push, save
     from smolpack.api.diagnosis import Finding, doctor
     from smolpack.api.encryption import Identity
     from smolpack.api.export import Exported, export

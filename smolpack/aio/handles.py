@@ -5,8 +5,8 @@ from typing import Self, TypeVar
 
 import smolpack
 from smolpack.aio.threads import awaited_as, in_thread, iterate, method, method_as
-from smolpack.api.bundle import BundleHandle
-from smolpack.api.bundle_files import AnyPath
+from smolpack.api.bundle.finding import BundleHandle, located_of
+from smolpack.machine.files.entry import AnyPath
 from smolpack.machine.named.logs import Source
 from smolpack.support.cancel import on_cancel
 
@@ -15,7 +15,7 @@ Outcome = TypeVar("Outcome")
 
 class Bundle(BundleHandle):
     def __init__(self, blocking: smolpack.Bundle) -> None:
-        super().__init__(*blocking._located)
+        super().__init__(*located_of(blocking))
         self.blocking = blocking
 
     inspect = method(smolpack.Bundle.inspect)

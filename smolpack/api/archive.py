@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from smolpack.api.archive_arguments import Span, When, make_policy, moment
+from smolpack.api.arguments import StrPath
 from smolpack.api.encryption import IdentityLike, unwrapper
-from smolpack.api.keys import StrPath
 from smolpack.bundle import stores
 from smolpack.bundle.catalog.checkpoints import Archived, by_machine, machine_checkpoints
 from smolpack.bundle.catalog.in_store import ATTACHMENT_PREFIX, read_tags, store_checkpoints

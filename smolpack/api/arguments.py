@@ -1,63 +1,38 @@
-"""Checks the arguments that `build` and `boot` share, and merges them with a Smolfile."""
+"""Checks the arguments that several calls take."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, get_args
+from typing import TypeVar
 
-from smolpack.api.keys import StrPath
-from smolpack.builder.recipe import Recipe, image_in_argument, image_in_smolfile
 from smolpack.errors import UsageError
-from smolpack.launcher.plan import Accel
-from smolpack.smolfile.settings import Settings
-from smolpack.support import report
+from smolpack.smolfile import syntax
 
-if TYPE_CHECKING:
-    from smolpack.smolfile.resolve import Smolfile
-
+StrPath = str | os.PathLike[str]
 Parsed = TypeVar("Parsed")
 
 
 def parsed(parse: Callable[[str], Parsed], texts: Iterable[str] | None) -> tuple[Parsed, ...]:
+    """Takes none, one or several. What `parse` refuses is a UsageError."""
     try:
         return tuple(map(parse, [texts] if isinstance(texts, str) else texts or ()))
     except ValueError as error:
         raise UsageError(str(error)) from None
 
 
-def checked_accel(accel: Accel | None) -> Accel:
-    if accel not in (None, *get_args(Accel)):
-        raise UsageError(f"accel is auto, hardware or emulate, not {accel!r}")
-    return accel or "auto"
+def checked_env(env: Mapping[str, str] | None) -> tuple[str, ...]:
+    if any("=" in name for name in env or ()):
+        raise UsageError("a variable's name cannot hold an equals sign")
+    return parsed(syntax.check_assignment, [f"{key}={value}" for key, value in (env or {}).items()])
 
 
-def read_smolfile(path: StrPath | None, *, needed: bool) -> "Smolfile | None":
-    """With no path, the one in this folder, but only if it is `needed`."""
-    if path is None and not needed:
-        return None
-    from smolpack.smolfile.parse import load_smolfile  # slow to import
-
-    smolfile = load_smolfile(Path(path or "."))
-    if ignored := smolfile.ignored_keys():
-        report.note(f"smolpack ignores these keys of the Smolfile: {', '.join(ignored)}")
-    return smolfile
-
-
-def make_recipe(smolfile: "Smolfile | None", image: StrPath | None, *, dev: bool) -> Recipe:
-    if image == "":
-        raise UsageError("the image's name is empty")
-    source = None if image is None else image_in_argument(image)
-    if smolfile is None:
-        if Path("Smolfile").is_file():
-            report.note(
-                "the Smolfile in this folder is not used, since an image was given and it was not"
-            )
-        return Recipe(source, Settings())
-    if source is None and smolfile.image:
-        source = image_in_smolfile(smolfile.image, smolfile.folder)
-    return Recipe(
-        source,
-        smolfile.settings(dev=dev),
-        smolfile.text,
-        tuple(smolfile.copies),
-        kernel=smolfile.kernel,
-    )
+def check_output(path: StrPath) -> Path:
+    """Follows links, since the file is replaced and not written in place."""
+    resolved = Path(os.path.realpath(path))
+    if os.fspath(path) == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+        raise UsageError(f"cannot write a bundle to {path}, which is not a plain file")
+    if not resolved.parent.is_dir():
+        raise UsageError(f"cannot write {path}: its folder does not exist")
+    if not os.access(resolved.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: you may not write in its folder")
+    return resolved

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from smolpack.api.arguments import (
-    make_recipe,
-    parsed,
-    read_smolfile,
-)
-from smolpack.api.bundle import Bundle, BundleLike, check_output, check_recipients, deliver, find
-from smolpack.api.encryption import IdentityLike, RecipientsLike
-from smolpack.api.keys import KeyLike, StrPath, signing_key
-from smolpack.api.machine_options import Choices, MachineOptions
+from smolpack.api.arguments import StrPath, check_output, parsed
+from smolpack.api.bundle.finding import BundleLike, find
+from smolpack.api.bundle.handle import Bundle
+from smolpack.api.bundle.transfers import deliver
+from smolpack.api.encryption import IdentityLike, RecipientsLike, read_recipients
+from smolpack.api.keys import KeyLike, signing_key
+from smolpack.api.machine.options import Choices, MachineOptions
+from smolpack.api.recipes import make_recipe, read_smolfile
 from smolpack.builder.assemble import build_bundles
 from smolpack.bundle.library import Library, check_name
-from smolpack.bundle.locate import ALL
+from smolpack.bundle.locate import ALL, Located
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import Admitted, admit
 from smolpack.bundle.signatures.known import keep_found
@@ -78,7 +77,7 @@ def build_all(
     if output is not None:
         check_output(output)
     key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to")
-    if check_recipients(recipients) and output is None:
+    if read_recipients(recipients) is not None and output is None:
         raise UsageError("only a file can be encrypted", "Add -o, or encrypt when you push.")
     library = Library()
     with library.in_use():
@@ -87,7 +86,7 @@ def build_all(
         elif smolfile or platforms or any(map(options.get, _INPUTS)):
             raise UsageError("--from packs a machine as it is, and takes no other input")
         else:
-            from smolpack.api.packing import pack_machine
+            from smolpack.api.machine.packing import pack_machine
 
             built = [pack_machine(library, machine)]
         if name is not None:
@@ -95,9 +94,8 @@ def build_all(
         else:
             for each in built:
                 library.pin(each.id)
-    bundles = [Bundle(each) for each in built]
-    deliver(bundles, output, key, recipients)
-    return bundles
+    deliver([Located(each) for each in built], output, key, recipients)
+    return [Bundle(each) for each in built]
 
 
 def _build(

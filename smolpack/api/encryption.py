@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from smolpack.api.keys import StrPath, find_password, read_key, still_locked
+from smolpack.api.arguments import StrPath
+from smolpack.api.keys import find_password, read_key, still_locked
 from smolpack.bundle.sealing import Unwrap, no_identity
 from smolpack.errors import IdentityError, NotFoundError
 from smolpack.support.failures import translated_errors

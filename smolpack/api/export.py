@@ -6,8 +6,8 @@ from typing import Literal, Unpack, get_args
 
 import msgspec
 
-from smolpack.api.bundle import BundleLike, OpenOptions, check_output, open
-from smolpack.api.keys import StrPath
+from smolpack.api.arguments import StrPath, check_output
+from smolpack.api.bundle.finding import BundleLike, OpenOptions, find_one
 from smolpack.bundle.config import MEMORY, WRITABLE_DISKS
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.secrecy import note_if_it_came_encrypted, refuse_if_confidential
@@ -56,7 +56,7 @@ def export(
     if agent_rootfs is not None and format != "smolvm":
         raise UsageError("--agent-rootfs goes only with --format smolvm")
     path, name = check_output(output), None if tag is None else parse_name(tag)
-    opened = open(bundle, **options)._opened
+    opened = find_one(bundle, options).opened
     refuse_if_confidential(opened)
     note_if_it_came_encrypted(opened)
     _note_what_stays_behind(opened, format)

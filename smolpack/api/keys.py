@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 
+from smolpack.api.arguments import StrPath
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.limits import MAX_KEY_FILE
 from smolpack.support import report
@@ -17,7 +18,6 @@ from smolpack_registry.durable import sync_path
 if TYPE_CHECKING:
     from smolpack.trust.keys import PublicKey, SigningKey
 
-StrPath = str | os.PathLike[str]
 KeyLike: TypeAlias = "StrPath | SigningKey"
 
 ENV_PREFIX = "env://"

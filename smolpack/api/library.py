@@ -4,7 +4,7 @@ from typing import Unpack
 
 import msgspec
 
-from smolpack.api.bundle import BundleLike, OpenOptions, every_platform, find
+from smolpack.api.bundle.finding import BundleLike, OpenOptions, every_platform, find
 from smolpack.bundle.check import check_in_library, check_in_store
 from smolpack.bundle.collect import collect_garbage
 from smolpack.bundle.config import decode_config

@@ -18,7 +18,7 @@ from smolpack_registry.server.passwords import PasswordGate
 if TYPE_CHECKING:
     from cheroot import wsgi
 
-    from smolpack.api.keys import StrPath
+    from smolpack.api.arguments import StrPath
 
 
 class Server:

@@ -4,8 +4,9 @@ from typing import Unpack
 
 import msgspec
 
-from smolpack.api.bundle import BundleHandle, BundleLike, OpenOptions, every_platform, find
-from smolpack.api.keys import KeyLike, StrPath, public_key, signing_key
+from smolpack.api.arguments import StrPath
+from smolpack.api.bundle.finding import BundleHandle, BundleLike, OpenOptions, every_platform, find
+from smolpack.api.keys import KeyLike, public_key, signing_key
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import ALL
 from smolpack.bundle.signatures.admission import require_signature

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from smolpack.api.keys import ENV_PREFIX, StrPath, public_key
+from smolpack.api.arguments import StrPath
+from smolpack.api.keys import ENV_PREFIX, public_key
 from smolpack.bundle.library import Library
 from smolpack.bundle.signatures import trust_store
 from smolpack.errors import UsageError

@@ -13,8 +13,8 @@ from helpers import cli, cli_json, free_port, need, noise
 from smolpack.api.handoff import checks, handoff, leaving, volumes
 from smolpack.bundle.config import DEVICES, MEMORY, encode_config
 from smolpack.bundle.library import Library
+from smolpack.bundle.opened import OpenedBundle
 from smolpack.machine.named.stored import find_machine
-from smolpack_registry import oci
 
 THERE = "ssh://server/agent"
 FOREIGN = "arm64" if NATIVE == "amd64" else "amd64"
@@ -304,12 +304,12 @@ def test_saved_memory_is_neither_signed_nor_taken(tiny, monkeypatch):
 
     def save_with_memory(library, request):
         saved = real_save(library, request)
-        config = saved._opened.config
+        config = saved.config
         parts = config.parts | dict.fromkeys((MEMORY, DEVICES), config.parts["rootfs"])
         lineage = replace(config.checkpoint, memory={"cpus": "1", "memory": "512"})
         data = encode_config(replace(config, parts=parts, checkpoint=lineage))
         library.add(data, "elsewhere")
-        return smolpack.open(oci.digest_of(data))
+        return OpenedBundle(library, data)
 
     monkeypatch.setattr(leaving, "save", save_with_memory)
     with pytest.raises(smolpack.DamagedError, match="it offered saved memory"):

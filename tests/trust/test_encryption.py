@@ -14,7 +14,7 @@ import smolpack
 from downloads import FOREIGN, NATIVE, PROJECT
 from helpers import SMALL_MACHINE, LayoutMaker, cli, flip, noise, part_bytes, run
 from quirks import quirky_registry
-from smolpack.api.bundle import Bundle
+from smolpack.api.bundle.handle import Bundle
 from smolpack.builder.graft import graft
 from smolpack.bundle.config import Lineage, encode_config
 from smolpack.bundle.lazy import fetching

@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 
 import smolpack
 from helpers import LayoutMaker, cli, cli_json, need, run
-from smolpack.api.bundle import check_recipients
 from smolpack.api.encryption import Identity, read_recipients, unwrapper
 from smolpack.errors import IdentityError
 from smolpack.trust.data_key import DataKey
@@ -121,7 +120,7 @@ def test_what_is_no_recipient_is_refused_and_no_secret_is_repeated(bob, alice):
     texts = ["", "age1nope", "ssh-ed25519", "ssh-rsa AAAA", secret, Path("id.pub").read_text()]
     for bad in files + texts:
         with pytest.raises(smolpack.Error) as caught:
-            check_recipients([bob.public, bad])
+            read_recipients([bob.public, bad])
         assert secret[16:] not in str(caught.value)
 
 
@@ -129,7 +128,7 @@ def test_a_weak_key_is_no_recipient():
     make_pair("rsa", "", "-b", "1024")
     for bad in ("id.pub", "age1" + "q" * 52 + "5cu47z"):  # the second is the point zero
         with pytest.raises(smolpack.UsageError):
-            check_recipients(bad)
+            read_recipients(bad)
 
 
 @given(

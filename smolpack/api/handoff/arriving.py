@@ -4,7 +4,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from smolpack.api.bundle import Bundle
+from smolpack.api.bundle.handle import Bundle
 from smolpack.api.handoff import granting, kinship
 from smolpack.api.handoff.exchange import Inbox
 from smolpack.api.handoff.leaving import current_checkpoint
@@ -25,6 +25,8 @@ from smolpack.api.machine.updates import UpdateOptions
 from smolpack.builder.graft import graft
 from smolpack.bundle.history import add_checkpoint
 from smolpack.bundle.library import Library
+from smolpack.bundle.locate import Located
+from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.secrecy import pass_on_secrecy
 from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import UnsupportedError
@@ -39,9 +41,9 @@ from smolpack.smolfile.settings import overlay_settings
 def arrive(library: Library, inbox: Inbox, request: Arrive) -> Arrived:
     plan = request.plan
     bundle = received = inbox.keep(request.bundle)
-    if received._opened.config.architecture != plan.source.architecture:
+    if received.config.architecture != plan.source.architecture:
         raise UnsupportedError("the machine is no longer of the architecture that was checked")
-    admit(library, received._located)
+    admit(library, Located(received))
     left_behind: list[str] = []
     if plan.onto:
         bundle, left_behind = _onto(library, inbox.keep(plan.onto.id), received, plan)
@@ -56,33 +58,35 @@ def arrive(library: Library, inbox: Inbox, request: Arrive) -> Arrived:
             _replace(old, bundle, plan)
         else:
             options = cast(BootOptions, granting.options_for(plan, None))
-            Machine.create(bundle, name=plan.name, **options)
+            Machine.create(Bundle(bundle), name=plan.name, **options)
         _record_arrival(find_machine(library, plan.name), request, received)
     return Arrived(left_behind)
 
 
-def _onto(library: Library, base: Bundle, donor: Bundle, plan: Plan) -> tuple[Bundle, list[str]]:
-    admit(library, base._located)
-    grafted = graft(base._opened, donor._opened)
+def _onto(
+    library: Library, base: OpenedBundle, donor: OpenedBundle, plan: Plan
+) -> tuple[OpenedBundle, list[str]]:
+    admit(library, Located(base))
+    grafted = graft(base, donor)
     config, own = grafted.bundle.config, plan.source.settings
     # What the user chose for the machine still holds. Above all, no network is opened unasked.
     settings = replace(overlay_settings(config.settings, own), network=own.network)
-    bundle = Bundle(add_made(library, replace(config, settings=settings), base.id))
-    pass_on_secrecy(bundle._opened, base._opened, donor._opened)
+    bundle = add_made(library, replace(config, settings=settings), base.id)
+    pass_on_secrecy(bundle, base, donor)
     copied = [each for each in plan.copied if not is_within(each, WORKSPACE)]
     if copied:
         with library.scratch() as scratch:
             folders = {path: str(scratch / str(number)) for number, path in enumerate(copied)}
             for path, folder in folders.items():
-                donor.extract(f"{path}/.", folder)
+                Bundle(donor).extract(f"{path}/.", folder)
             bundle = with_folders(bundle, folders)
     left = (path for path in grafted.left_behind if not any(is_within(path, c) for c in copied))
     return bundle, list(left)
 
 
-def _replace(old: StoredMachine, bundle: Bundle, plan: Plan) -> None:
+def _replace(old: StoredMachine, bundle: OpenedBundle, plan: Plan) -> None:
     machine, before = Machine.get(old.name), old.record().setup
-    machine.rollback(bundle)
+    machine.rollback(Bundle(bundle))
     options = cast(UpdateOptions, granting.options_for(plan, before.grants))
     held = {each.name for each in before.grants.secrets}
     options["remove_secrets"] = [each for each in plan.remove_secrets if each in held]
@@ -90,9 +94,9 @@ def _replace(old: StoredMachine, bundle: Bundle, plan: Plan) -> None:
     machine.update(**options)
 
 
-def _record_arrival(stored: StoredMachine, request: Arrive, received: Bundle) -> None:
+def _record_arrival(stored: StoredMachine, request: Arrive, received: OpenedBundle) -> None:
     source = request.plan.source
-    if received.kind == "checkpoint":
+    if received.config.kind == "checkpoint":
         add_checkpoint(stored.library, stored.name, received.id)
     earlier = [(key, value) for key, value in source.seen.items() if key != source.identity]
     seen = dict([*earlier, (source.identity, request.checkpoint)][-MAX_SEEN:])

@@ -3,11 +3,11 @@
 import socket
 from collections.abc import Callable, Iterator
 
-from smolpack.api.arguments import read_smolfile
 from smolpack.api.handoff import granting, kinship
 from smolpack.api.handoff.messages import Failed, Plan, Verdict
 from smolpack.api.handoff.travels import existing
-from smolpack.api.machine_options import Choices, MachineOptions
+from smolpack.api.machine.options import Choices, MachineOptions
+from smolpack.api.recipes import read_smolfile
 from smolpack.bundle.config import decode_config
 from smolpack.bundle.library import Library
 from smolpack.bundle.signatures.known import kept_signatures

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Iterator
 from itertools import islice
 
-from smolpack.api.bundle import Bundle, BundleHandle
 from smolpack.api.handoff import wire
 from smolpack.api.handoff.messages import Fetch, Frames, Lacking, Offer
 from smolpack.bundle.chunk_store import ChunkWriter
 from smolpack.bundle.library import Library
-from smolpack.bundle.locate import open_record
+from smolpack.bundle.locate import Located, open_record
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.secrecy import encrypted_ancestor
 from smolpack.bundle.signatures.known import keep_signatures, signatures_to_pass_on
@@ -28,9 +27,9 @@ class Outbox:
         self._offered: dict[str, OpenedBundle] = {}
         self._names: dict[Extent, set[bytes]] = {}  # by each part's root
 
-    def offer(self, bundle: BundleHandle) -> Offer:
-        opened = self._offered[bundle.id] = bundle._opened
-        signatures = signatures_to_pass_on(bundle._located)
+    def offer(self, located: Located) -> Offer:
+        opened = self._offered[located.opened.id] = located.opened
+        signatures = signatures_to_pass_on(located)
         return Offer(opened.config_data, signatures, encrypted_ancestor(opened) is not None)
 
     def frames(self, request: Fetch) -> Iterator[Frames]:
@@ -96,7 +95,7 @@ class Inbox:
             raise wire.broken(f"{bundle_id[:19]} has not arrived")
         return OpenedBundle(self._library, self._whole[bundle_id].config)
 
-    def keep(self, bundle_id: str) -> Bundle:
+    def keep(self, bundle_id: str) -> OpenedBundle:
         """Adds a bundle that has arrived whole to the library."""
         offer = self._whole[self.opened(bundle_id).id]
         if offer.came_encrypted:
@@ -105,7 +104,7 @@ class Inbox:
             self._library.add(offer.config, _ORIGIN)
         sound = [each for each in offer.signatures if claim_on(bundle_id, each)]
         keep_signatures(self._library, bundle_id, sound)
-        return Bundle(open_record(self._library, bundle_id))
+        return open_record(self._library, bundle_id)
 
     def _survey(self, root: Extent) -> Survey:
         def require(pages: Collection[bytes]) -> None:

@@ -5,7 +5,7 @@ from typing import cast
 
 from smolpack.api.arguments import parsed
 from smolpack.api.handoff.messages import Plan
-from smolpack.api.machine_options import MachineOptions
+from smolpack.api.machine.options import MachineOptions
 from smolpack.errors import Error, NotFoundError
 from smolpack.machine.grants import private_ranges, without_private
 from smolpack.machine.setup import Grants, Setup

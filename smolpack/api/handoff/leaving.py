@@ -5,7 +5,7 @@ import socket
 
 from msgspec.structs import replace
 
-from smolpack.api.bundle import Bundle
+from smolpack.api.bundle.finding import located_of
 from smolpack.api.handoff import volumes
 from smolpack.api.handoff.granting import neighbour_flags
 from smolpack.api.handoff.messages import (
@@ -22,6 +22,7 @@ from smolpack.api.handoff.travels import identity_of, read_travels, turn, write_
 from smolpack.api.machine.handle import Machine
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
+from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.known import kept_signatures
 from smolpack.limits import MAX_SIGNATURES
 from smolpack.machine.host_paths import check_unmoved, is_within
@@ -32,8 +33,9 @@ from smolpack.support import report
 from smolpack.support.text import timestamp
 
 
-def current_checkpoint(stored: StoredMachine, message: str = "found by a handoff") -> Bundle:
-    return Machine(NamedMachine(stored)).checkpoint(message=message, if_changed=True)
+def current_checkpoint(stored: StoredMachine, message: str = "found by a handoff") -> OpenedBundle:
+    taken = Machine(NamedMachine(stored)).checkpoint(message=message, if_changed=True)
+    return located_of(taken).opened
 
 
 def describe(library: Library, request: Describe) -> Description:
@@ -66,7 +68,7 @@ def describe(library: Library, request: Describe) -> Description:
     )
 
 
-def save(library: Library, request: Save) -> Bundle:
+def save(library: Library, request: Save) -> OpenedBundle:
     with turn(library):
         stored = find_machine(library, request.name)
         machine = Machine(NamedMachine(stored))
@@ -81,13 +83,13 @@ def save(library: Library, request: Save) -> Bundle:
         return current_checkpoint(stored, message)
 
 
-def copy_volumes(library: Library, request: CopyVolumes) -> Bundle:
+def copy_volumes(library: Library, request: CopyVolumes) -> OpenedBundle:
     mounts = find_machine(library, request.name).record().setup.grants.volumes
     wanted = [each for each in mounts if each.guest in request.paths]
     for mount in wanted:
         check_unmoved(mount)
     folders = {each.guest: each.host for each in wanted}
-    return volumes.with_folders(Bundle(open_record(library, request.checkpoint)), folders)
+    return volumes.with_folders(open_record(library, request.checkpoint), folders)
 
 
 def mark(library: Library, request: Mark) -> Marked:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import TypeVar, cast
 
-from smolpack.api import bundle as bundles
+from smolpack.api.bundle.finding import OpenOptions, find_one
 from smolpack.api.handoff import arriving, checks, leaving, messages, wire
 from smolpack.api.handoff.exchange import Inbox, Outbox
 from smolpack.api.handoff.messages import Done, Fetch, Frames, Message
 from smolpack.api.handoff.unpacking import Drafts
 from smolpack.api.machine.handle import Machine
 from smolpack.bundle.library import Library
+from smolpack.bundle.locate import Located
 from smolpack.platforms import host_architecture
 
 Answer = TypeVar("Answer", bound=Message)
@@ -39,8 +40,8 @@ class LocalEnd:
     def put(self, frames: Frames) -> None:
         self._inbox.take(frames)
 
-    def offer(self, bundle: bundles.BundleHandle) -> messages.Offer:
-        return self._outbox.offer(bundle)
+    def offer(self, located: Located) -> messages.Offer:
+        return self._outbox.offer(located)
 
     def close(self) -> None:
         self._resources.close()
@@ -53,13 +54,13 @@ class LocalEnd:
             case messages.Describe():
                 return leaving.describe(library, request)
             case messages.Find(text, options):
-                return offer(bundles.open(text, **options))
+                return offer(find_one(text, cast(OpenOptions, options)))
             case messages.Plan():
                 return checks.check(library, request)
             case messages.Save():
-                return offer(leaving.save(library, request))
+                return offer(Located(leaving.save(library, request)))
             case messages.CopyVolumes():
-                return offer(leaving.copy_volumes(library, request))
+                return offer(Located(leaving.copy_volumes(library, request)))
             case messages.Expect():
                 return self._inbox.lacking(request.offer)
             case messages.Unpack(bundle_id, parts):

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from smolpack.api.arguments import parsed
-from smolpack.api.bundle import BundleHandle, BundleLike
+from smolpack.api.bundle.finding import BundleHandle, BundleLike, located_of
 from smolpack.api.handoff import messages
 from smolpack.api.handoff.local import LocalEnd
 from smolpack.api.handoff.messages import Offer, Volumes
@@ -17,7 +17,7 @@ from smolpack.api.handoff.moving import End, Move
 from smolpack.api.handoff.places import parse_place
 from smolpack.api.handoff.remote import RemoteEnd
 from smolpack.api.keys import KeyLike, signing_key
-from smolpack.api.machine_options import MachineOptions
+from smolpack.api.machine.options import MachineOptions
 from smolpack.errors import Error, NotFoundError, UsageError
 from smolpack.machine.grants import guest_path
 from smolpack.smolfile.syntax import parse_ports, parse_volume
@@ -136,7 +136,7 @@ def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
 def _find(onto: BundleLike, here: LocalEnd, receiver: End, plain_http: bool) -> tuple[Offer, End]:
     """A native bundle, on this side or else on that, comes before any other."""
     if isinstance(onto, BundleHandle):
-        return here.offer(onto), here
+        return here.offer(located_of(onto)), here
     text = os.fspath(onto)
     native = receiver.ask(messages.Greet(), messages.Host).architecture
     misses = []

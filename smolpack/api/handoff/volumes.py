@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from smolpack.api.bundle import Bundle
+from smolpack.api.bundle.finding import located_of
+from smolpack.api.bundle.handle import Bundle
 from smolpack.api.machine.booting import boot
 from smolpack.api.machine.handle import Machine
 from smolpack.bundle.config import WRITABLE_DISKS
+from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.secrecy import pass_on_secrecy
 from smolpack.errors import Error, NotFoundError
 from smolpack.launcher.facts import fingerprint
@@ -60,9 +62,9 @@ def _check_copyable(mount: Mount, items: Sequence[Item], settings: Settings) -> 
         )
 
 
-def with_folders(bundle: Bundle, folders: Mapping[str, str]) -> Bundle:
+def with_folders(bundle: OpenedBundle, folders: Mapping[str, str]) -> OpenedBundle:
     """The same, but each guest path holds just what its host folder does."""
-    library, config = bundle._opened.library, bundle._opened.config
+    library, config = bundle.library, bundle.config
     settings, paths = config.settings, tuple(sorted(folders))
     # It runs nothing. A volume with no host folder is made on its own disk, and given to its user.
     quiet = Settings(
@@ -78,9 +80,9 @@ def with_folders(bundle: Bundle, folders: Mapping[str, str]) -> Bundle:
             report.step(f"Copying the volume {path}")
             _empty(machine, path)
             machine.copy_in(os.path.join(folders[path], "."), path)
-        filled = machine.checkpoint()
+        filled = located_of(machine.checkpoint()).opened
     library.remove(filled.id)  # only its chunks are wanted, and `gc` is held off
-    parts = config.parts | {name: filled._opened.config.parts[name] for name in WRITABLE_DISKS}
+    parts = config.parts | {name: filled.config.parts[name] for name in WRITABLE_DISKS}
     others = tuple(
         text
         for text in settings.requests.volumes
@@ -88,8 +90,8 @@ def with_folders(bundle: Bundle, folders: Mapping[str, str]) -> Bundle:
     )
     settings = replace(settings, requests=replace(settings.requests, volumes=others + paths))
     made = add_made(library, replace(config, parts=parts, settings=settings), bundle.id)
-    pass_on_secrecy(made, bundle._opened)
-    return Bundle(made)
+    pass_on_secrecy(made, bundle)
+    return made
 
 
 def _empty(machine: Machine, folder: str) -> None:

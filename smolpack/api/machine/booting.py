@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Unpack
 
-from smolpack.api.bundle import BundleLike
+from smolpack.api.bundle.finding import BundleLike
 from smolpack.api.machine.commands import Command
 from smolpack.api.machine.handle import Machine
 from smolpack.api.machine.preparing import BootOptions, prepare

@@ -5,17 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict, cast
 
-from smolpack.api.bundle import (
-    Bundle,
-    Transfer,
-    WriteOptions,
-    check_output,
-    check_recipients,
-    deliver,
-    save,
-)
-from smolpack.api.encryption import IdentityLike, RecipientsLike
-from smolpack.api.keys import KeyLike, StrPath, signing_key
+from smolpack.api.arguments import StrPath, check_output
+from smolpack.api.bundle.finding import located_of
+from smolpack.api.bundle.handle import Bundle
+from smolpack.api.bundle.transfers import Transfer, WriteOptions, deliver, save
+from smolpack.api.encryption import IdentityLike, RecipientsLike, read_recipients
+from smolpack.api.keys import KeyLike, signing_key
 from smolpack.bundle import history, stores
 from smolpack.bundle.config import MEMORY, Lineage, encode_config
 from smolpack.bundle.opened import OpenedBundle
@@ -68,7 +63,7 @@ def checkpoint(ledger: Ledger, freeze: Freeze, options: CheckpointOptions) -> Ch
     output, destination = options.get("output"), options.get("push")
     key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to")
     plain_http = options.get("plain_http", False)
-    if check_recipients(recipients) and output is None and destination is None:
+    if read_recipients(recipients) is not None and output is None and destination is None:
         raise UsageError("only a file or a push can be encrypted", "Add -o or --push.")
     if output is not None:
         check_output(output)
@@ -84,7 +79,7 @@ def checkpoint(ledger: Ledger, freeze: Freeze, options: CheckpointOptions) -> Ch
     if destination is not None:
         _push(taken, destination, how)
     elif output is None:
-        deliver([taken], None, key)
+        deliver([located_of(taken)], None, key)
     return taken
 
 

@@ -9,9 +9,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from smolpack.api.arguments import parsed
+from smolpack.api.arguments import checked_env, parsed
 from smolpack.api.machine.files import FileTools
-from smolpack.api.machine_options import checked_env
 from smolpack.errors import UsageError
 from smolpack.launcher.protocol import Program
 from smolpack.limits import MAX_CAPTURED_OUTPUT

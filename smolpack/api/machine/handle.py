@@ -20,7 +20,8 @@ from smolpack.support.failures import translated_errors
 
 # The rest is imported late, so that a command in a running machine does not pay for it.
 if TYPE_CHECKING:
-    from smolpack.api.bundle import Bundle, BundleLike
+    from smolpack.api.bundle.finding import BundleLike
+    from smolpack.api.bundle.handle import Bundle
     from smolpack.api.machine.checkpoints import Checkpoint, CheckpointOptions
     from smolpack.api.machine.listing import MachineInfo
     from smolpack.api.machine.preparing import BootOptions
@@ -69,7 +70,7 @@ class Machine(Commands):
 
     @property
     def bundle(self) -> "Bundle":
-        from smolpack.api.bundle import Bundle
+        from smolpack.api.bundle.handle import Bundle
 
         return Bundle(self._opened())
 

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from smolpack.api.arguments import make_recipe, read_smolfile
-from smolpack.api.bundle import Bundle, BundleLike, OpenOptions
-from smolpack.api.keys import StrPath
+from smolpack.api.arguments import StrPath
+from smolpack.api.bundle.finding import BundleLike, OpenOptions
+from smolpack.api.bundle.handle import Bundle
 from smolpack.api.machine.commands import Command, words_of
+from smolpack.api.machine.options import Choices, MachineOptions
 from smolpack.api.machine.restoring import find_admitted, find_donor, with_workspace_of
-from smolpack.api.machine_options import Choices, MachineOptions
+from smolpack.api.recipes import make_recipe, read_smolfile
 from smolpack.builder.reuse import build_if_changed
 from smolpack.bundle.library import Library
 from smolpack.bundle.signatures.admission import Admitted

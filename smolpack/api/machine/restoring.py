@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from smolpack.api import bundle as bundles
-from smolpack.api.bundle import BundleLike, OpenOptions
+from smolpack.api.bundle.finding import BundleLike, OpenOptions, find_one
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import Located
 from smolpack.bundle.signatures.admission import Admitted, admit, require_signature
@@ -50,7 +49,7 @@ def with_workspace_of(base: Admitted, donor: Admitted) -> Admitted:
 
 def _locate(bundle: BundleLike, options: Mapping[str, Any]) -> Located:
     finding = {key: options[key] for key in OpenOptions.__optional_keys__ & options.keys()}
-    return bundles.open(bundle, **cast(OpenOptions, finding))._located
+    return find_one(bundle, cast(OpenOptions, finding))
 
 
 def _is_trusted(located: Located) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from smolpack.api.bundle import BundleLike, OpenOptions
+from smolpack.api.bundle.finding import BundleLike, OpenOptions, located_of
 from smolpack.api.machine.checkpoints import Checkpoint, take
 from smolpack.api.machine.restoring import find_admitted, find_donor, with_workspace_of
 from smolpack.bundle.signatures.admission import Admitted, admit
@@ -52,7 +52,7 @@ def change_bundle(machine: NamedMachine, options: Mapping[str, Any]) -> None:
 
         def choose(saved: Checkpoint | None) -> Admitted:
             assert saved is not None
-            own = admit(library, saved._located)
+            own = admit(library, located_of(saved))
             return with_workspace_of(base or own, giver or own)
 
         _swap(machine, "before a change of bundle", choose, resumes=False)

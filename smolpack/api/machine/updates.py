@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from smolpack.api.arguments import parsed, read_smolfile
-from smolpack.api.bundle import BundleLike, OpenOptions
+from smolpack.api.arguments import parsed
+from smolpack.api.bundle.finding import BundleLike, OpenOptions
+from smolpack.api.machine.options import Choices, MachineOptions
 from smolpack.api.machine.withdrawing import withdraw
-from smolpack.api.machine_options import Choices, MachineOptions
+from smolpack.api.recipes import read_smolfile
 from smolpack.errors import UsageError
 from smolpack.limits import GIB
 from smolpack.machine.disks import wanted_size

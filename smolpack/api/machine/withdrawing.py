@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec.structs import replace
 
 from smolpack.api.arguments import parsed
-from smolpack.api.machine_options import checked_ports
+from smolpack.api.machine.options import checked_ports
 from smolpack.errors import NotFoundError
 from smolpack.machine.setup import Grants, Setup
 from smolpack.network.addresses import parse_cidr

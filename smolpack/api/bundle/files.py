@@ -7,14 +7,13 @@ import posixpath
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
+from smolpack.api.bundle.finding import BundleLike, find_one
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.view.change import Change as Change
-from smolpack.machine.files.entry import AnyPath as AnyPath
-from smolpack.machine.files.entry import Entry, path_text
+from smolpack.bundle.view.change import Change
+from smolpack.machine.files.entry import AnyPath, Entry, path_text
 from smolpack.support.failures import translated_errors
 
 if TYPE_CHECKING:
-    from smolpack.api.bundle import BundleLike
     from smolpack.fs.overlay import File
 
 Value = TypeVar("Value")
@@ -77,12 +76,11 @@ class BundleFiles:
         extract(self._file(path), None if name in ("", ".", "..") else name, path_text(output))
 
     @translated_errors()
-    def diff(self, other: "BundleLike", path: AnyPath = "/") -> list[Change]:
+    def diff(self, other: BundleLike, path: AnyPath = "/") -> list[Change]:
         """What became of this bundle's files in `other`, at `path` and below."""
-        from smolpack.api.bundle import open
         from smolpack.bundle.view.opening import absolute, changes, open_view
 
-        new, where = open(other)._opened, path_text(path)
+        new, where = find_one(other, {}).opened, path_text(path)
         found = list(changes(self._opened, new, where))
         if not found and not open_view(new).find(absolute(new, where), follow=False):
             self._file(path, follow=False)  # a misspelt path must not pass for an unchanged one

@@ -1,13 +1,12 @@
 """The options that shape a machine, and how they and a Smolfile become its setup."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, get_args
 
 import msgspec
 from msgspec.structs import replace
 
-from smolpack.api.arguments import checked_accel, parsed
-from smolpack.api.keys import StrPath
+from smolpack.api.arguments import StrPath, checked_env, parsed
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.launcher.plan import Accel
@@ -71,7 +70,9 @@ class Choices:
         self._hosts = parsed(syntax.check_host_pattern, options.get("allow_hosts"))
         self._cidrs = parsed(syntax.check_cidr, options.get("allow_cidrs"))
         self._loopback = checked_ports(options.get("allow_loopback"))
-        self._accel = options.get("accel") and checked_accel(options.get("accel"))
+        self._accel = options.get("accel")
+        if self._accel and self._accel not in get_args(Accel):
+            raise UsageError(f"accel is auto, hardware or emulate, not {self._accel!r}")
         if options.get("net") is False and (self._hosts or self._cidrs or self._loopback):
             raise UsageError("--no-net cannot go with a rule that allows something")
         self.local = file.settings(dev=dev) if file else Settings()
@@ -140,13 +141,7 @@ def checked_ports(ports: Sequence[int] | None) -> tuple[int, ...]:
     return tuple(ports or ())
 
 
-def checked_env(env: Mapping[str, str] | None) -> tuple[str, ...]:
-    if any("=" in name for name in env or ()):
-        raise UsageError("a variable's name cannot hold an equals sign")
-    return parsed(syntax.check_assignment, [f"{key}={value}" for key, value in (env or {}).items()])
-
-
-def _checked(parse: Callable[[str], object], texts: Sequence[str] | None) -> tuple[str, ...]:
+def _as_written(parse: Callable[[str], object], texts: Sequence[str] | None) -> tuple[str, ...]:
     parsed(parse, texts)
     return parsed(str, texts)
 
@@ -164,8 +159,8 @@ def _flag_settings(options: MachineOptions) -> Settings:
     parsed(syntax.check_absolute, workdir)
     parsed(syntax.check_user, user)
     requests = Requests(
-        _checked(syntax.parse_volume, options.get("volumes")),
-        _checked(syntax.parse_ports, options.get("ports")),
+        _as_written(syntax.parse_volume, options.get("volumes")),
+        _as_written(syntax.parse_ports, options.get("ports")),
         parsed(syntax.parse_secret, options.get("secrets")),
         bool(options.get("ssh_agent")),
     )

@@ -1,0 +1,1 @@
+"""`smolpack.Bundle`, and finding, pulling and pushing bundles."""

@@ -1,0 +1,106 @@
+"""Finding what a BUNDLE argument means. Every call does it here, so none can skip `verify_key`."""
+
+import os
+from pathlib import Path
+from typing import TypedDict, get_args
+
+from smolpack.api.arguments import StrPath
+from smolpack.api.encryption import IdentityLike, unwrapper
+from smolpack.api.keys import public_key
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import ALL, Artifact, Found, Located, PullPolicy, Trail, Wanted, locate
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.signatures.admission import require_signature
+from smolpack.errors import UsageError
+from smolpack.platforms import parse_platform
+from smolpack.support.failures import translated_errors
+from smolpack.support.options import check_options
+
+
+class OpenOptions(TypedDict, total=False):
+    platform: str | None
+    """Such as `linux/arm64`. By default, the only bundle there is, or else the host's."""
+    pull: PullPolicy | None
+    """By default a tag is looked up afresh, and the library serves if the registry cannot."""
+    plain_http: bool
+    verify_key: StrPath | None
+    """A public key's file, or `env://VARIABLE`. Raises UntrustedError unless that key signed it."""
+    identity: IdentityLike | None
+    """Private age or SSH keys to decrypt with. By default, the file in SMOLPACK_IDENTITY."""
+
+
+class BundleHandle:
+    """What `smolpack.Bundle` and `smolpack.aio.Bundle` share, so that either serves as both."""
+
+    def __init__(self, opened: OpenedBundle, trail: Trail | None = None) -> None:
+        self._opened = opened
+        self._located = Located(opened, trail)
+
+    @property
+    def id(self) -> str:
+        return self._opened.id
+
+    @property
+    def kind(self) -> str:
+        return self._opened.config.kind
+
+    @property
+    def platform(self) -> str:
+        return str(self._opened.config.platform)
+
+    def __repr__(self) -> str:
+        return f"<Bundle {self.id[:19]} {self.platform}>"
+
+
+BundleLike = BundleHandle | StrPath
+
+
+def located_of(bundle: BundleHandle) -> Located:
+    """What a handle keeps from users, for the layers beneath."""
+    return bundle._located
+
+
+@translated_errors()
+def find(
+    bundle: BundleLike, options: OpenOptions, known: object = OpenOptions, *, afresh: bool = False
+) -> Found:
+    """With `afresh`, a file of smolvm's is read even if it has been converted before."""
+    # A misspelt verify_key or sign_key must not pass for a check, or a signature.
+    check_options(options, known)
+    source = options.get("verify_key")
+    key = None if source is None else public_key(source)
+    found = _locate(bundle, options, afresh)
+    if key is not None:
+        for each in found.located:
+            require_signature(each, [key], key.name)
+    return found
+
+
+def find_one(bundle: BundleLike, options: OpenOptions) -> Located:
+    if options.get("platform") == ALL:
+        raise UsageError("only one platform can be used here", "Name it, such as linux/amd64.")
+    return find(bundle, options).located[0]
+
+
+def every_platform(options: OpenOptions) -> OpenOptions:
+    return {**options, "platform": options.get("platform") or ALL}
+
+
+def _locate(bundle: BundleLike, options: OpenOptions, afresh: bool) -> Found:
+    if isinstance(bundle, BundleHandle):
+        located = located_of(bundle)
+        return Found([located], located.opened.tag.digest if located.opened.tag else None)
+    platform, policy = options.get("platform"), options.get("pull")
+    if policy not in (None, *get_args(PullPolicy)):
+        raise UsageError(f"pull is always, missing or never, not {policy!r}")
+    architecture = platform if platform in (None, ALL) else parse_platform(platform or "")
+    text = bundle if isinstance(bundle, str) else os.path.abspath(bundle)
+    plain_http, unwrap = options.get("plain_http", False), unwrapper(options.get("identity"))
+    library = Library()
+
+    def convert(source: Path | Artifact) -> OpenedBundle:
+        from smolpack.interop.conversions import converted  # our own bundles never need it
+
+        return converted(library, source, afresh=afresh)
+
+    return locate(library, text, Wanted(architecture, policy, plain_http, unwrap, convert))
