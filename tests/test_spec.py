@@ -22,7 +22,7 @@ from smolpack import limits
 from smolpack.bundle.config import decode_config
 from smolpack.chunks.frames import name_of
 from smolpack.chunks.index import HOLE, Extent, build_index
-from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.ext4.write import write_ext4
 from smolpack.smolfile.settings import Settings
 from smolpack_registry import oci
 

@@ -12,7 +12,7 @@ from smolpack.bundle.config import encode_config
 from smolpack.bundle.ingest import disk_spans, store_part
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.view.opening import open_view
-from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.ext4.write import write_ext4
 from smolpack.fs.overlay import walk
 from smolpack.fs.tree import Node, new_file, new_folder
 from smolpack.limits import GIB

@@ -29,7 +29,7 @@ def prepare_kernel(data: bytes, what: str) -> Kernel:
     if data[0x202:0x206] == b"HdrS" and len(data) > 0x250:
         inner = _unpack_bzimage(data, what)
         return Kernel(inner if re.search(_PVH_NOTE, inner) else data, "amd64", _release(inner))
-    if elf_architecture(data[:20]) == "amd64" and re.search(_PVH_NOTE, data):
+    if elf_architecture(data) == "amd64" and re.search(_PVH_NOTE, data):
         return Kernel(data, "amd64", _release(data))
     raise UnsupportedError(
         f"{what} is not a Linux kernel that QEMU can boot",

@@ -8,6 +8,8 @@ from smolpack.errors import BuildError
 from smolpack.fs.tree import Node, resolve, walk
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
 
+ELF_HEADER = 20  # the bytes that tell a program's CPU
+
 _ELF_MACHINES = {
     3: "386",
     8: "mips",
@@ -24,7 +26,7 @@ _SAMPLE = 64
 
 
 def elf_architecture(header: bytes) -> str | None:
-    if len(header) < 20 or not header.startswith(b"\x7fELF"):
+    if len(header) < ELF_HEADER or not header.startswith(b"\x7fELF"):
         return None
     machine = int.from_bytes(header[18:20], "little" if header[5] == 1 else "big")
     return _ELF_MACHINES.get(machine, f"ELF machine {machine}")
@@ -32,7 +34,7 @@ def elf_architecture(header: bytes) -> str | None:
 
 def settle_architecture(root: Node, stated: str | None, where: str) -> str:
     """`stated` is the label or the request. With neither, the programs decide, or the host."""
-    headers = (node.content.read(0, 20) for node in _executables(root))
+    headers = (node.content.read(0, ELF_HEADER) for node in _executables(root))
     sample = itertools.islice(filter(None, map(elf_architecture, headers)), _SAMPLE)
     counts = Counter(_RUNS_ON.get(each, each) for each in sample)
     if not counts:
@@ -52,4 +54,6 @@ def _executables(root: Node) -> Iterator[Node]:
     folders = filter(None, (resolve(root, path) for path in _PROGRAM_FOLDERS))
     usual = [folder.children[name] for folder in folders for name in sorted(folder.children)]
     nodes = usual if any(node.is_file for node in usual) else (node for _, node, _ in walk(root))
-    return (node for node in nodes if node.is_file and node.mode & 0o111 and node.size >= 20)
+    return (
+        node for node in nodes if node.is_file and node.mode & 0o111 and node.size >= ELF_HEADER
+    )

@@ -10,8 +10,8 @@ from smolpack.bundle.config import WRITABLE_DISKS, PartRef
 from smolpack.bundle.ingest import disk_spans, store_part
 from smolpack.bundle.library import Library
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.fs.ext4_scrub import ScrubbedDisk
-from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.ext4.scrub import ScrubbedDisk
+from smolpack.fs.ext4.write import write_ext4
 from smolpack.fs.tree import Node, resolve
 from smolpack.launcher import guest
 from smolpack.launcher.plan import Disk

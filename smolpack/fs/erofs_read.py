@@ -5,16 +5,8 @@ import struct
 from collections.abc import Iterator
 
 from smolpack.fs.erofs import MAGIC, SLOT, SUPERBLOCK_OFFSET, XATTR
-from smolpack.fs.inode_read import (
-    BLOCK,
-    XATTR_PREFIXES,
-    DataRun,
-    Disk,
-    Filesystem,
-    Inode,
-    Status,
-    decode_device,
-)
+from smolpack.fs.inode_read import BLOCK, DataRun, Disk, Filesystem, Inode, Status, decode_device
+from smolpack.fs.tree import XATTR_PREFIXES
 
 # Magic, the block size's logarithm, the root, the inodes' first block, incompatible features.
 _SUPERBLOCK = struct.Struct("<I8xBxH24xI36xI")

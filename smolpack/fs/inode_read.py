@@ -9,7 +9,6 @@ from typing import NamedTuple, Protocol
 
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.fs.content import Sparse
-from smolpack.fs.tree import XATTR_NAMESPACES
 from smolpack.limits import (
     MAX_FILE_EXTENTS,
     MAX_FILES,
@@ -23,7 +22,6 @@ from smolpack.limits import (
 BLOCK = 4096
 _CACHED_INODES = 4096  # so that a folder which many paths pass through is decoded once
 
-XATTR_PREFIXES = {number: prefix for prefix, number in XATTR_NAMESPACES.items()}
 _TYPES = {
     *(stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK),
     *(stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO, stat.S_IFSOCK),

@@ -18,13 +18,14 @@ FIXED_TIME = 946_684_800 * SECOND
 NO_XATTRS: Mapping[bytes, bytes] = MappingProxyType({})
 
 _EMPTY = InMemory(b"")
-XATTR_NAMESPACES = {
+_XATTR_NAMESPACES = {
     b"user.": 1,
     b"system.posix_acl_access": 2,
     b"system.posix_acl_default": 3,
     b"trusted.": 4,
     b"security.": 6,
 }
+XATTR_PREFIXES = {number: prefix for prefix, number in _XATTR_NAMESPACES.items()}
 # Overlay's own attributes would redirect or hide files, and a label belongs to the builder's host.
 _UNWANTED_XATTRS = (b"trusted.overlay.", b"security.selinux")
 
@@ -169,7 +170,7 @@ def storable_xattrs(node: Node, *, verbatim: bool = False) -> list[tuple[int, by
     return [
         (number, name.removeprefix(prefix), value)
         for name, value in sorted(node.xattrs.items())
-        for prefix, number in XATTR_NAMESPACES.items()
+        for prefix, number in _XATTR_NAMESPACES.items()
         if name.startswith(prefix) and (verbatim or not name.startswith(_UNWANTED_XATTRS))
     ]
 

@@ -1,6 +1,7 @@
 """Turns a folder on a disk into a tree, by itself or as overlayfs would lay it over another."""
 
 import stat
+from collections.abc import Mapping
 
 from smolpack.errors import UnsupportedError
 from smolpack.fs.content import InMemory
@@ -15,7 +16,7 @@ _METACOPY = OVERLAY_XATTRS + b"metacopy"
 
 def read_tree(top: Inode, lower: Node | None = None, tally: Tally | None = None) -> Node:
     """The result shares nodes with `lower`, which is not changed."""
-    root, files, merged = _node(top), dict[int, Node](), set[Node]()
+    root, files, merged = node_of(top, top.xattrs()), dict[int, Node](), set[Node]()
     tally = tally or Tally()
     pending = [(top, root, None if root.xattrs.get(OPAQUE) == b"y" else lower, 0)]
     while pending:
@@ -32,7 +33,7 @@ def read_tree(top: Inode, lower: Node | None = None, tally: Tally | None = None)
             if child.number in files:  # one more name for it
                 folder.children[name] = files[child.number]
                 continue
-            node = folder.children[name] = _node(child)
+            node = folder.children[name] = node_of(child, child.xattrs())
             tally.add_file(node, len(name))
             old = _origin(node, name, below, lower)
             if child.is_folder:
@@ -51,9 +52,9 @@ def read_tree(top: Inode, lower: Node | None = None, tally: Tally | None = None)
     return root
 
 
-def _node(inode: Inode) -> Node:
+def node_of(inode: Inode, xattrs: Mapping[bytes, bytes]) -> Node:
     mode, uid, gid, mtime_ns, size, device = inode.status
-    node = Node(mode, uid, gid, mtime_ns, device=device, xattrs=inode.xattrs())
+    node = Node(mode, uid, gid, mtime_ns, device=device, xattrs=xattrs)
     if stat.S_ISREG(mode):
         node.size, node.content = size, inode.content
     elif stat.S_ISLNK(mode):

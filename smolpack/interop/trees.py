@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from smolpack.builder.spool import Spool, TarFile
-from smolpack.fs.ext4_foreign import open_foreign
+from smolpack.fs.ext4.foreign import open_foreign
 from smolpack.fs.inode_read import Inode
 from smolpack.fs.layers import add_entries, apply_layer
 from smolpack.fs.overlay import OPAQUE, WORKSPACE

@@ -63,7 +63,7 @@ def saved_memory(bundle: OpenedBundle) -> Memory | None:
 
 def _format_blank(name: str, size: int, descriptor: int) -> None:
     # Slow to import, and needed once for each size.
-    from smolpack.fs.ext4_write import write_ext4
+    from smolpack.fs.ext4.write import write_ext4
     from smolpack.fs.tree import new_folder
 
     write_ext4(descriptor, size, name, {folder: new_folder() for folder in DISK_FOLDERS[name]})

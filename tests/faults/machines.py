@@ -5,7 +5,7 @@ import tempfile
 
 import smolpack
 from smolpack.bundle.library import Library
-from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.ext4.write import write_ext4
 from smolpack.fs.tree import new_file, new_folder
 from smolpack.launcher.qcow2 import CLUSTER, create_overlay
 from smolpack.machine.named.stored import find_machine

@@ -13,8 +13,8 @@ from list_tree import list_tree
 from smolpack import BuildError, DamagedError
 from smolpack.fs import erofs, tar
 from smolpack.fs.content import InMemory, Sparse
-from smolpack.fs.ext4_scrub import ScrubbedDisk
-from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.ext4.scrub import ScrubbedDisk
+from smolpack.fs.ext4.write import write_ext4
 from smolpack.fs.layers import add_entries
 from smolpack.fs.tree import Node, new_file, new_folder, new_symlink
 from smolpack.limits import GIB

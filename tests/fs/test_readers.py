@@ -15,8 +15,8 @@ from smolpack import DamagedError
 from smolpack.fs import erofs, tar
 from smolpack.fs.content import InMemory, Sparse
 from smolpack.fs.erofs_read import Erofs
-from smolpack.fs.ext4_read import Ext4
-from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.ext4.read import Ext4
+from smolpack.fs.ext4.write import write_ext4
 from smolpack.fs.layers import add_entries
 from smolpack.fs.overlay import View, walk
 from smolpack.fs.tree import Node, new_folder, new_symlink

@@ -14,8 +14,8 @@ from fuzz.target import descriptor_of
 from helpers import member, tar_bytes, tar_file
 from smolpack import DamagedError, UnsupportedError
 from smolpack.fs import tar, upper_tree
-from smolpack.fs.ext4_foreign import open_foreign
-from smolpack.fs.ext4_journal import replayed
+from smolpack.fs.ext4.foreign import open_foreign
+from smolpack.fs.ext4.journal import replayed
 from smolpack.fs.layers import apply_layer
 from smolpack.fs.tally import Tally
 from smolpack.fs.tree import new_file, new_folder
@@ -68,7 +68,7 @@ def test_the_layers_of_an_image_share_the_limit(monkeypatch):
 
 
 def test_a_journal_cannot_revoke_the_same_blocks_for_ever(monkeypatch):
-    monkeypatch.setattr("smolpack.fs.ext4_journal.MAX_JOURNAL_BLOCKS", 5000)
+    monkeypatch.setattr("smolpack.fs.ext4.journal.MAX_JOURNAL_BLOCKS", 5000)
     revocation = struct.pack(">4sIII", b"\xc0\x3b\x39\x98", 5, 7, 4096)
     with pytest.raises(DamagedError, match="revokes"):
         replayed(journal_of(5000, revocation), 4096)

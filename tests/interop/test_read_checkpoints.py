@@ -7,7 +7,7 @@ import pytest
 
 import smolpack
 from helpers import cli, digest, flip, need, noise, run
-from smolpack.fs.ext4_foreign import open_foreign
+from smolpack.fs.ext4.foreign import open_foreign
 from smolpack.fs.tree import new_file, new_folder, walk
 from smolpack.fs.upper_tree import read_tree
 from smolpack.interop.disks import Qcow2Disk, RawDisk

@@ -7,7 +7,7 @@ import pytest
 import smolpack
 from helpers import SMALL_MACHINE, cli, cli_json, eventually, need, run, save_part
 from processes import qemu_of
-from smolpack.fs.ext4_scrub import ScrubbedDisk
+from smolpack.fs.ext4.scrub import ScrubbedDisk
 from smolpack.launcher.qcow2 import CLUSTER
 from smolpack.machine.state.stack import Stack
 

@@ -15,7 +15,7 @@ from downloads import FOREIGN, NATIVE, PROJECT
 from helpers import SMALL_MACHINE, LayoutMaker, cli, flip, noise, part_bytes, run
 from quirks import quirky_registry
 from smolpack.api.bundle.handle import Bundle
-from smolpack.builder.graft import graft
+from smolpack.builder.graft.assemble import graft
 from smolpack.bundle.config import Lineage, encode_config
 from smolpack.bundle.lazy import fetching
 from smolpack.bundle.opened import OpenedBundle

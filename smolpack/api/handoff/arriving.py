@@ -22,7 +22,7 @@ from smolpack.api.handoff.volumes import with_folders
 from smolpack.api.machine.handle import Machine
 from smolpack.api.machine.preparing import BootOptions
 from smolpack.api.machine.updates import UpdateOptions
-from smolpack.builder.graft import graft
+from smolpack.builder.graft.assemble import graft
 from smolpack.bundle.history import add_checkpoint
 from smolpack.bundle.library import Library
 from smolpack.bundle.locate import Located

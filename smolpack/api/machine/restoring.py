@@ -39,7 +39,7 @@ def find_donor(donor: BundleLike, options: Mapping[str, Any]) -> Admitted:
 
 def with_workspace_of(base: Admitted, donor: Admitted) -> Admitted:
     """The caller holds `gc` off."""
-    from smolpack.builder.graft import graft  # slow to import
+    from smolpack.builder.graft.assemble import graft  # slow to import
 
     grafted = graft(base.bundle, donor.bundle)
     for each in grafted.left_behind:

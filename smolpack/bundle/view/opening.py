@@ -9,7 +9,7 @@ from smolpack.bundle.view.compare import compare
 from smolpack.bundle.view.disk import PartDisk
 from smolpack.errors import UsageError
 from smolpack.fs.erofs_read import Erofs
-from smolpack.fs.ext4_read import Ext4
+from smolpack.fs.ext4.read import Ext4
 from smolpack.fs.inode_read import Inode
 from smolpack.fs.overlay import WORKSPACE, View
 

@@ -14,7 +14,7 @@ from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import DamagedError, Error, NotFoundError, UsageError
-from smolpack.fs.ext4_scrub import Watched
+from smolpack.fs.ext4.watched import Watched
 from smolpack.machine.setup import Setup
 from smolpack.support import documents
 from smolpack.support.text import timestamp

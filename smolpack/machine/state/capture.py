@@ -20,7 +20,7 @@ from smolpack.bundle.library import Library
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.trust_store import record_made
-from smolpack.fs.ext4_scrub import Watched
+from smolpack.fs.ext4.watched import Watched
 from smolpack.launcher.plan import Memory
 from smolpack.machine.named.stored import Frozen, Ledger, Record
 from smolpack.machine.state.disk_parts import DiskStorer

@@ -14,8 +14,9 @@ from smolpack.chunks.index import HOLE, Extent, build_index
 from smolpack.chunks.part import Part
 from smolpack.chunks.patch import Change, MisfitError, patch_index
 from smolpack.errors import DamagedError
-from smolpack.fs.ext4_layout import BLOCK
-from smolpack.fs.ext4_scrub import ScrubbedDisk, Watched
+from smolpack.fs.ext4.layout import BLOCK
+from smolpack.fs.ext4.scrub import ScrubbedDisk
+from smolpack.fs.ext4.watched import Watched
 from smolpack.machine.named.stored import Chain
 from smolpack.machine.state.stack import Stack
 from smolpack.support import report

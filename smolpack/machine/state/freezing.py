@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from smolpack.bundle.locate import Located
 from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import UnsupportedError
-from smolpack.fs.ext4_scrub import needs_recovery
+from smolpack.fs.ext4.scrub import needs_recovery
 from smolpack.launcher import guest, pausing
 from smolpack.launcher.argv import Layer
 from smolpack.launcher.memory import saving_memory

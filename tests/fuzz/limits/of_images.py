@@ -12,7 +12,7 @@ from smolpack.builder.images import read_oci_image
 from smolpack.builder.spool import Spool, decompressed
 from smolpack.bundle.offers import list_offers
 from smolpack.fs import tar
-from smolpack.fs.ext4_journal import replayed
+from smolpack.fs.ext4.journal import replayed
 from smolpack.fs.inode_read import BLOCK, Filesystem, Inode, Status
 from smolpack.fs.layers import apply_layer
 from smolpack.fs.tree import new_folder

@@ -12,10 +12,10 @@ from helpers import need, noise, run
 from smolpack.fs import erofs as erofs_write
 from smolpack.fs.content import InMemory, Sparse
 from smolpack.fs.erofs_read import Erofs
-from smolpack.fs.ext4_foreign import open_foreign
-from smolpack.fs.ext4_read import Ext4
-from smolpack.fs.ext4_scrub import ScrubbedDisk
-from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.ext4.foreign import open_foreign
+from smolpack.fs.ext4.read import Ext4
+from smolpack.fs.ext4.scrub import ScrubbedDisk
+from smolpack.fs.ext4.write import write_ext4
 from smolpack.fs.overlay import View, walk
 from smolpack.fs.tree import Node, count_links, new_symlink
 from smolpack.fs.upper_tree import read_tree

@@ -8,30 +8,20 @@ import stat
 import struct
 from collections.abc import Callable, Iterator
 
-from msgspec import Struct
-
 from smolpack.errors import DamagedError
-from smolpack.fs import ext4_layout as ext4
-from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, INODES_PER_GROUP, Run
+from smolpack.fs.ext4 import layout
+from smolpack.fs.ext4.layout import BLOCK, BLOCKS_PER_GROUP, INODES_PER_GROUP, Run
+from smolpack.fs.ext4.watched import Watched
 
 ReadAt = Callable[[int, int], bytes]  # an offset and a size; past the end, zeros
 
 _ZERO_BLOCK = bytes(BLOCK)
 _INODE = struct.Struct("<HH20xHH4xI4x60s20xI")
-_INODES_PER_BLOCK = BLOCK // ext4.INODE_SIZE
-_LONGEST_EXTENT = 32768
-_NEEDS_RECOVERY = 0x4
-
-
-class Watched(Struct, frozen=True, omit_defaults=True):
-    """Inodes that the next scrub of this disk must look at, though they may not have changed."""
-
-    reserving: tuple[int, ...] = ()  # they have unwritten extents
-    orphans: tuple[int, ...] = ()  # deleted but open, and so they can yet get a name
+_INODES_PER_BLOCK = BLOCK // layout.INODE_SIZE
 
 
 def needs_recovery(read: ReadAt) -> bool:
-    return bool(read(0, BLOCK)[ext4.SUPERBLOCK_OFFSET + 0x60] & _NEEDS_RECOVERY)
+    return bool(read(0, BLOCK)[layout.SUPERBLOCK_OFFSET + 0x60] & layout.NEEDS_RECOVERY)
 
 
 class ScrubbedDisk:
@@ -51,14 +41,14 @@ class ScrubbedDisk:
         for_resume: bool = False,
     ) -> None:
         self._read, self._was_written, self._for_resume = read, was_written, for_resume
-        superblock = self._block(0)[ext4.SUPERBLOCK_OFFSET :]
+        superblock = self._block(0)[layout.SUPERBLOCK_OFFSET :]
         (block_count,) = struct.unpack_from("<I", superblock, 0x04)
         geometry = struct.unpack_from("<I4xI4xI12xH", superblock, 0x18)
         # A journal that still needs replaying shows as one more incompatible feature.
         features = struct.unpack_from("<II", superblock, 0x60)
         if (
-            geometry != (2, BLOCKS_PER_GROUP, INODES_PER_GROUP, ext4.MAGIC)
-            or features != (ext4.INCOMPAT, ext4.RO_COMPAT)
+            geometry != (2, BLOCKS_PER_GROUP, INODES_PER_GROUP, layout.MAGIC)
+            or features != (layout.INCOMPAT, layout.RO_COMPAT)
             or not 0 < block_count * BLOCK <= size
         ):
             raise DamagedError("a disk was not stopped cleanly, or is no longer smolpack's ext4")
@@ -102,41 +92,41 @@ class ScrubbedDisk:
         return self._read(number * BLOCK, BLOCK)
 
     def _descriptors(self, count: int) -> Iterator[tuple[int, ...]]:
-        for first in range(0, count, ext4.GROUPS_PER_DESCRIPTOR_BLOCK):
-            block = self._block(ext4.descriptor_block(first))
-            for index in range(min(count - first, ext4.GROUPS_PER_DESCRIPTOR_BLOCK)):
-                yield ext4.DESCRIPTOR.unpack_from(block, index * ext4.DESCRIPTOR_SIZE)
+        for first in range(0, count, layout.GROUPS_PER_DESCRIPTOR_BLOCK):
+            block = self._block(layout.descriptor_block(first))
+            for index in range(min(count - first, layout.GROUPS_PER_DESCRIPTOR_BLOCK)):
+                yield layout.DESCRIPTOR.unpack_from(block, index * layout.DESCRIPTOR_SIZE)
 
     def _inodes(self) -> Iterator[tuple[int, bytes]]:
         """Those in use, in the blocks that have been written or have a watched one."""
-        watched = (ext4.JOURNAL_INODE, *self._earlier.reserving, *self._earlier.orphans)
+        watched = (layout.JOURNAL_INODE, *self._earlier.reserving, *self._earlier.orphans)
         watched_blocks = {(number - 1) // _INODES_PER_BLOCK for number in watched}
         for group, (_, bitmap, table, _, _, _, flags, _) in enumerate(self._groups):
-            if flags & ext4.INODES_UNUSED:
+            if flags & layout.INODES_UNUSED:
                 continue
             words = struct.iter_unpack("<H", self._block(bitmap)[: INODES_PER_GROUP // 8])
             for index, (used,) in enumerate(words):  # a word of the bitmap is a block of the table
-                serial = group * ext4.INODE_TABLE_BLOCKS + index
+                serial = group * layout.INODE_TABLE_BLOCKS + index
                 if used and (serial in watched_blocks or self._was_written(table + index)):
                     block = self._block(table + index)
                     for slot in range(_INODES_PER_BLOCK):
                         if used >> slot & 1:
-                            yield (
-                                serial * _INODES_PER_BLOCK + slot + 1,
-                                block[slot * ext4.INODE_SIZE :],
-                            )
+                            number = serial * _INODES_PER_BLOCK + slot + 1
+                            yield number, block[slot * layout.INODE_SIZE :]
 
     def _examine(self, number: int, inode: bytes) -> None:
         mode, uid, gid, links, flags, root, high_ids = _INODE.unpack_from(inode)
-        if number > ext4.FIRST_INODE:
+        if number > layout.FIRST_INODE:
             self._file_count += 1
             self._all_are_plain_folders &= mode == stat.S_IFDIR | 0o755 and not uid | gid | high_ids
-        if not (stat.S_ISREG(mode) and flags & ext4.USES_EXTENTS):
+        if not (stat.S_ISREG(mode) and flags & layout.USES_EXTENTS):
             return
         for position, length, _, start in self._extents(root):
-            is_unwritten = length > _LONGEST_EXTENT  # reserved ahead, and holding what was there
-            length -= _LONGEST_EXTENT * is_unwritten
-            if number == ext4.JOURNAL_INODE:  # its first block is a header, and stays
+            is_unwritten = (
+                length > layout.LONGEST_EXTENT
+            )  # reserved ahead, and holding what was there
+            length -= layout.LONGEST_EXTENT * is_unwritten
+            if number == layout.JOURNAL_INODE:  # its first block is a header, and stays
                 self._drop(start + (position == 0), start + length)
                 continue
             if is_unwritten:
@@ -152,12 +142,12 @@ class ScrubbedDisk:
         pending = [root]
         while pending:
             node = pending.pop()
-            magic, count, _, depth = ext4.EXTENT_HEADER.unpack_from(node)
-            if magic != ext4.EXTENT_MAGIC or (count + 1) * ext4.EXTENT.size > len(node):
+            magic, count, _, depth = layout.EXTENT_HEADER.unpack_from(node)
+            if magic != layout.EXTENT_MAGIC or (count + 1) * layout.EXTENT.size > len(node):
                 raise DamagedError("a disk has a malformed extent tree")
-            entries = node[ext4.EXTENT.size : (count + 1) * ext4.EXTENT.size]
+            entries = node[layout.EXTENT.size : (count + 1) * layout.EXTENT.size]
             if depth == 0:
-                yield from ext4.EXTENT.iter_unpack(entries)
+                yield from layout.EXTENT.iter_unpack(entries)
                 continue
             for (block,) in struct.iter_unpack("<4xI4x", entries):
                 if block in self._tree_blocks:
@@ -169,7 +159,7 @@ class ScrubbedDisk:
         if group not in self._kept:
             bitmap, _, _, _, _, _, flags, _ = self._groups[group]
             # A group that was never used has no bitmap, and no deleted files either.
-            unused = flags & ext4.BLOCKS_UNUSED
+            unused = flags & layout.BLOCKS_UNUSED
             self._kept[group] = bytearray(b"\xff" * BLOCK if unused else self._block(bitmap))
         return self._kept[group]
 

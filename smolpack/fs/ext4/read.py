@@ -4,20 +4,17 @@ import stat
 import struct
 from collections.abc import Iterator
 
-from smolpack.fs import ext4_layout as ext4
-from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, INODE_SIZE, INODES_PER_GROUP
-from smolpack.fs.ext4_read_htree import half_md4, leaf_for
-from smolpack.fs.ext4_read_xattrs import decode_xattrs
+from smolpack.fs.ext4 import layout
+from smolpack.fs.ext4.htree import half_md4, leaf_for
+from smolpack.fs.ext4.layout import BLOCK, BLOCKS_PER_GROUP, INODE_SIZE, INODES_PER_GROUP
+from smolpack.fs.ext4.xattrs import decode_xattrs
 from smolpack.fs.inode_read import DataRun, Disk, Filesystem, Inode, Status, decode_device
 
-_ROOT_INODE = 2
 _INODE = struct.Struct("<HHI8xI4xHH4xI4x60s4xII8xHH4xH6xI")
 _ENTRY = struct.Struct("<IHBx")
-_ROOM_OFFSET, _ROOM = 40, 60  # for extents, a short link's target or a device's number
-_OLD_INODE_SIZE = 128
+_ROOM_OFFSET = 40
 _INDEXED = 0x1000
 _UNSIGNED_HASH = 2
-_LONGEST_EXTENT = 32768  # a greater length marks one that is reserved, and reads as zeros
 _DEEPEST_TREE = 5
 _DIRECT_BLOCKS = 12
 
@@ -28,26 +25,35 @@ class Ext4(Filesystem):
 
     def __init__(self, disk: Disk, label: str) -> None:
         super().__init__(disk, label)
-        superblock = self.read(ext4.SUPERBLOCK_OFFSET, 1024)
+        superblock = self.read(layout.SUPERBLOCK_OFFSET, 1024)
         self._read_geometry(superblock)
         self._inode_count = int.from_bytes(superblock[:4], "little")
         self._hash_seed = superblock[0xEC:0xFC]
         self._hash_is_signed = not superblock[0x160] & _UNSIGNED_HASH
-        self.root = self.open_root(_ROOT_INODE)
+        self.root = self.open_root(layout.ROOT_INODE)
 
     def _read_geometry(self, superblock: bytes) -> None:
         # A journal that still needs replaying shows as one more incompatible feature.
         shape = struct.unpack_from("<I4xI4xI12xH30xH6xI", superblock, 0x18)
-        if shape != (2, BLOCKS_PER_GROUP, INODES_PER_GROUP, ext4.MAGIC, INODE_SIZE, ext4.INCOMPAT):
+        if shape != (
+            2,
+            BLOCKS_PER_GROUP,
+            INODES_PER_GROUP,
+            layout.MAGIC,
+            INODE_SIZE,
+            layout.INCOMPAT,
+        ):
             raise self.damaged("it is not the cleanly stopped ext4 that a bundle has")
 
     def locate(self, number: int) -> int:
-        if number != _ROOT_INODE and not ext4.FIRST_INODE <= number <= self._inode_count:
+        if number != layout.ROOT_INODE and not layout.FIRST_INODE <= number <= self._inode_count:
             raise self.damaged(f"there can be no inode {number}")
         group, index = divmod(number - 1, INODES_PER_GROUP)
-        position = group % ext4.GROUPS_PER_DESCRIPTOR_BLOCK
-        start = ext4.descriptor_block(group - position) * BLOCK + position * ext4.DESCRIPTOR_SIZE
-        table: int = ext4.DESCRIPTOR.unpack(self.read(start, ext4.DESCRIPTOR.size))[2]
+        position = group % layout.GROUPS_PER_DESCRIPTOR_BLOCK
+        start = (
+            layout.descriptor_block(group - position) * BLOCK + position * layout.DESCRIPTOR_SIZE
+        )
+        table: int = layout.DESCRIPTOR.unpack(self.read(start, layout.DESCRIPTOR.size))[2]
         offset = table * BLOCK + index * INODE_SIZE
         self.check_range(offset, INODE_SIZE)
         return offset
@@ -84,7 +90,7 @@ class _Ext4Inode(Inode):
         super().__init__(filesystem, number, status, links)
 
     def xattrs(self) -> dict[bytes, bytes]:
-        spare = self._raw[_OLD_INODE_SIZE + self._extra_size :]
+        spare = self._raw[layout.OLD_INODE_SIZE + self._extra_size :]
         start = self._xattr_block * self._block
         block = self.filesystem.read(start, self._block) if start else b""
         try:
@@ -117,9 +123,9 @@ class _Ext4Inode(Inode):
 
     def _runs(self) -> Iterator[DataRun]:
         mode = self.status.mode
-        if stat.S_ISLNK(mode) and self.status.size < _ROOM:
+        if stat.S_ISLNK(mode) and self.status.size < layout.INODE_ROOM:
             yield 0, self.status.size, self._offset + _ROOM_OFFSET
-        elif self._flags & ext4.USES_EXTENTS:
+        elif self._flags & layout.USES_EXTENTS:
             yield from self._extents(self._room, None, ())
         elif stat.S_ISREG(mode) or stat.S_ISLNK(mode) or self.is_folder:  # after `chattr -e`
             position = 0
@@ -129,15 +135,15 @@ class _Ext4Inode(Inode):
                 position += (self._block // 4) ** depth
 
     def _extents(self, node: bytes, wanted: int | None, way: tuple[int, ...]) -> Iterator[DataRun]:
-        magic, count, _, depth = ext4.EXTENT_HEADER.unpack_from(node)
-        end = (count + 1) * ext4.EXTENT.size
-        is_sound = magic == ext4.EXTENT_MAGIC and end <= len(node) and depth <= _DEEPEST_TREE
+        magic, count, _, depth = layout.EXTENT_HEADER.unpack_from(node)
+        end = (count + 1) * layout.EXTENT.size
+        is_sound = magic == layout.EXTENT_MAGIC and end <= len(node) and depth <= _DEEPEST_TREE
         if not is_sound or wanted not in (None, depth):
             raise self.filesystem.damaged(f"inode {self.number} has a malformed extent tree")
-        entries = node[ext4.EXTENT.size : end]
+        entries = node[layout.EXTENT.size : end]
         if depth == 0:
-            for position, length, high, low in ext4.EXTENT.iter_unpack(entries):
-                if length <= _LONGEST_EXTENT:
+            for position, length, high, low in layout.EXTENT.iter_unpack(entries):
+                if length <= layout.LONGEST_EXTENT:
                     size = self._block
                     yield position * size, length * size, (high << 32 | low) * size
             return

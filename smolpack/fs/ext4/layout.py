@@ -7,17 +7,21 @@ BLOCK = 4096
 BLOCKS_PER_GROUP = 8 * BLOCK
 INODES_PER_GROUP = 8192
 INODE_SIZE = 256
+OLD_INODE_SIZE = 128  # the extra fields follow, and then attributes
+INODE_ROOM = 60  # for extents, a short link's target or a device's number
 INODE_TABLE_BLOCKS = INODES_PER_GROUP * INODE_SIZE // BLOCK
 
 MAGIC = 0xEF53
 SUPERBLOCK_OFFSET = 1024
+ROOT_INODE = 2
 JOURNAL_INODE = 8
 FIRST_INODE = 11  # lost+found; those before it are ext4's own
 
 COMPAT = 0x4 | 0x8 | 0x20  # has_journal, ext_attr, dir_index
 INCOMPAT = 0x2 | 0x10 | 0x40  # filetype, meta_bg, extent
-RO_COMPAT = 0x1 | 0x2 | 0x8 | 0x10 | 0x20 | 0x40  # sparse_super, large_file, huge_file,
-# uninit_bg, dir_nlink, extra_isize
+NEEDS_RECOVERY = 0x4  # one more incompatible feature, while the journal has changes to replay
+# sparse_super, large_file, huge_file, uninit_bg, dir_nlink, extra_isize
+RO_COMPAT = 0x1 | 0x2 | 0x8 | 0x10 | 0x20 | 0x40
 
 INODES_UNUSED, BLOCKS_UNUSED, TABLE_ZEROED = 1, 2, 4
 
@@ -30,6 +34,7 @@ GROUPS_PER_DESCRIPTOR_BLOCK = BLOCK // DESCRIPTOR_SIZE
 EXTENT_MAGIC = 0xF30A
 EXTENT_HEADER = struct.Struct("<HHHH4x")  # magic, entries, room, depth
 EXTENT = struct.Struct("<IHHI")  # block in the file, length, high and low halves of the address
+LONGEST_EXTENT = 32768  # a greater length marks one that is reserved, and reads as zeros
 USES_EXTENTS = 0x80000  # an inode's flag
 
 

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-from smolpack.builder.graft_homes import Home, is_within, read_small
-from smolpack.builder.graft_tree import GraftedDelta, is_program_for
+from smolpack.builder.graft.homes import Home, is_within, read_small
+from smolpack.builder.graft.tree import GraftedDelta, is_program_for
 from smolpack.fs.overlay import WORKSPACE, File, View, shown_path, walk
 from smolpack.fs.tree import TreePath
+from smolpack.launcher.mounting import HOSTS_MARK
 
 _MAX_LINES = 20
 _MAX_NAMED = 3  # of the programs in one line
@@ -14,7 +15,7 @@ _DEEPEST = 4  # below this, a folder stands for all that it holds
 _WIDEST = 5  # and so does one with more changes than this
 _MAX_EXAMINED = 20_000  # of the workspace's files
 _HOSTS = (b"etc", b"hosts")
-_LAUNCHER_LINES = (b"\t# this machine", b"\tlocalhost")
+_LAUNCHER_LINES = (HOSTS_MARK, b"\tlocalhost")
 
 
 def left_behind(base: View, donor: View, homes: list[Home], delta: GraftedDelta) -> list[str]:

@@ -4,9 +4,9 @@ import stat
 from collections.abc import Mapping
 from functools import cached_property
 
-from smolpack.builder.graft_homes import Home
-from smolpack.builder.programs import elf_architecture
-from smolpack.fs.inode_read import Filesystem, Inode, Status
+from smolpack.builder.graft.homes import Home
+from smolpack.builder.programs import ELF_HEADER, elf_architecture
+from smolpack.fs.inode_read import Filesystem, Inode
 from smolpack.fs.overlay import (
     OPAQUE,
     OVERLAY_XATTRS,
@@ -15,9 +15,8 @@ from smolpack.fs.overlay import (
     checked_count,
     prefetch_folders,
 )
-from smolpack.fs.tree import Node, TreePath, new_folder, new_symlink
-
-_ELF_HEADER = 20
+from smolpack.fs.tree import Node, TreePath, new_folder
+from smolpack.fs.upper_tree import node_of
 
 
 class GraftedDelta:
@@ -105,7 +104,7 @@ class GraftedDelta:
     def _copied_up(self, parent: Node, folder: File) -> Node:
         name = folder.path[-1]
         if name not in parent.children or not parent.children[name].is_folder:
-            parent.children[name] = _bare_node(folder.status, folder.xattrs())
+            parent.children[name] = Node(*folder.status[:4], xattrs=folder.xattrs())
         return parent.children[name]
 
     def _whole(self, top: File) -> Node:
@@ -132,24 +131,19 @@ class GraftedDelta:
 
     def _node(self, inode: Inode, xattrs: Mapping[bytes, bytes]) -> Node:
         self._count = checked_count(self._count + 1)
-        node = _bare_node(inode.status, xattrs)
+        node = node_of(inode, xattrs)
         if node.is_folder:
             return node
-        if node.is_file:
-            node.size, node.content = inode.status.size, inode.content
-        elif node.is_symlink:
-            link = new_symlink(inode.target())
-            node.size, node.content = link.size, link.content
         return self._links.setdefault((inode.filesystem, inode.number), node)
 
 
 def is_program_for(architecture: str | None, file: File) -> bool:
     """Only what looks like a program or a library is opened."""
-    if architecture is None or not file.is_file or file.status.size < _ELF_HEADER:
+    if architecture is None or not file.is_file or file.status.size < ELF_HEADER:
         return False
     name = file.path[-1]
     is_likely = file.status.mode & 0o111 or name.endswith((b".so", b".node")) or b".so." in name
-    return bool(is_likely) and elf_architecture(file.content.read(0, _ELF_HEADER)) == architecture
+    return bool(is_likely) and elf_architecture(file.content.read(0, ELF_HEADER)) == architecture
 
 
 def _is_untouched(file: File, original: File | None) -> bool:
@@ -157,10 +151,6 @@ def _is_untouched(file: File, original: File | None) -> bool:
     if file.upper or not (file.lower and original and original.lower):
         return False
     return file.lower.number == original.lower.number
-
-
-def _bare_node(status: Status, xattrs: Mapping[bytes, bytes]) -> Node:
-    return Node(*status[:4], device=status.device, xattrs=xattrs)
 
 
 def _overlay_xattrs(xattrs: Mapping[bytes, bytes]) -> dict[bytes, bytes]:

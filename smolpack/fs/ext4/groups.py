@@ -8,8 +8,8 @@ import struct
 from collections import Counter
 
 from smolpack.errors import BuildError
-from smolpack.fs import ext4_layout as ext4
-from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, INODES_PER_GROUP, Run
+from smolpack.fs.ext4 import layout
+from smolpack.fs.ext4.layout import BLOCK, BLOCKS_PER_GROUP, INODES_PER_GROUP, Run
 from smolpack.fs.tree import FIXED_TIME, SECOND
 from smolpack.support.files import is_zero, write_at
 
@@ -24,7 +24,7 @@ class Groups:
         self._label = label
         self.uuid = hashlib.sha256(f"smolpack {label}".encode()).digest()[:16]
         self._used_blocks = [
-            self._inode_table(group) + ext4.INODE_TABLE_BLOCKS - group * BLOCKS_PER_GROUP
+            self._inode_table(group) + layout.INODE_TABLE_BLOCKS - group * BLOCKS_PER_GROUP
             for group in range(group_count)
         ]
         self._group = 0  # the one being filled
@@ -36,7 +36,7 @@ class Groups:
 
     def put_inode(self, number: int, inode: bytes, *, is_folder: bool) -> None:
         group, index = divmod(number - 1, INODES_PER_GROUP)
-        self.put(self._inode_table(group), inode, index * ext4.INODE_SIZE)
+        self.put(self._inode_table(group), inode, index * layout.INODE_SIZE)
         self._folder_counts[group] += is_folder
 
     def put(self, block: int, data: bytes, offset: int = 0) -> None:
@@ -66,13 +66,13 @@ class Groups:
         group_count = len(self._used_blocks)
         descriptors = [self._write_bitmaps(group, inode_count) for group in range(group_count)]
         for group in range(group_count):
-            if ext4.has_superblock(group):
-                offset = 0 if group else ext4.SUPERBLOCK_OFFSET
+            if layout.has_superblock(group):
+                offset = 0 if group else layout.SUPERBLOCK_OFFSET
                 self.put(group * BLOCKS_PER_GROUP, self._superblock(group, inode_count), offset)
-            if ext4.has_descriptors(group):
-                first = group - group % ext4.GROUPS_PER_DESCRIPTOR_BLOCK
-                block = b"".join(descriptors[first : first + ext4.GROUPS_PER_DESCRIPTOR_BLOCK])
-                self.put(ext4.descriptor_block(group), block)
+            if layout.has_descriptors(group):
+                first = group - group % layout.GROUPS_PER_DESCRIPTOR_BLOCK
+                block = b"".join(descriptors[first : first + layout.GROUPS_PER_DESCRIPTOR_BLOCK])
+                self.put(layout.descriptor_block(group), block)
 
     def _too_small(self) -> BuildError:
         return BuildError(
@@ -81,25 +81,25 @@ class Groups:
 
     @staticmethod
     def _inode_table(group: int) -> int:
-        return ext4.first_own_block(group) + 2  # after the two bitmaps
+        return layout.first_own_block(group) + 2  # after the two bitmaps
 
     def _write_bitmaps(self, group: int, inode_count: int) -> bytes:
         """Returns the group's descriptor."""
-        bitmap = ext4.first_own_block(group)
+        bitmap = layout.first_own_block(group)
         blocks = self._used_blocks[group]
         inodes = min(max(inode_count - group * INODES_PER_GROUP, 0), INODES_PER_GROUP)
-        flags = ext4.TABLE_ZEROED
+        flags = layout.TABLE_ZEROED
         if inodes:
             self.put(bitmap + 1, _bits(inodes, INODES_PER_GROUP).ljust(BLOCK, b"\xff"))
         else:
-            flags |= ext4.INODES_UNUSED
+            flags |= layout.INODES_UNUSED
         # e2fsck wants the last group's bitmap to be real.
         if inodes or group <= self._group or group == len(self._used_blocks) - 1:
             self.put(bitmap, _bits(blocks, BLOCKS_PER_GROUP))
         else:
-            flags |= ext4.BLOCKS_UNUSED
+            flags |= layout.BLOCKS_UNUSED
         free_inodes = INODES_PER_GROUP - inodes
-        descriptor = ext4.DESCRIPTOR.pack(
+        descriptor = layout.DESCRIPTOR.pack(
             *(bitmap, bitmap + 1, bitmap + 2, BLOCKS_PER_GROUP - blocks, free_inodes),
             *(self._folder_counts[group], flags, free_inodes),
         )
@@ -111,22 +111,22 @@ class Groups:
         blocks, inodes = groups * BLOCKS_PER_GROUP, groups * INODES_PER_GROUP
         made = FIXED_TIME // SECOND
         superblock = bytearray(1024)
-        for offset, layout, *values in (
+        for offset, form, *values in (
             (0x00, "III", inodes, blocks, 0),  # no blocks are kept back for root
             (0x0C, "II", blocks - sum(self._used_blocks), inodes - inode_count),
             (0x18, "II", 2, 2),  # blocks and clusters are 1024 << 2
             (0x20, "III", BLOCKS_PER_GROUP, BLOCKS_PER_GROUP, INODES_PER_GROUP),
             (0x30, "IHh", made, 0, -1),  # never due for a check
-            (0x38, "HHH", ext4.MAGIC, 1, 2),  # clean; on errors, remount read-only
+            (0x38, "HHH", layout.MAGIC, 1, 2),  # clean; on errors, remount read-only
             (0x40, "I", made),
-            (0x4C, "I4xIHH", 1, ext4.FIRST_INODE, ext4.INODE_SIZE, group),  # revision 1
-            (0x5C, "III", ext4.COMPAT, ext4.INCOMPAT, ext4.RO_COMPAT),
+            (0x4C, "I4xIHH", 1, layout.FIRST_INODE, layout.INODE_SIZE, group),  # revision 1
+            (0x5C, "III", layout.COMPAT, layout.INCOMPAT, layout.RO_COMPAT),
             (0x68, "16s16s", self.uuid, self._label.encode()),
-            (0xE0, "I", ext4.JOURNAL_INODE),
+            (0xE0, "I", layout.JOURNAL_INODE),
             (0xEC, "16sB", self.uuid, 1),  # folders hash with this seed, by half MD4
             (0x15C, "HHI", EXTRA_INODE_SIZE, EXTRA_INODE_SIZE, 1),  # signed, on either CPU
         ):
-            struct.pack_into(f"<{layout}", superblock, offset, *values)
+            struct.pack_into(f"<{form}", superblock, offset, *values)
         return bytes(superblock)
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from smolpack.builder.graft_homes import find_homes, note_other_owners
-from smolpack.builder.graft_report import left_behind
-from smolpack.builder.graft_tree import GraftedDelta
+from smolpack.builder.graft.homes import find_homes, note_other_owners
+from smolpack.builder.graft.report import left_behind
+from smolpack.builder.graft.tree import GraftedDelta
 from smolpack.bundle.config import KIT_PARTS, Lineage, PartRef, encode_config
 from smolpack.bundle.ingest import disk_spans, store_part
 from smolpack.bundle.opened import OpenedBundle
@@ -16,8 +16,8 @@ from smolpack.bundle.view.disk import fetch_pieces, pieces_of
 from smolpack.bundle.view.opening import open_view
 from smolpack.errors import UnsupportedError
 from smolpack.fs.content import Sparse
-from smolpack.fs.ext4_layout import BLOCK
-from smolpack.fs.ext4_write import write_ext4
+from smolpack.fs.ext4.layout import BLOCK
+from smolpack.fs.ext4.write import write_ext4
 from smolpack.fs.tree import Node, count_links, new_folder
 from smolpack.limits import GIB, MAX_DISK_GIB
 from smolpack.machine.disks import wanted_size

@@ -1,19 +1,23 @@
-"""Encodes ext4's extended attributes."""
+"""Encodes and decodes ext4's extended attributes."""
 
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from smolpack.errors import BuildError
-from smolpack.fs.ext4_layout import BLOCK
+from smolpack.fs.ext4.layout import BLOCK
+from smolpack.fs.tree import XATTR_PREFIXES
 
 _MAGIC = struct.pack("<I", 0xEA020000)
 _BLOCK_HEADER = _MAGIC + struct.pack("<II20x", 1, 1)  # one user, one block
 _ENTRY = struct.Struct("<BBHIII")
 _END = 4  # zeros, after the last entry
-_INODE_ROOM = 92  # of the inode's 256 bytes, after its fields and the magic number
-_MOST_IN_INODE = (_INODE_ROOM - _END) // _ENTRY.size
+_SPARE = 92  # of the inode's 256 bytes, after its fields and the magic number
+_MOST_IN_INODE = (_SPARE - _END) // _ENTRY.size
 _MAX_TRIES = 100_000
+_ACL_NAMESPACES = (2, 3)
+_TAGS_WITH_ID = (2, 8)  # in an ACL, ext4 keeps an id only for a named user or group
+_NO_ID = b"\xff" * 4
 
 Xattr = tuple[int, bytes, bytes]  # namespace, rest of the name, value
 
@@ -30,13 +34,13 @@ def encode_xattrs(xattrs: Sequence[Xattr]) -> tuple[bytes, bytes]:
     ]
     stored.sort(key=lambda each: (each[0], len(each[1]), each[1]))  # as Linux expects
     excess = len(_BLOCK_HEADER) + sum(map(_size, stored)) + _END - BLOCK
-    small = [each for each in stored if _size(each) + _END <= _INODE_ROOM]
+    small = [each for each in stored if _size(each) + _END <= _SPARE]
     choices = (
         some for count in range(_MOST_IN_INODE + 1) for some in itertools.combinations(small, count)
     )
     for moved in itertools.islice(choices, _MAX_TRIES):
-        if excess <= sum(map(_size, moved)) <= _INODE_ROOM - _END:
-            spare = _MAGIC + _fill(b"", moved, _INODE_ROOM) if moved else b""
+        if excess <= sum(map(_size, moved)) <= _SPARE - _END:
+            spare = _MAGIC + _fill(b"", moved, _SPARE) if moved else b""
             return spare, _fill(_BLOCK_HEADER, [x for x in stored if x not in moved], BLOCK)
     raise BuildError("a file on a writable disk has more than 4 KiB of extended attributes")
 
@@ -61,10 +65,9 @@ def _fill(front: bytes, xattrs: Sequence[Xattr], size: int) -> bytes:
 
 
 def _compact_acl(acl: bytes) -> bytes:
-    """ext4 keeps an id only in the entries for named users (2) and groups (8)."""
     entries = [acl[at : at + 8] for at in range(4, len(acl), 8)]
     return struct.pack("<I", 1) + b"".join(
-        each if each[0] in (2, 8) else each[:4] for each in entries
+        each if each[0] in _TAGS_WITH_ID else each[:4] for each in entries
     )
 
 
@@ -75,3 +78,43 @@ def _xattr_hash(name: bytes, padded_value: bytes) -> int:
     for (word,) in struct.iter_unpack("<I", padded_value):
         result = (result << 16 ^ result >> 16 ^ word) & 0xFFFFFFFF
     return result
+
+
+def decode_xattrs(spare: bytes, block: bytes) -> dict[bytes, bytes]:
+    """`spare` is the inode's end, and `block` its block of attributes, if it has one.
+
+    Malformed ones raise ValueError or struct.error.
+    """
+    if block and not block.startswith(_MAGIC):
+        raise ValueError
+    xattrs = dict(_decode(block, len(_BLOCK_HEADER))) if block else {}
+    if spare.startswith(_MAGIC):
+        xattrs.update(_decode(spare[len(_MAGIC) :], 0))
+    return xattrs
+
+
+def _decode(area: bytes, at: int) -> Iterator[tuple[bytes, bytes]]:
+    room = len(area)
+    while any(area[at : at + 4]):
+        name_size, namespace, start, value_inode, size, _ = _ENTRY.unpack_from(area, at)
+        at += _ENTRY.size
+        name, value = area[at : at + name_size], area[start : start + size]
+        room -= size  # values that overlap could add up to far more than a block
+        if value_inode or (len(name), len(value)) != (name_size, size) or room < 0:
+            raise ValueError
+        if namespace in XATTR_PREFIXES:
+            is_acl = namespace in _ACL_NAMESPACES
+            yield XATTR_PREFIXES[namespace] + name, _full_acl(value) if is_acl else value
+        at += name_size + -name_size % 4
+
+
+def _full_acl(compact: bytes) -> bytes:
+    """As a program sees it."""
+    entries, at = [struct.pack("<I", 2)], 4
+    while at < len(compact):
+        size = 8 if compact[at] in _TAGS_WITH_ID else 4
+        if at + size > len(compact):
+            raise ValueError
+        entries.append((compact[at : at + size] + _NO_ID)[:8])
+        at += size
+    return b"".join(entries)

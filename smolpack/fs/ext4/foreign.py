@@ -3,14 +3,14 @@
 import struct
 
 from smolpack.errors import DamagedError, UnsupportedError
-from smolpack.fs import ext4_layout as ext4
-from smolpack.fs.ext4_journal import replayed
-from smolpack.fs.ext4_read import Ext4
+from smolpack.fs.ext4 import layout
+from smolpack.fs.ext4.journal import replayed
+from smolpack.fs.ext4.read import Ext4
 from smolpack.fs.inode_read import Disk, Inode
 
-_FILETYPE, _NEEDS_RECOVERY, _META_BG, _WIDE = 0x2, 0x4, 0x10, 0x80
+_FILETYPE, _META_BG, _WIDE = 0x2, 0x10, 0x80
 # And extent, mmp, flex_bg, ea_inode, metadata_csum_seed, large_dir and casefold.
-_READABLE = _FILETYPE | _NEEDS_RECOVERY | _META_BG | _WIDE | 0x26740
+_READABLE = _FILETYPE | layout.NEEDS_RECOVERY | _META_BG | _WIDE | 0x26740
 _SPARSE_SUPER, _BIGALLOC = 0x1, 0x200
 
 
@@ -18,7 +18,7 @@ def open_foreign(disk: Disk, label: str) -> Inode:
     """The root, as Linux would find it after mounting. The disk is not written."""
     filesystem = _ForeignExt4(disk, label)
     if filesystem.needs_recovery:
-        journal = filesystem.inode(ext4.JOURNAL_INODE)
+        journal = filesystem.inode(layout.JOURNAL_INODE)
         filesystem = _ForeignExt4(replayed(journal, filesystem.block_size), label)
     return filesystem.root
 
@@ -30,7 +30,7 @@ class _ForeignExt4(Ext4):
         fields = struct.unpack_from("<II4xI4xI12xH30xH6xII", superblock, 0x14)
         self._first_block, shift, self._group_blocks, self._group_inodes, magic = fields[:5]
         self.inode_size, features, read_only_features = fields[5:]
-        if magic != ext4.MAGIC:
+        if magic != layout.MAGIC:
             raise self.damaged("it is not ext4")
         if features & ~_READABLE or read_only_features & _BIGALLOC or shift > 2:
             raise UnsupportedError(
@@ -38,9 +38,9 @@ class _ForeignExt4(Ext4):
                 "such as inline_data, bigalloc, encryption or blocks over 4 KiB"
             )
         self.block_size = 1024 << shift
-        self.needs_recovery = bool(features & _NEEDS_RECOVERY)
+        self.needs_recovery = bool(features & layout.NEEDS_RECOVERY)
         descriptor_size, first_meta_run = struct.unpack_from("<H4xI", superblock, 0xFE)
-        self._descriptor_size: int = descriptor_size if features & _WIDE else ext4.DESCRIPTOR_SIZE
+        self._descriptor_size: int = descriptor_size if features & _WIDE else layout.DESCRIPTOR_SIZE
         self._first_meta_run = first_meta_run if features & _META_BG else None
         self._has_few_superblocks = bool(read_only_features & _SPARSE_SUPER)
         if not (
@@ -63,7 +63,7 @@ class _ForeignExt4(Ext4):
         block = self._first_block + 1 + run
         if self._first_meta_run is not None and run >= self._first_meta_run:
             first = group - position
-            has_superblock = ext4.has_superblock(first) or not self._has_few_superblocks
+            has_superblock = layout.has_superblock(first) or not self._has_few_superblocks
             block = self._first_block + first * self._group_blocks + has_superblock
         return int(block * self.block_size + position * self._descriptor_size)
 

@@ -6,11 +6,11 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from smolpack.errors import BuildError
-from smolpack.fs import ext4_layout as ext4
 from smolpack.fs.content import Content, InMemory, Sparse
-from smolpack.fs.ext4_layout import BLOCK, BLOCKS_PER_GROUP, Run
-from smolpack.fs.ext4_write_groups import EXTRA_INODE_SIZE, Groups
-from smolpack.fs.ext4_write_xattrs import encode_xattrs
+from smolpack.fs.ext4 import layout
+from smolpack.fs.ext4.groups import EXTRA_INODE_SIZE, Groups
+from smolpack.fs.ext4.layout import BLOCK, BLOCKS_PER_GROUP, Run
+from smolpack.fs.ext4.xattrs import encode_xattrs
 from smolpack.fs.tree import (
     SECOND,
     Node,
@@ -23,11 +23,8 @@ from smolpack.fs.tree import (
 )
 from smolpack.limits import MIB
 
-_ROOT_INODE = 2
 _JOURNAL_BLOCKS = 16384
 _JOURNAL_MAGIC = 0xC03B3998
-_OLD_INODE_SIZE = 128
-_INODE_ROOM = 60  # for extents, a short link's target or a device's number
 _MAX_LINKS = 65000
 _INODE = struct.Struct("<HHIIIIIHHII4x60s4xII4xHHHH4xH2xIII")
 _ENTRY = struct.Struct("<IHBB")
@@ -54,10 +51,10 @@ class _Formatter:
     def write(self, root: Node) -> None:
         links = count_links(root)
         others = [node for node in links if node is not root]
-        numbers = {root: _ROOT_INODE} | {
-            node: ext4.FIRST_INODE + at for at, node in enumerate(others)
+        numbers = {root: layout.ROOT_INODE} | {
+            node: layout.FIRST_INODE + at for at, node in enumerate(others)
         }
-        inode_count = ext4.FIRST_INODE - 1 + len(others)
+        inode_count = layout.FIRST_INODE - 1 + len(others)
         self._groups.check_room(inode_count)
         parents = {node: parent for _, node, parent in walk(root) if node.is_folder}
 
@@ -84,10 +81,10 @@ class _Formatter:
         extents, block_count = self._extent_tree([(0, run) for run in runs])
         node = Node(stat.S_IFREG | 0o600)
         size = _JOURNAL_BLOCKS * BLOCK
-        self._write_inode(ext4.JOURNAL_INODE, node, 1, size, extents, block_count)
+        self._write_inode(layout.JOURNAL_INODE, node, 1, size, extents, block_count)
 
     def _write_node(self, number: int, node: Node, links: int, content: Content, size: int) -> None:
-        if node.is_symlink and size < _INODE_ROOM:
+        if node.is_symlink and size < layout.INODE_ROOM:
             room, block_count = node.read(), None
         elif node.is_file or node.is_folder or node.is_symlink:
             room, block_count = self._extent_tree(list(self._write_data(content, size)))
@@ -111,9 +108,9 @@ class _Formatter:
         entries: list[bytes] = []
         block_count = depth = 0
         for position, run in runs:
-            entries.append(ext4.EXTENT.pack(position, run.length, 0, run.start))
+            entries.append(layout.EXTENT.pack(position, run.length, 0, run.start))
             block_count += run.length
-        in_inode, in_block = _INODE_ROOM // 12 - 1, BLOCK // 12 - 1
+        in_inode, in_block = _extents_in(layout.INODE_ROOM), _extents_in(BLOCK)
         while len(entries) > in_inode:
             blocks = [entries[at : at + in_block] for at in range(0, len(entries), in_block)]
             entries = [
@@ -142,11 +139,11 @@ class _Formatter:
             *(node.mode, node.uid & 0xFFFF, size & 0xFFFFFFFF, *times, 0, node.gid & 0xFFFF),
             links if links <= _MAX_LINKS else 1,
             sectors & 0xFFFFFFFF,
-            0 if block_count is None else ext4.USES_EXTENTS,
+            0 if block_count is None else layout.USES_EXTENTS,
             *(room, xattr_block, size >> 32, sectors >> 32, 0, node.uid >> 16, node.gid >> 16),
             *(EXTRA_INODE_SIZE, *time_extensions),
         )
-        inode = inode.ljust(_OLD_INODE_SIZE + EXTRA_INODE_SIZE, b"\0") + spare
+        inode = inode.ljust(layout.OLD_INODE_SIZE + EXTRA_INODE_SIZE, b"\0") + spare
         self._groups.put_inode(number, inode, is_folder=node.is_folder)
 
 
@@ -163,8 +160,14 @@ def _used_blocks(content: Content, size: int) -> list[Run]:
     return used
 
 
+def _extents_in(size: int) -> int:
+    return (size - layout.EXTENT_HEADER.size) // layout.EXTENT.size
+
+
 def _extents(entries: Sequence[bytes], room: int, depth: int) -> bytes:
-    return ext4.EXTENT_HEADER.pack(ext4.EXTENT_MAGIC, len(entries), room, depth) + b"".join(entries)
+    return layout.EXTENT_HEADER.pack(layout.EXTENT_MAGIC, len(entries), room, depth) + b"".join(
+        entries
+    )
 
 
 def _encode_folder(entries: Sequence[tuple[int, bytes, Node]]) -> bytes:
@@ -176,7 +179,6 @@ def _encode_folder(entries: Sequence[tuple[int, bytes, Node]]) -> bytes:
         room = BLOCK - len(data) % BLOCK
         if length + following > room:  # the last entry of a block reaches to its end
             length = room
-        data += (_ENTRY.pack(number, length, len(name), entry_type(node)) + name).ljust(
-            length, b"\0"
-        )
+        entry = _ENTRY.pack(number, length, len(name), entry_type(node)) + name
+        data += entry.ljust(length, b"\0")
     return bytes(data)

@@ -1,0 +1,1 @@
+"""ext4: formatting it, reading it, and scrubbing it of deleted files."""
