@@ -4,6 +4,7 @@ from typing import Unpack
 
 import msgspec
 
+from smolpack.api.bundle.converting import Converter
 from smolpack.api.bundle.finding import BundleLike, OpenOptions, every_platform, find
 from smolpack.bundle.check import check_in_library, check_in_store
 from smolpack.bundle.collect import collect_garbage
@@ -88,7 +89,7 @@ def check(bundle: BundleLike | None = None, **options: Unpack[OpenOptions]) -> C
                 raise UsageError("--verify-key checks a bundle, and none was given")
             return _check_library(library)
         options["pull"] = options.get("pull") or "always"  # the library's copy would prove nothing
-        opened = find(bundle, every_platform(options), afresh=True).bundles
+        opened = find(bundle, every_platform(options), converter=Converter(afresh=True)).bundles
         for each in opened:
             sizes |= (
                 check_in_store(each, each.origin) if each.origin else check_in_library(each, sizes)

@@ -18,24 +18,41 @@ from smolpack.interop.payload import SmolvmFile, too_large
 from smolpack.interop.settings import read_settings
 from smolpack.limits import MAX_SMOLVM_MANIFEST, MAX_SMOLVM_UNPACKED
 from smolpack.support import report
+from smolpack.support.files import disk_usage
 from smolpack.version import VERSION
 from smolpack_registry import oci
 from smolpack_registry.store import fetch_blob
 
 
-def converted(library: Library, source: Path | Artifact, *, afresh: bool) -> OpenedBundle:
-    """The bundle is not recorded as made here: what it runs is a stranger's."""
+def converted(
+    library: Library, source: Path | Artifact, *, afresh: bool
+) -> tuple[OpenedBundle, bool]:
+    """Also says whether the work was done now, and not found done.
+
+    The bundle is not recorded as made here: what it runs is a stranger's.
+    """
     with library.in_use(), ExitStack() as stack:
         what = source.address if isinstance(source, Artifact) else str(source)
         conversion = _Conversion(library, stack, what, afresh)
         if isinstance(source, Artifact):
-            return conversion.of_artifact(source)
-        return conversion.of_store(source) if source.is_dir() else conversion.of_file(source)
+            bundle = conversion.of_artifact(source)
+        elif source.is_dir():
+            bundle = conversion.of_store(source)
+        else:
+            bundle = conversion.of_file(source)
+        return bundle, conversion.has_built
+
+
+def size_of(source: Path | Artifact) -> int:
+    if isinstance(source, Artifact):
+        return sum(blob.size for blob in blobs_of(source.manifest, SMOLVM_FILE_TYPE))
+    return disk_usage(source) if source.is_dir() else source.stat().st_size
 
 
 class _Conversion:
     def __init__(self, library: Library, stack: ExitStack, what: str, afresh: bool) -> None:
         self._library, self._stack, self._what, self._afresh = library, stack, what, afresh
+        self.has_built = False
 
     def of_file(self, path: Path) -> OpenedBundle:
         stream = self._stack.enter_context(path.open("rb"))
@@ -119,6 +136,7 @@ class _Conversion:
         image, recipe = Image(root, architecture=architecture), Recipe(self._what, settings)
         config = build_config(self._library, recipe, image, architecture)
         self._library.add(config, origin=None)
+        self.has_built = True
         return OpenedBundle(self._library, config)
 
     def _scratch_file(self) -> BinaryIO:

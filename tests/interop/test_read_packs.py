@@ -52,6 +52,7 @@ def test_the_real_smolvms_packs_boot_from_a_file_and_a_registry(warm, smolvm, re
         assert b"TOKEN was not granted" in booted.stderr
     assert b"Its pack is app.smolmachine" in cli("inspect", "app", code=2).stderr
     pulled = smolpack.pull(f"{repository}:v1")
+    assert (pulled.bytes_total, pulled.bytes_moved) == (Path("app.smolmachine").stat().st_size, 0)
     assert smolpack.check("app.smolmachine").ids == [pulled.id]
     assert cli("boot", "app.smolmachine", code=7).stdout == b"note\nwork\nhello\n"
     bundle = smolpack.open(f"{repository}:v1", pull="never")
@@ -106,6 +107,13 @@ def test_it_is_converted_once_but_checked_each_time(kits, monkeypatch):
     assert b"CRC" in cli("check", pack, code=3).stderr
     with pytest.raises(smolpack.DamagedError, match="CRC"):
         smolpack.open(pack)
+
+
+def test_a_pull_counts_the_bytes_of_the_pack(kits):
+    pack = container_pack("app.smolmachine", [LAYER])
+    first, second, size = smolpack.pull(pack), smolpack.pull(pack), pack.stat().st_size
+    assert (first.bytes_total, first.bytes_moved) == (size, size)
+    assert (second.bytes_total, second.bytes_moved) == (size, 0)
 
 
 def test_a_converted_pack_is_a_strangers_until_it_is_signed(kits, monkeypatch):

@@ -1,14 +1,15 @@
 """Finding what a BUNDLE argument means. Every call does it here, so none can skip `verify_key`."""
 
 import os
-from pathlib import Path
+from functools import partial
 from typing import TypedDict, get_args
 
 from smolpack.api.arguments import StrPath
+from smolpack.api.bundle.converting import Converter
 from smolpack.api.encryption import IdentityLike, unwrapper
 from smolpack.api.keys import public_key
 from smolpack.bundle.library import Library
-from smolpack.bundle.locate import ALL, Artifact, Found, Located, PullPolicy, Trail, Wanted, locate
+from smolpack.bundle.locate import ALL, Found, Located, PullPolicy, Trail, Wanted, locate
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import require_signature
 from smolpack.errors import UsageError
@@ -62,14 +63,18 @@ def located_of(bundle: BundleHandle) -> Located:
 
 @translated_errors()
 def find(
-    bundle: BundleLike, options: OpenOptions, known: object = OpenOptions, *, afresh: bool = False
+    bundle: BundleLike,
+    options: OpenOptions,
+    known: object = OpenOptions,
+    *,
+    converter: Converter | None = None,
 ) -> Found:
-    """With `afresh`, a file of smolvm's is read even if it has been converted before."""
+    """`known` is the TypedDict of all the options that the caller takes."""
     # A misspelt verify_key or sign_key must not pass for a check, or a signature.
     check_options(options, known)
     source = options.get("verify_key")
     key = None if source is None else public_key(source)
-    found = _locate(bundle, options, afresh)
+    found = _locate(bundle, options, converter or Converter())
     if key is not None:
         for each in found.located:
             require_signature(each, [key], key.name)
@@ -86,7 +91,7 @@ def every_platform(options: OpenOptions) -> OpenOptions:
     return {**options, "platform": options.get("platform") or ALL}
 
 
-def _locate(bundle: BundleLike, options: OpenOptions, afresh: bool) -> Found:
+def _locate(bundle: BundleLike, options: OpenOptions, converter: Converter) -> Found:
     if isinstance(bundle, BundleHandle):
         located = located_of(bundle)
         return Found([located], located.opened.tag.digest if located.opened.tag else None)
@@ -97,10 +102,5 @@ def _locate(bundle: BundleLike, options: OpenOptions, afresh: bool) -> Found:
     text = bundle if isinstance(bundle, str) else os.path.abspath(bundle)
     plain_http, unwrap = options.get("plain_http", False), unwrapper(options.get("identity"))
     library = Library()
-
-    def convert(source: Path | Artifact) -> OpenedBundle:
-        from smolpack.interop.conversions import converted  # our own bundles never need it
-
-        return converted(library, source, afresh=afresh)
-
+    convert = partial(converter.convert, library)
     return locate(library, text, Wanted(architecture, policy, plain_http, unwrap, convert))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 import msgspec
 
 from smolpack.api.arguments import StrPath, check_output
+from smolpack.api.bundle.converting import Converter
 from smolpack.api.bundle.finding import BundleHandle, BundleLike, OpenOptions, every_platform, find
 from smolpack.api.encryption import RecipientsLike, read_recipients, unwrapper
 from smolpack.api.keys import KeyLike, signing_key
@@ -67,7 +68,8 @@ def pull(
             "--encrypt-to needs a file to write, since the library is not encrypted", "Add -o FILE."
         )
     key = signing_key(options.get("sign_key"))
-    found = find(bundle, options, WriteOptions)
+    converter = Converter()
+    found = find(bundle, options, WriteOptions, converter=converter)
     bundles = found.bundles
     if output is not None and not is_encrypting:
         for each in bundles:
@@ -81,11 +83,10 @@ def pull(
             if not library.names_of(each.id):
                 library.pin(each.id)
         deliver(found.located, output, key, encrypt_to)
-    origins = [each.origin for each in bundles if each.origin]
-    total, moved = (
-        sum(each.bytes_total for each in origins),
-        sum(each.bytes_moved for each in origins),
-    )
+    total, moved = converter.sizes()
+    for origin in filter(None, (each.origin for each in bundles)):
+        total += origin.bytes_total
+        moved += origin.bytes_moved
     return _transfer(bundles, found.digest, total, moved)
 
 

@@ -1,0 +1,33 @@
+"""Makes bundles of smolvm's files. `interop` is imported late, since our own never need it."""
+
+from pathlib import Path
+
+from smolpack.bundle.library import Library
+from smolpack.bundle.locate import Artifact
+from smolpack.bundle.opened import OpenedBundle
+
+
+class Converter:
+    """With `afresh`, a file is read even if it has been converted before."""
+
+    def __init__(self, *, afresh: bool = False) -> None:
+        self._afresh = afresh
+        self._sources: list[tuple[Path | Artifact, bool]] = []
+
+    def convert(self, library: Library, source: Path | Artifact) -> OpenedBundle:
+        from smolpack.interop.conversions import converted
+
+        bundle, was_read = converted(library, source, afresh=self._afresh)
+        self._sources.append((source, was_read))
+        return bundle
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of all its sources, and of those that had to be read."""
+        total = moved = 0
+        for source, was_read in self._sources:
+            from smolpack.interop.conversions import size_of
+
+            size = size_of(source)
+            total += size
+            moved += size if was_read else 0
+        return total, moved
