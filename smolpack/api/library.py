@@ -5,18 +5,25 @@ from typing import Unpack
 import msgspec
 
 from smolpack.api.bundle.converting import Converter
-from smolpack.api.bundle.finding import BundleLike, OpenOptions, every_platform, find
+from smolpack.api.bundle.finding import (
+    BundleLike,
+    OpenOptions,
+    every_platform,
+    find,
+    refuse_verify_key,
+)
 from smolpack.bundle.check import check_in_library, check_in_store
 from smolpack.bundle.collect import collect_garbage
 from smolpack.bundle.config import decode_config
 from smolpack.bundle.kit import chunk_names
 from smolpack.bundle.library import Library, Record
 from smolpack.bundle.locate import open_record
-from smolpack.errors import DamagedError, NotFoundError, UsageError
+from smolpack.errors import DamagedError, NotFoundError
 from smolpack.machine.named.chains import is_whole, sweep_if_idle
 from smolpack.machine.named.stored import all_machines
 from smolpack.support.failures import translated_errors
 from smolpack.support.files import disk_usage
+from smolpack.support.options import check_options
 from smolpack.support.text import timestamp
 from smolpack_registry.reference import names_a_host, parse_reference
 
@@ -85,8 +92,8 @@ def check(bundle: BundleLike | None = None, **options: Unpack[OpenOptions]) -> C
     sizes: dict[bytes, int] = {}
     with library.in_use():
         if bundle is None:
-            if options.get("verify_key") is not None:
-                raise UsageError("--verify-key checks a bundle, and none was given")
+            check_options(options, OpenOptions)
+            refuse_verify_key(options)
             return _check_library(library)
         options["pull"] = options.get("pull") or "always"  # the library's copy would prove nothing
         opened = find(bundle, every_platform(options), converter=Converter(afresh=True)).bundles

@@ -160,6 +160,14 @@ def test_no_command_gives_a_machine_an_unsigned_bundle_or_its_workspace(foreign)
     machine.rollback(machine.checkpoint())
 
 
+def test_a_key_that_would_check_nothing_is_refused(foreign, alice):
+    machine = smolpack.Machine.create(SIGNED, name="signed")
+    with pytest.raises(smolpack.UsageError, match="none was given"):
+        machine.update(workspace_from=UNSIGNED, verify_key=alice.public)
+    with pytest.raises(smolpack.UsageError, match="no option called verify_kye"):
+        smolpack.check(verify_kye=alice.public)
+
+
 def test_only_the_gate_leads_to_a_machine(tiny):
     with pytest.raises(TypeError):
         Admitted(tiny()._opened, object())

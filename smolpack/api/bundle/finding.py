@@ -87,6 +87,12 @@ def find_one(bundle: BundleLike, options: OpenOptions) -> Located:
     return find(bundle, options).located[0]
 
 
+def refuse_verify_key(options: OpenOptions) -> None:
+    """For a call that was given no bundle. To ignore the key would pass for a check."""
+    if options.get("verify_key") is not None:
+        raise UsageError("--verify-key checks a bundle, and none was given")
+
+
 def every_platform(options: OpenOptions) -> OpenOptions:
     return {**options, "platform": options.get("platform") or ALL}
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from smolpack.api.arguments import StrPath
-from smolpack.api.bundle.finding import BundleLike, OpenOptions
+from smolpack.api.bundle.finding import BundleLike, OpenOptions, refuse_verify_key
 from smolpack.api.bundle.handle import Bundle
 from smolpack.api.machine.commands import Command, words_of
 from smolpack.api.machine.options import Choices, MachineOptions
@@ -75,8 +75,8 @@ def prepare(
     image = options.get("image")
     if bundle is not None and image is not None:
         raise UsageError("give a bundle or an image, not both")
-    if bundle is None and options.get("verify_key") is not None:
-        raise UsageError("--verify-key checks a bundle, and none was given")
+    if bundle is None:
+        refuse_verify_key(options)
     file = read_smolfile(options.get("smolfile"), needed=bundle is None and image is None)
     choices = Choices(library, file, options)
     if bundle is None:

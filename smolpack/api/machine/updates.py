@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from smolpack.api.arguments import parsed
-from smolpack.api.bundle.finding import BundleLike, OpenOptions
+from smolpack.api.bundle.finding import BundleLike, OpenOptions, refuse_verify_key
 from smolpack.api.machine.options import Choices, MachineOptions
 from smolpack.api.machine.withdrawing import withdraw
 from smolpack.api.recipes import read_smolfile
@@ -38,6 +38,8 @@ class UpdateOptions(MachineOptions, OpenOptions, total=False):
 
 def update_machine(machine: NamedMachine, options: UpdateOptions) -> None:
     check_options(options, UpdateOptions)
+    if options.get("bundle") is None:
+        refuse_verify_key(options)
     stored = machine.stored
     choices = Choices(stored.library, read_smolfile(options.get("smolfile"), needed=False), options)
 
