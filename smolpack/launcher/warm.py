@@ -69,6 +69,9 @@ class WarmStart:
             program_paths = FirstBoots(self._facts).find(self._mounted_key)
             if program_paths is None:
                 return self._first_boot(booted)
+            # A read from afar can fail, and a saved guest would keep the harm for good.
+            if any(disk.export for disk in self._disks):
+                return Started(self._starter.resume_booted(booted), warm=True)
             prepare = partial(rehearsal.prepare, program_paths=program_paths)
             fill = partial(self._starter.save_mounted, booted, prepare)
             mounted = self._saved.save(self._mounted_key, fill)

@@ -1,6 +1,7 @@
 """A machine from its start to its end."""
 
 import posixpath
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -47,6 +48,8 @@ _DEFAULT_CPUS = 4
 _DEFAULT_MEMORY_MIB = 8192
 _LEAST_MEMORY_MIB = 160  # with less, Debian's kernel cannot unpack its initramfs
 _CLOCK_SLACK = 1.0
+# `KEY=secret`, or a whole line that was meant for a shell, can stand where a program should.
+_PLAIN_PROGRAM = r"[\w./+-]{1,255}"
 
 
 class Owner(NamedTuple):
@@ -188,8 +191,9 @@ class RunningMachine:
         """By the bundle's own PATH, since no part of a user's environment may be kept."""
         if call.program == Program.COMMAND and (note := self._on_first_program):
             self._on_first_program = None
-            with suppress(OSError):  # it only saves time
-                note(program_paths(call.command, self.bundle.config.settings.search_path))
+            if re.fullmatch(_PLAIN_PROGRAM, "".join(call.command[:1])):
+                with suppress(OSError):  # it only saves time
+                    note(program_paths(call.command, self.bundle.config.settings.search_path))
 
     def _make_link(self, owner: Owner, memory: Memory | None) -> "Link | None":
         """A guest that is resumed keeps its device, even if nothing may now pass through it."""

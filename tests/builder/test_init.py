@@ -122,6 +122,8 @@ def test_files_for_the_workspace_land_on_its_disk_and_disks_can_grow():
             == b"main.py\nprint()\n"
         )
         sizes = machine.exec("stat -f -c %b /workspace /").stdout.split()
+        written = machine.exec("sync; awk '{ sum += $10 } END { print sum }' /proc/diskstats")
+    assert int(written.stdout) * 512 < 100 << 20  # the new inode tables would take 640 MiB
     assert [round(int(blocks) * 4096 / GIB / 0.98) for blocks in sizes] == [40, 2]
 
 

@@ -72,8 +72,10 @@ def test_a_bundle_booted_again_has_its_first_program_in_memory_and_nothing_else_
 
 def test_no_saved_guest_holds_an_environment(warm):
     for machine in boots(3, overlay=3, env={"MARK": "very-private-value"}):
+        # Meant for a shell, and so taken for the name of a program.
+        assert machine.exec(["MARK=very-private-value", "true"]).exit_code == 127
         assert machine.exec("echo $MARK").stdout == b"very-private-value\n"
-    for path in (warm / "warm").glob("*/*"):
+    for path in [*warm.glob("warm/*/*"), *warm.glob("host/*")]:
         with path.open("rb") as file:
             for start, end in data_ranges(file.fileno()):
                 assert b"very-private" not in os.pread(file.fileno(), end - start, start)

@@ -78,6 +78,13 @@ def test_the_commands_program_is_fetched_before_it_is_run(served, only_on_demand
     assert served.bytes_out < 2 * SIZE
 
 
+def test_no_guest_is_saved_from_disks_that_may_fail_to_be_read(served, only_on_demand, warm):
+    saved_before = set(os.listdir(warm / "warm"))
+    for _ in range(2):
+        smolpack.boot(served.reference).close()
+    assert set(os.listdir(warm / "warm")) <= saved_before
+
+
 def test_a_bundle_of_too_many_pieces_to_keep_track_of_is_pulled_first(served, files, monkeypatch):
     monkeypatch.setattr(filling, "_MOST_EXTENTS", 10)
     with smolpack.boot(served.reference) as machine:
