@@ -17,6 +17,7 @@ from smolpack.launcher import guest
 from smolpack.launcher.plan import Disk
 from smolpack.machine.credentials import Credentials
 from smolpack.machine.disks import DISK_FOLDERS, bundle_disks
+from smolpack.machine.provisioning import initialise
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import Setup
 from smolpack.smolfile.settings import Settings
@@ -48,7 +49,7 @@ def run_init(draft: OpenedBundle, wanted: Setup, credentials: Credentials) -> di
             copy_sparse(disks[name].path, scratch / name)
             disks[name] = Disk(scratch / name, disks[name].size, direct=True)
         with RunningMachine(draft, setup, credentials, disks) as machine:
-            machine.run_init()
+            initialise(machine)
             guest.settle_disks(machine.channel)
         return {
             name: part

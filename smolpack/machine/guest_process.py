@@ -11,7 +11,6 @@ from smolpack.launcher.protocol import (
     ENOENT,
     Ask,
     Event,
-    Program,
     Request,
     attach_request,
     describe_errno,
@@ -27,13 +26,19 @@ _QUEUE_POLL = 0.25
 
 class GuestProcess(Process):
     def __init__(
-        self, channel: Channel, call: Call, account: Account, after: Callable[[], None]
+        self,
+        channel: Channel,
+        call: Call,
+        account: Account,
+        after: Callable[[], None],
+        *,
+        may_be_running: bool,
     ) -> None:
         """`call` is complete. `after` may raise, if the host has failed the command unseen."""
         self._channel, self._call, self._after = channel, call, after
         self._inbox = Inbox()
         self._has_complained = False
-        reply = self._start(_request_for(call, account))
+        reply = (may_be_running and self._attach()) or self._start(_request_for(call, account))
         if reply.status:
             raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
         self._id = reply.id
@@ -67,12 +72,13 @@ class GuestProcess(Process):
             self._tell(Ask.CONSUMED, sum(map(len, output)))
         return output
 
+    def _attach(self) -> Event | None:
+        """Takes over the workload of a restored machine, if it is this command."""
+        (reply,) = self._channel.call([attach_request(self._call.command)], self._inbox)
+        return None if reply.status else reply
+
     def _start(self, request: Request) -> Event:
         channel = self._channel
-        if self._call.program == Program.WORKLOAD:  # a restored machine may be running it already
-            (reply,) = channel.call([attach_request(self._call.command)], self._inbox)
-            if not reply.status:
-                return reply
         # The guest runs only so many at once. The rest wait their turn.
         while (reply := channel.call([request], self._inbox)[0]).status == -EAGAIN:
             channel.await_an_exit(_QUEUE_POLL)

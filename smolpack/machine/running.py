@@ -3,63 +3,40 @@
 import posixpath
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.part_files import part_file
-from smolpack.errors import StepError
-from smolpack.launcher import guest, pausing
-from smolpack.launcher.argv import Share
+from smolpack.launcher import guest
 from smolpack.launcher.facts import Facts
-from smolpack.launcher.host import total_memory_mib
 from smolpack.launcher.launch import launch
 from smolpack.launcher.nic import configure_guest
-from smolpack.launcher.plan import NIC_NEED, Disk, KitFiles, Memory, Plan, Wiring
+from smolpack.launcher.plan import Disk, Memory
 from smolpack.launcher.protocol import Program
 from smolpack.launcher.saved import SavedGuests
-from smolpack.launcher.steps import adopt, make_folders, perform, set_clock
-from smolpack.limits import CONSOLE_TAIL, MAX_ACCOUNT_FILE
+from smolpack.launcher.steps import make_folders, perform, set_clock
+from smolpack.limits import MAX_ACCOUNT_FILE
 from smolpack.machine.accounts import Account, find_account
 from smolpack.machine.credentials import Credentials
 from smolpack.machine.guest_process import GuestProcess, program_paths
 from smolpack.machine.host_paths import check_unmoved
-from smolpack.machine.process import SHELL, Call, Process
-from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
-from smolpack.machine.volumes import kept_folders, mount_volumes, note_unwritable, on_own_disk
-from smolpack.smolfile.settings import Settings
-from smolpack.smolfile.syntax import parse_ports
-from smolpack.support import report
+from smolpack.machine.planning import Owner, make_link, make_plan
+from smolpack.machine.process import Call, Process
+from smolpack.machine.setup import Setup
+from smolpack.machine.volumes import kept_folders, mount_volumes
 from smolpack.support.cancel import on_cancel
-from smolpack.support.parallel import usable_cores
-from smolpack.support.redact import Redactor, redact
-from smolpack.support.tail import Tail
-from smolpack.support.text import printable
+from smolpack.support.redact import Redactor
 
 if TYPE_CHECKING:
     from smolpack.bundle.lazy.fetching import LazyBundle
-    from smolpack.machine.link import Link
 
 _AGENT_SOCKET = "/run/ssh-agent.sock"
-_DEFAULT_CPUS = 4
-_DEFAULT_MEMORY_MIB = 8192
-_LEAST_MEMORY_MIB = 160  # with less, Debian's kernel cannot unpack its initramfs
 _CLOCK_SLACK = 1.0
 # `KEY=secret`, or a whole line that was meant for a shell, can stand where a program should.
 _PLAIN_PROGRAM = r"[\w./+-]{1,255}"
-
-
-class Owner(NamedTuple):
-    """What a supervisor adds to a machine."""
-
-    host_name: str = DEFAULT_HOST_NAME
-    locks: Sequence[int] = ()
-    on_console: Callable[[bytes], None] = lambda _: None
-    on_refusal: Callable[[str], None] | None = None  # by default, each is a note
-    on_launch: Callable[[], object] = lambda: None  # after this, the disks may change
 
 
 class RunningMachine:
@@ -88,17 +65,15 @@ class RunningMachine:
         library, volumes = bundle.library, setup.grants.volumes
         for volume in volumes:
             check_unmoved(volume)
-        self._kept_folders = kept_folders(self.settings.requests.volumes, volumes)
+        self.kept_folders = kept_folders(self.settings.requests.volumes, volumes)
         with ExitStack() as stack:
-            self.link = self._make_link(owner, None if cold else memory)
+            self.link = make_link(setup, credentials, owner, None if cold else memory)
             if self.link:
                 stack.callback(self.link.close)
-            shares = [Share(each.host, each.read_only) for each in volumes]
-            plug = self.link.plug if self.link else None
-            wiring = Wiring(plug, shares, owner.locks, owner.on_console)
             self.folder = stack.enter_context(library.scratch())
             saved = SavedGuests(library.folder("warm"), library.folder("tmp"))
-            plan = self._plan(disks, wiring, owner.host_name)._replace(cold=cold, memory=memory)
+            plan = make_plan(bundle, setup, disks, self.link, owner)
+            plan = plan._replace(cold=cold, memory=memory)
             owner.on_launch()
             started, self.needs = launch(plan, self.folder, saved, Facts(library.folder("host")))
             self.vm, self.warm, self.restored, self._on_first_program = started
@@ -135,32 +110,10 @@ class RunningMachine:
             self._agent_relay.kill()
             self._agent_relay = None
 
-    def run_init(
-        self, done: Sequence[str] = (), on_done: Callable[[tuple[str, ...]], None] = lambda _: None
-    ) -> None:
-        """Goes on after the steps that are `done`, and tells `on_done` as that list grows."""
-        steps = self.settings.init
-        for count in range(1, len(steps) + 1):
-            if steps[:count] != tuple(done[:count]):
-                self._run_step("init", steps, count)
-                on_done(steps[:count])
-
-    def prepare_workload(self) -> None:
-        """Comes after `init`, which may have made the user. A restored machine is past this."""
-        if self.restored:
-            return
-        if self.settings.user and (account := self._account(self.settings.user)).uid:
-            folders = map(on_own_disk, [guest.WORKSPACE, *self._kept_folders])
-            steps = [adopt(each, account.uid, account.gid) for each in folders]
-            perform(self.channel, steps)
-            note_unwritable(self.setup.grants.volumes, account)
-        for number in range(1, len(self.settings.on_start) + 1):
-            self._run_step("on_start", self.settings.on_start, number)
-
     def spawn(self, call: Call) -> Process:
         self.mind_clock()
         self._make_workdir()
-        account = self._account(call.user or self.settings.user or "0")
+        account = self.account(call.user or self.settings.user or "0")
         granted = {each.name for each in self._grants.secrets}
         environment = {
             "PATH": self.settings.search_path,
@@ -175,10 +128,30 @@ class RunningMachine:
         is_workload = call.program == Program.COMMAND and call.command == self.settings.workload()
         program = Program.WORKLOAD if is_workload else call.program
         complete = replace(call, env=environment, workdir=folder, program=program)
-        process = GuestProcess(self.channel, complete, account, self._explain_failures)
+        process = GuestProcess(
+            self.channel,
+            complete,
+            account,
+            self._explain_failures,
+            may_be_running=is_workload and self.restored,
+        )
         on_cancel(process.kill)
         self._note_first_program(call)
         return process
+
+    def run_logged(self, process: Process, write: Callable[[bytes], None]) -> int:
+        """Passes on both of its streams, less the secrets, and returns its exit code."""
+        out, err = (Redactor(self.credentials.secrets.values()) for _ in range(2))
+        code = process.communicate(
+            None, lambda data: write(out.feed(data)), lambda data: write(err.feed(data))
+        )
+        write(out.finish() + err.finish())
+        return code
+
+    def account(self, user: str) -> Account:
+        files = guest.read_files(self.channel, ["/etc/passwd", "/etc/group"], MAX_ACCOUNT_FILE)
+        self._explain_failures()
+        return find_account(user, *files)
 
     def mind_clock(self) -> None:
         """A guest's clock stands still while its host sleeps."""
@@ -195,40 +168,15 @@ class RunningMachine:
                 with suppress(OSError):  # it only saves time
                     note(program_paths(call.command, self.bundle.config.settings.search_path))
 
-    def _make_link(self, owner: Owner, memory: Memory | None) -> "Link | None":
-        """A guest that is resumed keeps its device, even if nothing may now pass through it."""
-        if not (self.setup.needs_nic or (memory and memory.needs.get(NIC_NEED) == "present")):
-            return None
-        from smolpack.machine.link import Link  # most machines have no network
-
-        grants, reporter = self.setup.grants, report.current()
-
-        def note(line: str) -> None:
-            reporter.note(redact(line.encode(), self.credentials.secrets.values()).decode())
-
-        ports = list(map(parse_ports, grants.ports))
-        return Link(self.settings.network, grants.loopback_ports, ports, owner.on_refusal or note)
-
-    def _plan(self, disks: Mapping[str, Disk], wiring: Wiring, host_name: str) -> Plan:
-        bundle, config = self.bundle, self.bundle.config
-        kit = KitFiles(
-            config.parts["kernel"].index + config.parts["initramfs"].index,
-            config.kit.modules,
-            lambda: (part_file(bundle, "kernel"), part_file(bundle, "initramfs")),
-        )
-        cpus = self.settings.cpus or min(_DEFAULT_CPUS, usable_cores())
-        memory = _memory_mib(self.settings)
-        return Plan(
-            config.architecture, cpus, memory, kit, disks, wiring, host_name, self.setup.accel
-        )
-
     def _connect_guest(self) -> None:
         if self.restored:
-            pausing.thaw_processes(self.channel)
+            from smolpack.launcher.pausing import thaw_processes  # most starts restore nothing
+
+            thaw_processes(self.channel)
         else:
             if self.link:
                 configure_guest(self.channel)
-            mount_volumes(self.channel, self.setup.grants.volumes, self._kept_folders)
+            mount_volumes(self.channel, self.setup.grants.volumes, self.kept_folders)
         if self.credentials.ssh_agent and self._grants.ssh_agent:
             from smolpack.machine.ssh_agent import forward_agent
 
@@ -236,46 +184,9 @@ class RunningMachine:
             self._agent_relay = self.spawn(call)
             forward_agent(self._agent_relay, self.credentials.ssh_agent)
 
-    def _account(self, user: str) -> Account:
-        files = guest.read_files(self.channel, ["/etc/passwd", "/etc/group"], MAX_ACCOUNT_FILE)
-        self._explain_failures()
-        return find_account(user, *files)
-
     def _make_workdir(self) -> None:
         """As Docker does. If it cannot be made, each command that needs it says so."""
         if (workdir := self.settings.workdir) and workdir != self._made_workdir:
             steps = make_folders(posixpath.join("/", workdir))
             perform(self.channel, [step.optional() for step in steps])
             self._made_workdir = workdir
-
-    def _run_step(self, key: str, steps: Sequence[str], number: int) -> None:
-        step, tail = steps[number - 1], Tail(CONSOLE_TAIL)
-        report.step(f"{key} {number}/{len(steps)}: {step}")
-
-        def show(data: bytes) -> None:
-            tail.write(data)
-            report.current().output(data)
-
-        if code := self.run_logged(self.spawn(Call((SHELL, "-c", step), user="0")), show):
-            raise StepError(
-                f"{key} step {number} failed with exit code {code}: {printable(step)}",
-                output=printable(tail.last_lines(40)),
-            )
-
-    def run_logged(self, process: Process, write: Callable[[bytes], None]) -> int:
-        """Passes on both of its streams, less the secrets, and returns its exit code."""
-        out, err = (Redactor(self.credentials.secrets.values()) for _ in range(2))
-        code = process.communicate(
-            None, lambda data: write(out.feed(data)), lambda data: write(err.feed(data))
-        )
-        write(out.finish() + err.finish())
-        return code
-
-
-def _memory_mib(settings: Settings) -> int:
-    memory = settings.memory or min(_DEFAULT_MEMORY_MIB, total_memory_mib() // 2 // 64 * 64)
-    if memory < _LEAST_MEMORY_MIB:
-        report.note(
-            f"memory is raised to {_LEAST_MEMORY_MIB} MiB, the least that the kernel boots in"
-        )
-    return max(memory, _LEAST_MEMORY_MIB)

@@ -10,6 +10,7 @@ from smolpack.api.machine.preparing import BootOptions, prepare
 from smolpack.bundle.library import Library
 from smolpack.errors import UsageError
 from smolpack.machine.credentials import look_up
+from smolpack.machine.provisioning import initialise, prepare_workload
 from smolpack.machine.start import start_machine
 from smolpack.machine.throwaway import Throwaway
 from smolpack.support import report
@@ -48,8 +49,8 @@ def boot(
                 on_failure.enter_context(running)
             if options.get("idle_timeout"):
                 report.note("the idle timeout applies only to a machine with a name")
-            running.run_init()
-            running.prepare_workload()
+            initialise(running)
+            prepare_workload(running)
             machine = Machine(Throwaway(running, on_failure.pop_all()))
         on_failure.pop_all()
     return machine

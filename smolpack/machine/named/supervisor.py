@@ -23,7 +23,9 @@ from smolpack.machine.named.lifetime import Lifetime
 from smolpack.machine.named.logs import Log
 from smolpack.machine.named.stored import Frozen, Status, StoredMachine
 from smolpack.machine.named.workload import Restarts, Workload
-from smolpack.machine.running import Owner, RunningMachine
+from smolpack.machine.planning import Owner
+from smolpack.machine.provisioning import initialise, prepare_workload
+from smolpack.machine.running import RunningMachine
 from smolpack.support.failures import translated_errors
 from smolpack.support.text import timestamp
 
@@ -153,9 +155,9 @@ class Supervisor:
                 record_growth(self.stored)
             with self.lifetime.starting:
                 if not record.initialised:
-                    running.run_init(record.init_ran, partial(self._record_init, running))
+                    initialise(running, record.init_ran, partial(self._record_init, running))
                     self.stored.change(lambda record: replace(record, initialised=True))
-                running.prepare_workload()
+                prepare_workload(running)
         except Error:
             with suppress(Error):
                 guest.settle_disks(running.channel)

@@ -15,7 +15,9 @@ from smolpack.machine.named.chains import covered, open_disks, record_growth, sh
 from smolpack.machine.named.client import NamedMachine
 from smolpack.machine.named.messages import SavedMemory
 from smolpack.machine.named.stored import Ledger, Record, add_machine
-from smolpack.machine.running import Owner, RunningMachine
+from smolpack.machine.planning import Owner
+from smolpack.machine.provisioning import initialise, prepare_workload
+from smolpack.machine.running import RunningMachine
 from smolpack.machine.throwaway import ScratchLedger, Throwaway
 from smolpack.support import report
 from smolpack.support.parallel import map_ordered
@@ -66,8 +68,8 @@ def throwaway_forks(
                     )
                 )
                 if not record.initialised:
-                    running.run_init(record.init_ran)
-                running.prepare_workload()
+                    initialise(running, record.init_ran)
+                prepare_workload(running)
                 record_growth(ledger)
                 ledger.change(lambda record: replace(record, initialised=True))
                 fork = Throwaway(running, stack.pop_all(), ledger)

@@ -21,7 +21,8 @@ from smolpack.launcher.memory import saving_memory
 from smolpack.machine.credentials import Credentials
 from smolpack.machine.named.chains import covered, open_disks, record_growth, sweep
 from smolpack.machine.named.stored import Chain, Frozen, Ledger
-from smolpack.machine.running import Owner, RunningMachine
+from smolpack.machine.planning import Owner
+from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import Setup
 from smolpack.machine.state.stack import Stack, shortened
 from smolpack.smolfile.settings import Settings

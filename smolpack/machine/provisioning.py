@@ -1,0 +1,55 @@
+"""What is done in a machine before its workload: the `init` and `on_start` steps."""
+
+from collections.abc import Callable, Sequence
+
+from smolpack.errors import StepError
+from smolpack.launcher.guest import WORKSPACE
+from smolpack.launcher.steps import adopt, perform
+from smolpack.limits import CONSOLE_TAIL
+from smolpack.machine.process import SHELL, Call
+from smolpack.machine.running import RunningMachine
+from smolpack.machine.volumes import note_unwritable, on_own_disk
+from smolpack.support import report
+from smolpack.support.tail import Tail
+from smolpack.support.text import printable
+
+
+def initialise(
+    machine: RunningMachine,
+    done: Sequence[str] = (),
+    on_done: Callable[[tuple[str, ...]], None] = lambda _: None,
+) -> None:
+    """Runs the `init` steps after those that are `done`, and tells `on_done` as that list grows."""
+    steps = machine.settings.init
+    for count in range(1, len(steps) + 1):
+        if steps[:count] != tuple(done[:count]):
+            _run_step(machine, "init", steps, count)
+            on_done(steps[:count])
+
+
+def prepare_workload(machine: RunningMachine) -> None:
+    """Comes after `init`, which may have made the user. A restored machine is past this."""
+    if machine.restored:
+        return
+    settings = machine.settings
+    if settings.user and (account := machine.account(settings.user)).uid:
+        folders = map(on_own_disk, [WORKSPACE, *machine.kept_folders])
+        perform(machine.channel, [adopt(each, account.uid, account.gid) for each in folders])
+        note_unwritable(machine.setup.grants.volumes, account)
+    for number in range(1, len(settings.on_start) + 1):
+        _run_step(machine, "on_start", settings.on_start, number)
+
+
+def _run_step(machine: RunningMachine, key: str, steps: Sequence[str], number: int) -> None:
+    step, tail = steps[number - 1], Tail(CONSOLE_TAIL)
+    report.step(f"{key} {number}/{len(steps)}: {step}")
+
+    def show(data: bytes) -> None:
+        tail.write(data)
+        report.current().output(data)
+
+    if code := machine.run_logged(machine.spawn(Call((SHELL, "-c", step), user="0")), show):
+        raise StepError(
+            f"{key} step {number} failed with exit code {code}: {printable(step)}",
+            output=printable(tail.last_lines(40)),
+        )
