@@ -90,34 +90,37 @@ def _kernel_for(architecture: str, data: bytes, path: Path) -> Kernel:
 
 def _from_package(library: Library, path: Path, architecture: str) -> Kit:
     with _open_package(library, path) as files:
-        kernel = _kernel_for(
-            architecture, _only_file(files, rb"boot/vmlinu[xz]-.*", path).read(), path
-        )
-        available = {
-            match[1].decode().replace("-", "_"): node
-            for name, node in files.items()
-            if (match := re.search(rb"/([\w-]+)\.ko(\.xz|\.zst|\.gz)?\Z", name))
-        }
-        modules: dict[str, bytes] = {}
-        needs: dict[str, tuple[str, ...]] = {}
-        pending = list(_MODULES)
-        while pending:
-            name = pending.pop()
-            if name in available and name not in modules:
-                modules[name] = expand_whole(available[name].read(), f"the module {name}")
-                stated = re.search(rb"(?:\A|\0)depends=([\w,-]*)\0", modules[name])
-                needs[name] = (
-                    tuple(stated[1].decode().replace("-", "_").replace(",", " ").split())
-                    if stated
-                    else ()
-                )
-                pending += needs[name]
+        image = _only_file(files, rb"boot/vmlinu[xz]-.*", path)
+        kernel = _kernel_for(architecture, image.read(), path)
+        modules = _wanted_modules(files)
     initramfs = write_cpio(
         {"modules": None, **{f"modules/{name}.ko": modules[name] for name in sorted(modules)}}
     )
-    return Kit(
-        _store(library, kernel.data), _store(library, initramfs), KitInfo(kernel.release, needs)
-    )
+    info = KitInfo(kernel.release, {name: _needs(module) for name, module in modules.items()})
+    return Kit(_store(library, kernel.data), _store(library, initramfs), info)
+
+
+def _wanted_modules(files: dict[bytes, Node]) -> dict[str, bytes]:
+    """With all that they need, by name."""
+    available = {
+        match[1].decode().replace("-", "_"): node
+        for name, node in files.items()
+        if (match := re.search(rb"/([\w-]+)\.ko(\.xz|\.zst|\.gz)?\Z", name))
+    }
+    modules: dict[str, bytes] = {}
+    pending = list(_MODULES)
+    while pending:
+        name = pending.pop()
+        if name in available and name not in modules:
+            modules[name] = expand_whole(available[name].read(), f"the module {name}")
+            pending += _needs(modules[name])
+    return modules
+
+
+def _needs(module: bytes) -> tuple[str, ...]:
+    stated = re.search(rb"(?:\A|\0)depends=([\w,-]*)\0", module)
+    names = stated[1].decode().replace("-", "_").split(",") if stated else []
+    return tuple(filter(None, names))
 
 
 def _store(library: Library, data: bytes) -> PartRef:

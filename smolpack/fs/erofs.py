@@ -154,32 +154,37 @@ class Image:
             *(0, 0, self.size // BLOCK, 0, 0, _UUID),
         )
         for node, offset in self._offsets.items():
-            data = (
-                b"" if node.is_file else self._folder_data(node) if node.is_folder else node.read()
-            )
-            address = self._addresses.get(node, 0)
-            xattrs = _encode_xattrs(node)
-            inode = xattrs.join(
-                [
-                    _INODE.pack(
-                        _EXTENDED | (_INLINE if data and not address else 0),
-                        (len(xattrs) - len(_XATTR_HEADER)) // 4 + 1 if xattrs else 0,
-                        node.mode,
-                        len(data) or node.size,
-                        address // BLOCK or device_number(node),
-                        0,  # an inode number for 32-bit programs, which Linux does not use
-                        node.uid,
-                        node.gid,
-                        *divmod(node.mtime_ns, SECOND),
-                        self._links[node],
-                    ),
-                    b"" if address else data,
-                ]
-            )
-            image[offset : offset + len(inode)] = inode
-            if address:
+            data = self._data_in_metadata(node)
+            inode = self._inode(node, data)
+            if address := self._addresses.get(node):
                 image[address : address + len(data)] = data
+            else:
+                inode += data
+            image[offset : offset + len(inode)] = inode
         return bytes(image)
+
+    def _data_in_metadata(self, node: Node) -> bytes:
+        """A folder's entries, or a symlink's target."""
+        if node.is_folder:
+            return self._folder_data(node)
+        return b"" if node.is_file else node.read()
+
+    def _inode(self, node: Node, data: bytes) -> bytes:
+        """With its attributes."""
+        address, xattrs = self._addresses.get(node, 0), _encode_xattrs(node)
+        fields = _INODE.pack(
+            _EXTENDED | (_INLINE if data and not address else 0),
+            (len(xattrs) - len(_XATTR_HEADER)) // 4 + 1 if xattrs else 0,
+            node.mode,
+            len(data) or node.size,
+            address // BLOCK or device_number(node),
+            0,  # an inode number for 32-bit programs, which Linux does not use
+            node.uid,
+            node.gid,
+            *divmod(node.mtime_ns, SECOND),
+            self._links[node],
+        )
+        return fields + xattrs
 
     def _folder_data(self, folder: Node) -> bytes:
         blocks = []

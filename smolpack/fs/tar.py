@@ -30,15 +30,9 @@ _END = bytes(BLOCK)
 _HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s64x8s8s155s12x")
 _POSIX_MAGIC = b"ustar\x0000"
 _XATTR = b"SCHILY.xattr."
-_HARD_LINK, _OLD_SPARSE, _LONG_NAME, _LONG_LINK, _GLOBAL, _LABEL = (
-    b"1",
-    b"S",
-    b"L",
-    b"K",
-    b"g",
-    b"V",
-)
-_EXTENSIONS = (b"x", _GLOBAL, _LONG_NAME, _LONG_LINK, _LABEL)
+_HARD_LINK, _OLD_SPARSE = b"1", b"S"
+_PAX, _GLOBAL, _LONG_NAME, _LONG_LINK, _LABEL = b"x", b"g", b"L", b"K", b"V"
+_EXTENSIONS = (_PAX, _GLOBAL, _LONG_NAME, _LONG_LINK, _LABEL)
 _FILE_TYPES = {
     **dict.fromkeys((b"0", b"\0", b"7", _OLD_SPARSE, _HARD_LINK), stat.S_IFREG),
     b"2": stat.S_IFLNK,
@@ -103,7 +97,7 @@ class _Scanner:
                 defaults |= _parse_pax(data)
                 if sum(len(key) + len(value) for key, value in defaults.items()) > MAX_TAR_DEFAULTS:
                     raise ValueError(f"its global headers hold over {MAX_TAR_DEFAULTS} bytes")
-            elif kind != _LABEL:
+            elif kind == _PAX:
                 records |= _parse_pax(data)
         if records or not (whole or header == _END):
             raise ValueError("it is cut short")

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from smolpack.errors import Error, UnsupportedError, UsageError
+from smolpack.fs.kinds import kind_of
 from smolpack.launcher.protocol import MAX_BLOCK
 from smolpack.limits import MAX_COPY_DEPTH
 from smolpack.machine.files.copy_rules import Contents, own_path
 from smolpack.machine.files.copy_writer import Folders, Names, TreeWriter, naming
-from smolpack.machine.files.entry import Entry, Item, kind_of, to_bytes, to_text
+from smolpack.machine.files.entry import Entry, Item, to_bytes, to_text
 from smolpack.machine.files.protocol import shown
 
 

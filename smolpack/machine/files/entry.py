@@ -6,8 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from smolpack.errors import UsageError
-from smolpack.fs.kinds import Kind as Kind
-from smolpack.fs.kinds import kind_of as kind_of
+from smolpack.fs.kinds import Kind
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 

@@ -7,11 +7,12 @@ from contextlib import closing
 from smolpack.bundle.view.disk import BATCH, fetch_pieces, pieces_of, read_sparsely
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.fs.inode_read import BLOCK
+from smolpack.fs.kinds import kind_of
 from smolpack.fs.overlay import File, shown_path, walk
 from smolpack.limits import MAX_COPY_DEPTH, MAX_READ, MIB
 from smolpack.machine.files.copy_rules import without_special
 from smolpack.machine.files.copy_writer import TreeWriter, naming
-from smolpack.machine.files.entry import Entry, Item, kind_of, to_text
+from smolpack.machine.files.entry import Entry, Item, to_text
 from smolpack.support import report
 from smolpack.support.parallel import batches
 from smolpack.support.text import format_size

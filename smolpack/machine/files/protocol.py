@@ -10,9 +10,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from smolpack.errors import Error, GuestError, NotFoundError, UsageError
+from smolpack.fs.kinds import kind_of
 from smolpack.launcher.protocol import ENOENT, MAX_BLOCK, describe_errno
 from smolpack.limits import MAX_LINK_TARGET, MAX_LISTED_NAME
-from smolpack.machine.files.entry import Entry, is_plain_name, kind_of, to_bytes, to_text
+from smolpack.machine.files.entry import Entry, is_plain_name, to_bytes, to_text
 from smolpack.support.text import printable
 
 MAX_PATH = 4095  # Linux's PATH_MAX, less the NUL
