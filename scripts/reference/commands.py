@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import click
 
-from smolpack.cli.main import _SECTIONS, smolpack
+from smolpack.cli.main import SECTIONS, smolpack
 from smolpack.cli.sections import OWN, sections, shared_flags
 
 EVERYWHERE = {"--debug", "--help"}
@@ -15,7 +15,7 @@ LINKS = {"--json": "[`--json`](#json)"}
 def page() -> str:
     root = click.Context(smolpack, info_name="smolpack")
     blocks = []
-    for title, names in _SECTIONS.items():
+    for title, names in SECTIONS.items():
         blocks.append(f"## {title}")
         for name in names:
             blocks += describe(smolpack.get_command(root, name), root)

@@ -61,19 +61,18 @@ def members(definition: Definition) -> dict[str, tuple[str, str]]:
     module, node = definition
     found = {}
     for each, following in zip(node.body, [*node.body[1:], None], strict=True):
-        is_init = _names(each) == ["__init__"]
-        for statement in [each, *(each.body if is_init else [])]:
-            if statement is not each and not ast.unparse(statement).startswith(("self.", "(self.")):
-                continue
+        doc = f'\n"""{following.value.value}"""' if isinstance(following, ast.Expr) else ""
+        for statement in [each, *_attributes_set_by(each)]:
             for name in _names(statement):
                 if _is_public(node.name, name):
                     text = _member(Definition(module, statement), name, statement is not each)
-                    is_documented = isinstance(following, ast.Expr)
-                    found[name] = (
-                        module,
-                        text + (f'\n"""{following.value.value}"""' if is_documented else ""),
-                    )
+                    found[name] = (module, text + doc)
     return found
+
+
+def _attributes_set_by(node: ast.stmt) -> list[ast.stmt]:
+    body = node.body if _names(node) == ["__init__"] else []
+    return [each for each in body if ast.unparse(each).startswith(("self.", "(self."))]
 
 
 def _is_public(owner: str, name: str) -> bool:

@@ -16,8 +16,8 @@ from smolpack.errors import Error, GuestError, UsageError
 from smolpack.support.report import reporting
 from smolpack.version import VERSION
 
-# A command's module is imported only when it runs.
-_SECTIONS = {
+# Each command, with its module, which is imported only when it runs.
+SECTIONS = {
     "Bundles": {
         "build": "build",
         "push": "transfer",
@@ -58,7 +58,7 @@ _SECTIONS = {
     },
     "Other tools": {"export": "export", "serve": "serve", "mcp": "mcp", "completion": "completion"},
 }
-_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
 # These exit with the guest command's own code, so a failure of ours needs one apart.
 _RUN_GUEST_COMMANDS = ("boot", "exec")
 _OWN_FAILURE = 125
@@ -66,20 +66,20 @@ _OWN_FAILURE = 125
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
+        if cmd_name not in MODULES:
             return None
         ctx.ensure_object(Invocation).command = cmd_name
-        module = importlib.import_module(f"smolpack.cli.{_MODULES[cmd_name]}")
+        module = importlib.import_module(f"smolpack.cli.{MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         if VARIABLE in os.environ:
             add_completions(command)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, names in _SECTIONS.items():
+        for title, names in SECTIONS.items():
             commands = filter(None, (self.get_command(ctx, name) for name in names))
             with formatter.section(title):
                 formatter.write_dl(

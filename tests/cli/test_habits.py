@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 
 import smolpack
 from helpers import SMOLPACK, cli, eventually, need, noise, run
-from smolpack.cli.main import _MODULES
+from smolpack.cli.main import MODULES
 from smolpack.support.text import format_age, format_duration, parse_duration
 
 
-@pytest.mark.parametrize("name", _MODULES)
+@pytest.mark.parametrize("name", MODULES)
 def test_help_has_examples_and_their_flags_exist(name):
-    command = getattr(importlib.import_module(f"smolpack.cli.{_MODULES[name]}"), name)
+    command = getattr(importlib.import_module(f"smolpack.cli.{MODULES[name]}"), name)
     examples = re.findall(rf"smolpack {name}\b(.*)", command.help.partition("\b")[2])
     assert examples
     commands = [command, *getattr(command, "commands", {}).values()]

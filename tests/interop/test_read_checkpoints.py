@@ -59,6 +59,8 @@ def test_every_form_gives_the_disks(kits, chains, smolvm):  # noqa: F811
     paths = ("/etc/note", "/workspace/work", "/storage/configs/other")
     assert list(map(bundle.read_file, paths)) == [b"new", b"work", b"other"]
     assert bundle.inspect()["settings"] == {"cpus": 2, "memory": 256}
+    pulled = smolpack.pull(store)
+    assert pulled.bytes_moved == pulled.bytes_total > 0
     for other in (store, "v5.checkpoint", "real.checkpoint"):
         assert smolpack.open(other).id == bundle.id
     assert b"RAM cannot be resumed" in cli("inspect", store).stderr

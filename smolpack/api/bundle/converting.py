@@ -23,11 +23,9 @@ class Converter:
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of all its sources, and of those that had to be read."""
-        total = moved = 0
-        for source, was_read in self._sources:
-            from smolpack.interop.conversions import size_of
+        if not self._sources:
+            return 0, 0
+        from smolpack.interop.conversions import size_of
 
-            size = size_of(source)
-            total += size
-            moved += size if was_read else 0
-        return total, moved
+        sizes = [(size_of(source), was_read) for source, was_read in self._sources]
+        return sum(size for size, _ in sizes), sum(size for size, was_read in sizes if was_read)

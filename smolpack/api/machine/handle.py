@@ -72,7 +72,7 @@ class Machine(Commands):
     def bundle(self) -> "Bundle":
         from smolpack.api.bundle.handle import Bundle
 
-        return Bundle(self._opened())
+        return Bundle(self._opened_bundle())
 
     @property
     def running(self) -> bool:
@@ -153,7 +153,7 @@ class Machine(Commands):
         """Saves its state in the library, whether it is running or stopped."""
         from smolpack.api.machine.checkpoints import checkpoint
 
-        with self._opened().library.in_use():
+        with self._opened_bundle().library.in_use():
             return checkpoint(self._backend.ledger, self._backend.freeze, options)
 
     @translated_errors()
@@ -164,7 +164,7 @@ class Machine(Commands):
         """
         from smolpack.api.machine.forking import fork
 
-        with self._opened().library.in_use():
+        with self._opened_bundle().library.in_use():
             return list(map(type(self), fork(self._backend, forks, with_memory=not cold)))
 
     @translated_errors()
@@ -230,11 +230,11 @@ class Machine(Commands):
         return self._backend
 
     @translated_errors()
-    def _opened(self) -> "OpenedBundle":
+    def _opened_bundle(self) -> "OpenedBundle":
         backend = self._backend
-        return (
-            backend.stored.bundle() if isinstance(backend, NamedMachine) else backend.running.bundle
-        )
+        if isinstance(backend, NamedMachine):
+            return backend.stored.bundle()
+        return backend.running.bundle
 
     def _latest_start(self) -> "Status | RunningMachine":
         backend = self._backend
@@ -244,7 +244,7 @@ class Machine(Commands):
     def _settings(self) -> Settings:
         if not isinstance(self._backend, NamedMachine):
             return self._backend.running.settings
-        return self._backend.stored.record().setup.over(self._opened().config.settings)
+        return self._backend.stored.record().setup.over(self._opened_bundle().config.settings)
 
 
 def _close_in(owner: int, machine: "Throwaway") -> None:
