@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,22 +43,24 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path, staging: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: Path, *, staging: Path | None = None, mode: int = 0o666
+) -> Iterator[BinaryIO]:
     """The file appears only once it is whole. It also clears what killed writers have left."""
     remove_partials(staging or path.parent)
-    with _partial_file(staging or path.parent) as file:
+    with _partial_file(staging or path.parent, mode) as file:
         yield file
         file.flush()
         publish(Path(file.name), path)
 
 
 @contextmanager
-def _partial_file(folder: Path) -> Iterator[BinaryIO]:
+def _partial_file(folder: Path, mode: int) -> Iterator[BinaryIO]:
     """It stays locked, so that one left by a kill can be told apart."""
     while True:
         path = folder / f".{random_name()}{PARTIAL_SUFFIX}"
         try:
-            with path.open("xb") as file:
+            with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
                 with suppress(OSError):  # where there are no locks, nobody can remove it either
                     fcntl.flock(file, fcntl.LOCK_EX)
                 if path.exists():  # or it was taken for abandoned, just before the lock

@@ -1,7 +1,7 @@
 """An OCI image layout as a folder."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from smolpack_registry import oci
@@ -19,6 +19,31 @@ from smolpack_registry.layout import (
     tagged,
 )
 from smolpack_registry.store import BlobContent
+
+
+class IndexEdit:
+    """An index.json. Each entry keeps its plain JSON, and so the fields of other tools."""
+
+    def __init__(self, data: bytes) -> None:
+        self._document = oci.parse_json(data, INDEX_FILE)
+        entries = entries_of(self._document)
+        self._pairs = list(zip(entries, self._document["manifests"], strict=True))
+
+    @property
+    def entries(self) -> list[oci.Descriptor]:
+        return [entry for entry, _ in self._pairs]
+
+    def drop(self, is_doomed: Callable[[oci.Descriptor], bool]) -> list[oci.Descriptor]:
+        """Returns the entries that went."""
+        dropped = list(filter(is_doomed, self.entries))
+        self._pairs = [(entry, plain) for entry, plain in self._pairs if not is_doomed(entry)]
+        return dropped
+
+    def add(self, entry: oci.Descriptor) -> None:
+        self._pairs.append((entry, entry))
+
+    def encode(self) -> bytes:
+        return oci.encode(self._document | {"manifests": [plain for _, plain in self._pairs]})
 
 
 class LayoutFolder(Layout):
@@ -89,36 +114,24 @@ class LayoutFolder(Layout):
         self.put_blob(manifest, lambda: [data])
         if tag is None and oci.subject_of(data) is None:
             return
-
-        def check() -> None:
+        with self.editing_index() as index:
             for blob in (manifest, *oci.contents(oci.decode_manifest(data))):
                 if self.file_size(blob_path(blob.digest)) is None:
                     raise MissingError(f"{self.name} lacks blob {blob.digest[:19]}")
+            if tag:
+                index.drop(lambda entry: tag_of(entry) == tag)
+                index.add(tagged(manifest, tag))
+            else:
+                index.drop(lambda entry: entry.digest == manifest.digest and not tag_of(entry))
+                index.add(manifest)
 
-        self.edit_index(
-            lambda entry: tag_of(entry) == tag and (bool(tag) or entry.digest == manifest.digest),
-            lambda _: [tagged(manifest, tag) if tag else manifest],
-            check,
-        )
-
-    def edit_index(
-        self,
-        drop: Callable[[oci.Descriptor], bool],
-        add: Callable[[list[oci.Descriptor]], Iterable[oci.Descriptor]] = lambda _: (),
-        check: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Changes index.json in one step. `add` is given the entries as they were.
-
-        `check` may raise. No sweep comes between it and the change.
-        """
+    @contextmanager
+    def editing_index(self) -> Iterator[IndexEdit]:
+        """Changes index.json in one step, if the block ends well. No sweep runs meanwhile."""
         with locked(self.root):
-            check()
-            # Edited as plain JSON, to keep the fields of other tools.
-            index = oci.parse_json(self._read_document(INDEX_FILE), INDEX_FILE)
-            entries = entries_of(index)
-            pairs = zip(index["manifests"], entries, strict=True)
-            index["manifests"] = [*(raw for raw, entry in pairs if not drop(entry)), *add(entries)]
-            updated = oci.encode(index)
+            index = IndexEdit(self._read_document(INDEX_FILE))
+            yield index
+            updated = index.encode()
             if len(updated) > oci.MAX_MANIFEST:
                 raise StoreError(f"{self.name} has no room for more tags", "Use another folder.")
             self._write(INDEX_FILE, [updated])

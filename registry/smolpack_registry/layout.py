@@ -1,7 +1,6 @@
 """OCI image layouts: what folders and archives share."""
 
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
@@ -67,7 +66,7 @@ class Layout(ABC):
     def read_file(self, path: str, start: int, end: int) -> Iterator[bytes]: ...
 
     def get_manifest(self, reference: str | None) -> bytes:
-        if reference is None or not re.match(oci.DIGEST_PATTERN, reference):
+        if reference is None or not oci.is_digest(reference):
             entries = self._find(reference)
             if len(entries) > 1:  # one name for several platforms
                 return oci.encode(oci.Index(2, tuple(entries), oci.INDEX))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, TypeVar
 
@@ -19,8 +20,8 @@ TAG_ANNOTATION = "org.opencontainers.image.ref.name"
 
 MAX_MANIFEST = 4 << 20  # what registries accept
 
-DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}\Z"
-Digest = Annotated[str, msgspec.Meta(pattern=DIGEST_PATTERN)]
+_DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}\Z"
+Digest = Annotated[str, msgspec.Meta(pattern=_DIGEST_PATTERN)]
 Value = TypeVar("Value")
 
 
@@ -67,6 +68,10 @@ class Index(_Document, frozen=True):
 
 def digest_of(data: bytes) -> str:
     return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+def is_digest(text: str) -> bool:
+    return re.match(_DIGEST_PATTERN, text) is not None
 
 
 def describe(media_type: str, data: bytes) -> Descriptor:

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from smolpack_registry.errors import InvalidReferenceError
-from smolpack_registry.oci import DIGEST_PATTERN
+from smolpack_registry.oci import is_digest
 
 DOCKER_HUB = "registry-1.docker.io"
 DEFAULT_TAG = "latest"
@@ -103,7 +103,7 @@ def parse_reference(text: str, *, short_names: bool = False) -> Reference:
         raise invalid("a repository has lower-case letters and digits, joined by . _ - or /")
     if colon and not is_tag(tag):
         raise invalid(f"a tag has up to {MAX_TAG} letters, digits, dots, dashes and underscores")
-    if at and not re.match(DIGEST_PATTERN, digest):
+    if at and not is_digest(digest):
         raise invalid("a digest is sha256: and 64 lower-case hex digits")
 
     host = canonical_host(host)

@@ -26,16 +26,12 @@ Doomed = Callable[[oci.Descriptor], bool]
 
 def remove_entries(layout: LayoutFolder, doomed: Doomed) -> None:
     """Takes them out of index.json, all or none."""
-
-    def backdate() -> None:
-        entries = layout.listed()
+    with layout.editing_index() as index:
+        dropped = index.drop(doomed)
         with suppress(CorruptError):  # `sweep` says so
-            staying = _reached(layout, (each for each in entries if not doomed(each)))
-            for digest in _reached(layout, filter(doomed, entries)) - staying:
+            for digest in _reached(layout, dropped) - _reached(layout, index.entries):
                 with suppress(FileNotFoundError, PermissionError):  # only its owner may
                     os.utime(layout.root / blob_path(digest), (0, 0), follow_symlinks=False)
-
-    layout.edit_index(doomed, check=backdate)
 
 
 def sweep(layout: LayoutFolder) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import xxhash
 
-from smolpack.bundle.database import Database
+from smolpack.bundle.database import Database, queries_for_chunks
 from smolpack.chunks.frames import compress, expand, name_of
 from smolpack.errors import DamagedError
 from smolpack.limits import MIB
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _PACK_SIZE = 8 * MIB  # a kill loses up to this much for each thread
 _UNSYNCED_PACKS = 32  # when the disk is slower than the source; a kill loses these
-_NAMES_PER_QUERY = 500
 
 
 class ChunkStore:
@@ -71,10 +70,8 @@ class ChunkStore:
         return {name: size for name, _, _, size, _ in self._rows(list(names))}
 
     def _rows(self, names: Sequence[bytes]) -> Iterator[tuple[bytes, str, int, int, int]]:
-        for start in range(0, len(names), _NAMES_PER_QUERY):
-            some = names[start : start + _NAMES_PER_QUERY]
-            marks = ",".join("?" * len(some))
-            yield from self._database.run(f"SELECT * FROM chunks WHERE name IN ({marks})", *some)
+        for query, some in queries_for_chunks(names):
+            yield from self._database.run(query, *some)
 
     @contextmanager
     def writer(self) -> Iterator["ChunkWriter"]:

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from smolpack.errors import UnsupportedError
 from smolpack.limits import MIB
 
 _LOCK_WAIT = 120
+_NAMES_PER_QUERY = 500
 _PRAGMAS = (
     # The journal keeps its room, so `rm` and `gc` can commit on a full disk. And a commit ends
     # with a sync, and not with an unlink that a power cut could undo.
@@ -51,6 +52,13 @@ _MIGRATIONS = (
         "CREATE TABLE history (machine TEXT NOT NULL, id TEXT NOT NULL, UNIQUE (machine, id))",
     ),
 )
+
+
+def queries_for_chunks(names: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:
+    """Each statement with its values, of which SQLite takes only so many at once."""
+    for start in range(0, len(names), _NAMES_PER_QUERY):
+        some = names[start : start + _NAMES_PER_QUERY]
+        yield f"SELECT * FROM chunks WHERE name IN ({','.join('?' * len(some))})", some
 
 
 class Database:

@@ -114,16 +114,16 @@ class Library:
 
     def record(self, bundle_id: str) -> Record | None:
         rows = self.database.run(
-            "SELECT id, config, added, origin FROM bundles WHERE id = ?", bundle_id
+            "SELECT config, added, origin FROM bundles WHERE id = ?", bundle_id
         )
-        if rows and oci.digest_of(rows[0][1]) != bundle_id:
+        if not rows:
+            return None
+        config, added, origin = rows[0]
+        if oci.digest_of(config) != bundle_id:
             raise DamagedError(
                 f"the library's config of {bundle_id[:19]} does not match its id",
                 "Pull or build the bundle again.",
             )
-        if not rows:
-            return None
-        _, config, added, origin = rows[0]
         return Record(bundle_id, config, added, origin and os.fsdecode(origin))
 
     def ids(self) -> list[str]:

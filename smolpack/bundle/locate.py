@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from smolpack.bundle import stores
 from smolpack.bundle.library import Library, Tag
 from smolpack.bundle.manifest import is_smolvm_artifact, no_such_platform, require_bundle
-from smolpack.bundle.offers import list_offers
+from smolpack.bundle.offers import Offer, list_offers
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
 from smolpack.bundle.sealing import PLAIN, Sealing, Unwrap, no_identity
@@ -186,13 +186,17 @@ def _from_store(
     is_index = not (offers and offers[0].manifest)
     architecture = wanted.architecture or (host_architecture() if is_index else ALL)
     usable = map(platform_name, ARCHITECTURES if architecture == ALL else [architecture])
-    chosen = {str(offer.platform): offer for offer in reversed(offers)}  # the first of each counts
-
+    # Reversed, so that the first of each counts.
+    by_platform = {str(offer.platform): offer for offer in reversed(offers) if offer.platform}
     # An entry with no platform may be anything, so it is only a last resort.
-    platforms = [each for each in usable if each in chosen] or [str(None)]
+    last_resort = [offer for offer in offers if not offer.platform][:1]
+    chosen = [by_platform[each] for each in usable if each in by_platform] or last_resort
+    if not chosen:
+        if offers and not is_smolvm_artifact(first := offers[0].read(source)):
+            require_bundle(first, address)
+        raise no_such_platform(address, sorted(by_platform), architecture)
 
-    bundles = []
-    for offer in filter(None, map(chosen.get, platforms)):
+    def open_offer(offer: Offer) -> Located:
         manifest, documents = offer.read_with_documents(source)
         if wanted.convert and is_smolvm_artifact(manifest):
             # It has no trail: what is signed in that store is not the bundle that we made of it.
@@ -206,13 +210,10 @@ def _from_store(
             raise DamagedError(
                 f"{address} lists a bundle for {bundle.config.platform} as {offer.platform}"
             )
-        bundles.append(Located(bundle, trail))
-    if not bundles:
-        if offers and not is_smolvm_artifact(first := offers[0].read(source)):
-            require_bundle(first, address)
-        raise no_such_platform(address, sorted(chosen), architecture)
-    offered = tuple(each for each in ARCHITECTURES if platform_name(each) in chosen)
-    return Found(_only(architecture, bundles, address), digest, offered)
+        return Located(bundle, trail)
+
+    offered = tuple(each for each in ARCHITECTURES if platform_name(each) in by_platform)
+    return Found(_only(architecture, list(map(open_offer, chosen)), address), digest, offered)
 
 
 def _only(architecture: str, bundles: list[Located], where: str) -> list[Located]:

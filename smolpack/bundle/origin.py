@@ -33,6 +33,10 @@ class Place(NamedTuple):
     end: int
     name: bytes
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
 
 class Origin:
     """`address` opens the same store again."""
@@ -97,7 +101,6 @@ class Origin:
         advance: Advance = lambda _: None,
     ) -> None:
         """Calls `take` on several threads."""
-
         fetch = partial(self.fetch_range, take=take, advance=advance)
         for _ in map_ordered(fetch, ranges, _CONNECTIONS, abandon=True):
             pass

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 # What a sealed thing is. A frame's label goes on with its chunk's name.
 CONFIG, TABLE, FRAME, SIGNATURE = b"config", b"table", b"frame", b"signature"
 
+GIVE_AN_IDENTITY = "Name a recipient's private key with --identity, or in SMOLPACK_IDENTITY."
+
 # Given a wrapped key, and whose it is, for messages. Raises IdentityError.
 Unwrap = Callable[[bytes, str], "DataKey"]
 
@@ -49,7 +51,4 @@ PLAIN = Sealing()
 
 
 def no_identity(wrapped: bytes, where: str) -> NoReturn:
-    raise IdentityError(
-        f"{where} is encrypted, and no identity was given",
-        "Name a recipient's private key with --identity, or in SMOLPACK_IDENTITY.",
-    )
+    raise IdentityError(f"{where} is encrypted, and no identity was given", GIVE_AN_IDENTITY)

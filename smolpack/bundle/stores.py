@@ -3,7 +3,7 @@
 import os
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from smolpack.bundle.manifest import USE_AS_IMAGE
 from smolpack.errors import DamagedError, NotFoundError, UnsupportedError, UsageError
@@ -27,6 +27,7 @@ SMOLVM_INDEX = "checkpoint.json"
 
 _SMOLVM_FOOTER = b"SMOLPACK"
 _SMOLVM_LAUNCHER = b"SMOLLIBS"
+_GZIP, _ZSTD, _XZ = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"
 
 
 def split_layout(text: str) -> tuple[Path, str | None]:
@@ -58,8 +59,12 @@ def is_smolvm(path: Path) -> bool:
     with path.open("rb") as file:
         if _is_tar(file.read(512)):
             return False
-        file.seek(max(os.fstat(file.fileno()).st_size - 64, 0))
-        return file.read(len(_SMOLVM_FOOTER)) == _SMOLVM_FOOTER
+        return _read_footer(file).startswith(_SMOLVM_FOOTER)
+
+
+def _read_footer(file: BinaryIO) -> bytes:
+    file.seek(max(os.fstat(file.fileno()).st_size - 64, 0))
+    return file.read()
 
 
 def _is_tar(head: bytes) -> bool:
@@ -88,8 +93,7 @@ def open_local(path: Path) -> Source:
     try:
         head = file.read(512)
         if not _is_tar(head):
-            file.seek(max(os.fstat(file.fileno()).st_size - 64, 0))
-            raise _not_a_tar(path, head, file.read())
+            raise _not_a_tar(path, head, _read_footer(file))
         archive = LayoutArchive(file, str(path))
         if archive.file_size(MARKER_FILE) is None:
             raise UnsupportedError(f"{path} is a plain tar, not a smolpack bundle", USE_AS_IMAGE)
@@ -107,12 +111,12 @@ def _not_a_tar(path: Path, head: bytes, footer: bytes) -> Exception:
         return UnsupportedError(f"{path} is a smolvm pack, not a smolpack bundle")
     if footer[-32:].startswith(_SMOLVM_LAUNCHER):
         return UsageError(f"{path} is only smolvm's launcher", f"Its pack is {path}.smolmachine.")
-    if head.startswith(b"\x28\xb5\x2f\xfd") and path.name.endswith(EXTENSIONS):
+    if head.startswith(_ZSTD) and path.name.endswith(EXTENSIONS):
         return DamagedError(
             f"{path} starts as a smolvm file does, but is cut short or has no footer",
             "If you compressed it yourself, unpack it.",
         )
-    if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
+    if head.startswith((_GZIP, _ZSTD, _XZ)):
         return UnsupportedError(
             f"{path} is a compressed file, not a smolpack bundle",
             "Unpack it, or if it is an image, pass it to `smolpack build --image`.",

@@ -21,6 +21,7 @@ from smolpack_registry.errors import CorruptError
 if TYPE_CHECKING:
     from smolpack.trust.keys import PublicKey, SigningKey
 
+# As in `bundle.manifest`, which lies above this package.
 _ID_ANNOTATION = "vnd.smolpack.bundle.id"
 _TYPE_ANNOTATION = "vnd.smolpack.media-type"
 _ENCRYPTED_CONFIG_TYPE = "application/vnd.smolpack.encrypted.config.v1"

@@ -78,9 +78,8 @@ class _Adapter(HTTPAdapter):
         self._settings = {"ssl_context": context, "cert_reqs": "CERT_REQUIRED"} if context else {}
 
     def build_connection_pool_key_attributes(self, *arguments: Any, **options: Any) -> Any:
-        return super().build_connection_pool_key_attributes(*arguments, **options)[
-            0
-        ], self._settings
+        host, _ = super().build_connection_pool_key_attributes(*arguments, **options)
+        return host, self._settings
 
     def cert_verify(self, *_: Any, **__: Any) -> None:
         """requests would load its own CAs here, for each connection."""

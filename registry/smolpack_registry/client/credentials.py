@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from smolpack_registry.client.logs import warn_once
-from smolpack_registry.durable import PARTIAL_SUFFIX, locked, publish
+from smolpack_registry.durable import atomic_write, locked
 from smolpack_registry.errors import StoreError
 from smolpack_registry.reference import DOCKER_HUB, canonical_host
 
@@ -117,14 +116,8 @@ def _editing_config() -> Iterator[Config]:
         if json.dumps(config) == before:
             return
         path = _config_path().resolve()  # a link into the user's dotfiles stays a link
-        # mkstemp gives mode 0600 from the start, so nobody else can have the file open.
-        descriptor, temporary = tempfile.mkstemp(PARTIAL_SUFFIX, ".config", path.parent)
-        try:
-            with open(descriptor, "w") as file:
-                file.write(json.dumps(config, indent="\t") + "\n")
-            publish(Path(temporary), path)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        with atomic_write(path, mode=0o600) as file:
+            file.write(json.dumps(config, indent="\t").encode() + b"\n")
 
 
 def _keys_for(config: Config, table: str, host: str) -> list[str]:

@@ -4,6 +4,7 @@ import re
 import tempfile
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -35,7 +36,7 @@ class Downloader:
         self._http = transport
         self._name = name
         self._signed_urls: dict[str, str] = {}
-        self._copies: dict[str, _Copy] = {}  # the most recently used is last
+        self._copies: OrderedDict[str, _Copy] = OrderedDict()  # the most recently used is last
         self._lock = threading.Lock()
 
     def read(self, blob: oci.Descriptor, start: int, end: int) -> Iterator[bytes]:
@@ -81,13 +82,12 @@ class Downloader:
         with self._lock:
             copies = self._copies
             copy = copies[blob.digest] = copies.get(blob.digest) or _Copy(blob.size)
-            copies = {digest: each for digest, each in copies.items() if each is not copy}
-            while copies and (
-                len(copies) >= _MAX_COPIES
-                or copy.size + sum(each.size for each in copies.values()) > _MAX_COPIED_BYTES
+            copies.move_to_end(blob.digest)
+            while len(copies) > 1 and (
+                len(copies) > _MAX_COPIES
+                or sum(each.size for each in copies.values()) > _MAX_COPIED_BYTES
             ):
-                del copies[next(iter(copies))]
-            self._copies = {**copies, blob.digest: copy}
+                copies.popitem(last=False)
             return copy
 
     def _open(self, blob: oci.Descriptor, start: int, end: int) -> Answer:

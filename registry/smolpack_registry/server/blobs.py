@@ -16,7 +16,7 @@ from smolpack_registry.store import BLOCK
 
 
 def checked_digest(text: str | None) -> str:
-    if not text or not re.match(oci.DIGEST_PATTERN, text):
+    if not text or not oci.is_digest(text):
         problem = "a digest is sha256: and 64 lower-case hex digits"
         raise RefusalError(400, "DIGEST_INVALID", problem)
     return text
@@ -75,7 +75,7 @@ class Blobs:
     def start_upload(self, request: Request, repository: StoredRepository) -> Response:
         digest, source = request.args.get("mount", ""), request.args.get("from", "")
         # What cannot be mounted, for whatever reason, is uploaded.
-        may_mount = source and re.match(oci.DIGEST_PATTERN, digest)
+        may_mount = source and oci.is_digest(digest)
         if may_mount and repository.mount_blob(digest, self._storage.repository(source)):
             return _created(repository, digest)
         upload = self._uploads.start(repository.name)

@@ -4,15 +4,15 @@ The layouts are the only state, so other tools may read and write them while the
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 from smolpack_registry import oci
 from smolpack_registry.durable import publish, sync_path
 from smolpack_registry.errors import CorruptError, MissingError, StoreError
-from smolpack_registry.folder import LayoutFolder
+from smolpack_registry.folder import IndexEdit, LayoutFolder
 from smolpack_registry.layout import INDEX_FILE, MARKER_FILE, blob_path, tag_of, tagged
 from smolpack_registry.reference import MAX_NAME, is_repository, is_tag
 from smolpack_registry.server.manifests import Outline, outline
@@ -126,25 +126,24 @@ class StoredRepository:
         self._create()
         own = manifest.descriptor
         self._layout.put_blob(own, lambda: [data])
-        # Its own annotations stay out of index.json, where one of them could pass for a tag.
-        entry = oci.Descriptor(own.media_type, own.digest, own.size, own.artifact_type)
-        check = partial(self._check_references, manifest)  # again, in case of a sweep meanwhile
-        if tag:
-            self._move_tag(tag, entry, check)
-        else:
-            self._layout.edit_index(
-                lambda _: False,
-                lambda old: [] if any(each.digest == own.digest for each in old) else [entry],
-                check,
-            )
+        with self._layout.editing_index() as index:
+            self._check_references(manifest)  # again, in case of a sweep meanwhile
+            if tag:
+                dropped = index.drop(lambda entry: tag_of(entry) == tag)
+                index.drop(lambda entry: entry.digest == own.digest and not tag_of(entry))
+                _keep_listed(index, (each for each in dropped if each.digest != own.digest))
+                index.add(tagged(_bare(own), tag))
+            else:
+                _keep_listed(index, [own])
 
     def delete_manifest(self, reference: str) -> None:
         """A tag goes alone, and a digest with all its tags. No blob is removed."""
         self.get_manifest(reference)
-        if is_tag(reference):
-            self._move_tag(reference, None)
-        else:
-            self._layout.edit_index(lambda entry: entry.digest == reference)
+        with self._layout.editing_index() as index:
+            if is_tag(reference):
+                _keep_listed(index, index.drop(lambda entry: tag_of(entry) == reference))
+            else:
+                index.drop(lambda entry: entry.digest == reference)
 
     def referrers(self, digest: str) -> list[oci.Descriptor]:
         found = []
@@ -165,27 +164,6 @@ class StoredRepository:
             if size != each.size:
                 problem = f"{each.digest} has {size} bytes, not {each.size}"
                 raise RefusalError(400, "MANIFEST_INVALID", problem)
-
-    def _move_tag(
-        self, tag: str, manifest: oci.Descriptor | None, check: Callable[[], None] = lambda: None
-    ) -> None:
-        """What had the tag stays listed without it, since a digest may be pinned somewhere."""
-        digest = manifest.digest if manifest else None
-
-        def drop(entry: oci.Descriptor) -> bool:
-            return tag_of(entry) == tag or (entry.digest == digest and not tag_of(entry))
-
-        def add(entries: list[oci.Descriptor]) -> Iterator[oci.Descriptor]:
-            kept = {digest, *(each.digest for each in entries if not drop(each))}
-            for each in entries:
-                if each.digest not in kept:
-                    yield oci.Descriptor(
-                        each.media_type, each.digest, each.size, each.artifact_type
-                    )
-            if manifest:
-                yield tagged(manifest, tag)
-
-        self._layout.edit_index(drop, add, check)
 
     def _listed(self) -> list[oci.Descriptor]:
         return self._layout.listed() if _is_layout(self._folder) else []
@@ -216,6 +194,20 @@ class StoredRepository:
         if not Path(os.path.realpath(path)).is_relative_to(self._root):
             raise RefusalError(403, "DENIED", f"a link in {self.name} leads out of the root")
         return path
+
+
+def _keep_listed(index: IndexEdit, manifests: Iterable[oci.Descriptor]) -> None:
+    """With no tag, if need be, since a digest may be pinned somewhere."""
+    listed = {entry.digest for entry in index.entries}
+    for manifest in manifests:
+        if manifest.digest not in listed:
+            index.add(_bare(manifest))
+
+
+def _bare(manifest: oci.Descriptor) -> oci.Descriptor:
+    """Its own annotations stay out of index.json, where one of them could pass for a tag."""
+    kind = manifest.artifact_type
+    return oci.Descriptor(manifest.media_type, manifest.digest, manifest.size, kind)
 
 
 def tag_order(tag: str) -> tuple[str, str]:

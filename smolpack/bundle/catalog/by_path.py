@@ -7,6 +7,7 @@ from smolpack.bundle.catalog.checkpoints import Archived, by_machine
 from smolpack.bundle.locate import open_record
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
+from smolpack.bundle.sealing import GIVE_AN_IDENTITY
 from smolpack.bundle.view.opening import absolute, changes, open_view
 from smolpack.errors import IdentityError
 from smolpack.limits import MAX_TABLES
@@ -64,7 +65,7 @@ def changed_in(wanted: Sequence[Archived], every: Sequence[Archived], path: str)
             if each.opened is None:
                 raise IdentityError(
                     f"{each.reference} is encrypted, so its files cannot be compared",
-                    "Name a recipient's private key with --identity, or in SMOLPACK_IDENTITY.",
+                    GIVE_AN_IDENTITY,
                 )
             old = before.opened if before else _parent(each.opened, each.lineage.parent, by_id)
             if _differs(reopened(each.opened), old and reopened(old), path):

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from smolpack.bundle.catalog.checkpoints import Archived, time_in_tag
 from smolpack.bundle.catalog.in_store import ATTACHMENT_PREFIX, CONNECTIONS, Tagged
+from smolpack.bundle.signatures.referrers import signs
 from smolpack.support import report
 from smolpack.support.parallel import map_ordered
-from smolpack.trust.signature import SIGSTORE_TYPE, SIMPLE_TYPE
 from smolpack_registry import oci
 from smolpack_registry.errors import CorruptError, MissingError
 from smolpack_registry.folder import LayoutFolder
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from smolpack_registry.client.repository import Repository
 
 _WORTH_A_WORD = 20
-_CARRIER_ROLE = "vnd.smolpack.signature.role"  # it marks a carrier even in disguise
 
 
 class Pruner:
@@ -93,7 +92,7 @@ class Pruner:
         for digest in sorted(candidates):
             try:
                 is_simple = digest == self._digests.get(f"{prefix}.sig")
-                if is_its_own(digest) and _signs(self._read(digest), subject, is_simple=is_simple):
+                if is_its_own(digest) and signs(self._read(digest), subject, is_simple=is_simple):
                     gone.add(digest)
                     yield digest
             except MissingError:
@@ -118,7 +117,7 @@ class Pruner:
             for child in document.manifests if isinstance(document, oci.Index) else ():
                 if child.digest not in indexed:
                     indexed[child.digest] = tag
-                    if child.media_type in (oci.INDEX, oci.DOCKER_INDEX):
+                    if child.media_type in oci.INDEX_TYPES:
                         with suppress(MissingError, CorruptError):
                             queue.append((self._read(child.digest), tag))
         return indexed
@@ -130,16 +129,3 @@ class Pruner:
         if digest in self._tagged:
             return self._tagged[digest].document
         return oci.decode_manifest(self._store.get_manifest(digest))
-
-
-def _signs(document: oci.Manifest | oci.Index | None, subject: str, *, is_simple: bool) -> bool:
-    """A list of referrers may name anything, so the manifest itself must say so."""
-    if not isinstance(document, oci.Manifest) or not document.layers:
-        return False
-    if is_simple and document.subject is None:
-        return all(layer.media_type == SIMPLE_TYPE for layer in document.layers)
-    first = document.layers[0]
-    return (document.subject is not None and document.subject.digest == subject) and (
-        first.media_type in (SIGSTORE_TYPE, SIMPLE_TYPE)
-        or _CARRIER_ROLE in (first.annotations or {})
-    )

@@ -1,4 +1,4 @@
-"""Lets a machine run before its bundle has arrived.
+"""Serves a machine's disks while their chunks arrive.
 
 A read fetches the chunks that it needs. In between, one thread fetches the rest, beginning with
 the files that the first command will want.
@@ -7,12 +7,13 @@ the files that the first command will want.
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from smolpack.bundle import part_files
 from smolpack.bundle.config import KIT_PARTS
+from smolpack.bundle.lazy.claims import Claims
 from smolpack.bundle.lazy.filling import FillingFiles
 from smolpack.bundle.lazy.foresight import file_ranges
 from smolpack.bundle.lazy.outage import Outage
@@ -23,7 +24,6 @@ from smolpack.errors import Error
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
-_STALLED = 1.0  # how long a read waits for a chunk that another thread is fetching
 _QUIET = 0.25  # a program that is starting will soon read again
 _POLL = 0.01
 _WORTH_FINISHING = 1.0  # at the end, a download that needs no more seconds than this is finished
@@ -42,10 +42,6 @@ class LazyBundle:
         self.disks = disks
         self._bundle, self._origin = bundle, origin
         self._reporter = report.current()
-        self._changed = threading.Condition()
-        self._in_flight: set[bytes] = set()
-        self._waiting_reads = 0
-        self._last_read = time.monotonic()
         self._failure: Error | None = None
         self._closing = threading.Event()
         self._arrived = threading.Event()
@@ -61,9 +57,9 @@ class LazyBundle:
         # Nothing can run without the kit, so it has the link to itself.
         kit = {name for part in KIT_PARTS for name in surveys[part].chunks}
         bundle.fetch_chunks(kit - held.keys(), "Pulling the kit")
-        self._absent = {
-            name: origin.place(name) for name in names if name not in held and name not in kit
-        }
+        self._claims = Claims(
+            origin.place(name) for name in names if name not in held and name not in kit
+        )
         with ExitStack() as stack:
             folder = stack.enter_context(library.scratch())
             self._files = FillingFiles({name: bundle.part(name) for name in disks}, folder)
@@ -82,7 +78,7 @@ class LazyBundle:
             with translated_errors():
                 names = self._files.chunks_in(disk, offset, size)
                 if self._files.unfilled(names):
-                    with self._taking_priority():
+                    with self._claims.waiting_read():
                         self._obtain(names)
                 return self._files.read(disk, offset, size)
         except Error as error:
@@ -90,7 +86,7 @@ class LazyBundle:
             return None
 
     def is_waiting(self) -> bool:
-        return self._waiting_reads > 0
+        return self._claims.is_read_waiting()
 
     def raise_failure(self) -> None:
         """Raises, once, what has made a read fail."""
@@ -100,46 +96,22 @@ class LazyBundle:
 
     def close(self) -> None:
         """What has arrived stays in the library, for the next boot or pull to go on from."""
-        with self._changed:
-            left = sum(place.end - place.start for place in self._absent.values())
+        left = sum(place.size for place in self._claims.absent())
         if left < self._pace.bytes_per_second * _WORTH_FINISHING:
             self._arrived.wait(2 * _WORTH_FINISHING)
         self._closing.set()
         self._resources.close()
 
-    @contextmanager
-    def _taking_priority(self) -> Iterator[None]:
-        with self._changed:
-            self._waiting_reads += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._waiting_reads -= 1
-                self._last_read = time.monotonic()
-
     def _obtain(self, names: list[bytes]) -> None:
-        # Let another thread finish what it has begun, but not hold us up if it has stalled.
-        with self._changed:
-            self._changed.wait_for(lambda: self._in_flight.isdisjoint(names), _STALLED)
-            self._in_flight.update(wanted := self._files.unfilled(names))
-        with self._releasing(wanted):
+        chunks = self._bundle.library.chunks
+        with self._claims.claim(names, self._files.unfilled) as wanted:
             for name in wanted:
-                if name not in self._absent and (chunk := self._bundle.library.chunks.read(name)):
+                if not self._claims.absent([name]) and (chunk := chunks.read(name)):
                     self._files.fill(name, chunk)
             if self._files.unfilled(wanted):
                 self._outage.outlast(
                     lambda: self._fetch(self._files.unfilled(wanted)), for_ever=False
                 )
-
-    @contextmanager
-    def _releasing(self, names: list[bytes]) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._in_flight.difference_update(names)
-                self._changed.notify_all()
 
     def _fetch(self, names: list[bytes]) -> None:
         with translated_errors():
@@ -151,8 +123,7 @@ class LazyBundle:
         with self._writing:
             if self._in_library:
                 self._writer.add(name, frame)
-        with self._changed:
-            self._absent.pop(name, None)
+        self._claims.arrived(name)
 
     def _leave_library(self) -> None:
         with self._writing:
@@ -201,7 +172,7 @@ class LazyBundle:
 
         for offset, size in file_ranges(paths, self._bundle.config.parts["rootfs"].size, read):
             names = self._files.chunks_in("rootfs", offset, size)
-            queue = deque(filter(None, map(self._absent.get, names)))
+            queue = deque(self._claims.absent(names))
             while queue and not self._closing.is_set():
                 self._fetch_next(queue, quiet=0)
 
@@ -212,9 +183,8 @@ class LazyBundle:
         while not self._closing.is_set():
             if not queue and failure:
                 raise failure
-            with self._changed:
-                # Again at the end, for those that a read had claimed and then could not get.
-                queue = queue or deque(sorted(self._absent.values()))
+            # Again at the end, for those that a read had claimed and then could not get.
+            queue = queue or deque(sorted(self._claims.absent()))
             if not queue:
                 return
             try:
@@ -223,27 +193,14 @@ class LazyBundle:
                 failure = failure or error
 
     def _fetch_next(self, queue: deque[Place], quiet: float) -> None:
-        is_busy = self.is_waiting() or time.monotonic() - self._last_read < quiet
-        if is_busy or not (places := self._claim_range(queue)):
-            self._closing.wait(_POLL)
-            return
-        with self._releasing([place.name for place in places]):
-            self._outage.outlast(partial(self._fetch_timed, places), for_ever=True)
+        if not self._claims.was_read_within(quiet):
+            with self._claims.claim_next(queue, self._pace.room()) as places:
+                if places:
+                    self._outage.outlast(partial(self._fetch_timed, places), for_ever=True)
+                    return
+        self._closing.wait(_POLL)
 
     def _fetch_timed(self, places: list[Place]) -> None:
         started = time.monotonic()
         self._fetch([place.name for place in places])
-        size = sum(each.end - each.start for each in places)
-        self._pace.observe(size, time.monotonic() - started)
-
-    def _claim_range(self, queue: deque[Place]) -> list[Place]:
-        room = self._pace.room()
-        places = []
-        with self._changed:
-            while queue and room > 0:
-                place = queue.popleft()
-                if place.name in self._absent and place.name not in self._in_flight:
-                    self._in_flight.add(place.name)
-                    places.append(place)
-                    room -= place.end - place.start
-        return places
+        self._pace.observe(sum(place.size for place in places), time.monotonic() - started)

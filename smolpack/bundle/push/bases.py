@@ -1,12 +1,9 @@
 """Finds the bundles that a destination has already, whose packs a push may list again."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple, cast
-
-import msgspec
 
 from smolpack.bundle import stores
 from smolpack.bundle.library import Library
@@ -14,12 +11,12 @@ from smolpack.bundle.manifest import is_encrypted, require_bundle
 from smolpack.bundle.offers import list_offers
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.origin import Origin
+from smolpack.bundle.push.past_pushes import PastPush, past_pushes, remember_push
 from smolpack.bundle.sealing import Sealing
 from smolpack.errors import Error, UsageError
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack_registry import oci
-from smolpack_registry.durable import atomic_write
 from smolpack_registry.errors import MissingError
 from smolpack_registry.reference import (
     DEFAULT_TAG,
@@ -32,8 +29,6 @@ from smolpack_registry.store import Sink, Source
 
 _NEWEST_TAGS = 3
 _RECENT_PUSHES = 3
-_PUSHES_REMEMBERED = 200
-_PUSHES_FILE = "pushes.json"
 
 
 class Reuse(NamedTuple):
@@ -51,6 +46,13 @@ class Base(NamedTuple):
     # bundle, its packs are used only if they hold nothing else.
     whole_packs_only: bool = False
     is_same: bool = False  # as the bundle that is being pushed
+
+
+class _Lead(NamedTuple):
+    """Where a base may be."""
+
+    target: str  # a tag or a digest
+    repository: str | None = None  # if it is not the destination's own
 
 
 class BaseFinder:
@@ -87,72 +89,73 @@ class BaseFinder:
         """The likeliest first. Each costs requests, so stop when there is little left to gain."""
         if self._reuse.base is not None:
             try:
-                yield from self._read(*self._named_base(self._reuse.base), bundle)
+                yield from self._read(self._named_base(self._reuse.base), bundle)
                 return
             except MissingError:  # as on a pipeline's first run
                 self._note(f"the base {self._reuse.base} does not exist, so another is looked for")
         seen = set()
-        for repository, target in self._guesses(bundle):
+        for lead in self._guesses(bundle):
             # A guess that is missing, private, damaged or no bundle is simply no base.
             with suppress(Error), translated_errors():
-                for base in self._read(repository, target, bundle):
+                for base in self._read(lead, bundle):
                     manifest = base.origin.manifest
-                    if (key := (repository, oci.encode(manifest))) not in seen:
+                    if (key := (lead.repository, oci.encode(manifest))) not in seen:
                         seen.add(key)
-                        yield base._replace(whole_packs_only=bool(repository))
+                        yield base._replace(whole_packs_only=bool(lead.repository))
 
     def remember(self, library: Library, bundle_id: str, digest: str) -> None:
-        """A hint only, so a lost update does no harm."""
         if self._reference is not None:
-            entry = (bundle_id, str(self._reference._replace(digest=digest)))
-            others = [each for each in _pushes(library) if each != entry]
-            with atomic_write(library.home / _PUSHES_FILE) as file:
-                file.write(json.dumps([entry, *others][:_PUSHES_REMEMBERED]).encode())
+            pinned = self._reference._replace(digest=digest)
+            remember_push(library, PastPush(bundle_id, str(pinned)))
 
     def _note(self, message: str) -> None:
         if message not in self._noted:
             self._noted.add(message)
             report.note(message)
 
-    def _guesses(self, bundle: OpenedBundle) -> Iterator[tuple[str | None, str]]:
+    def _guesses(self, bundle: OpenedBundle) -> Iterator[_Lead]:
         record, lineage = bundle.library.record(bundle.id), bundle.config.checkpoint
-        pushes = _pushes(bundle.library)
+        pushes = past_pushes(bundle.library)
+
+        def pushes_of(bundle_id: str | None) -> list[str]:
+            return [each.reference for each in pushes if each.bundle_id == bundle_id]
+
         pulled = bundle.origin.address if bundle.origin else record.origin if record else None
         # Where this very bundle is known to be comes first, since that makes the push free.
-        known = [*(place for each, place in pushes if each == bundle.id), pulled or ""]
-        yield from sorted(self._in_this_registry(known), key=lambda guess: guess[0] is not None)
-        parent = lineage and lineage.parent
-        parents = self._in_this_registry([place for each, place in pushes if each == parent])
-        yield from (guess for guess in parents if guess[0] is None)
-        yield None, self._tag
-        yield from (guess for guess in parents if guess[0] is not None)
+        copies = self._in_this_registry([*pushes_of(bundle.id), pulled or ""])
+        yield from sorted(copies, key=lambda lead: lead.repository is not None)
+        parents = self._in_this_registry(pushes_of(lineage.parent if lineage else None))
+        yield from (lead for lead in parents if not lead.repository)
+        yield _Lead(self._tag)
+        yield from (lead for lead in parents if lead.repository)
         with suppress(Error), translated_errors():
-            yield from ((None, tag) for tag in newest_tags(self._here.tags()) if tag != self._tag)
-        yield from self._in_this_registry([place for _, place in pushes])
+            yield from (_Lead(tag) for tag in newest_tags(self._here.tags()) if tag != self._tag)
+        yield from self._in_this_registry([each.reference for each in pushes])
 
-    def _in_this_registry(self, places: list[str]) -> list[tuple[str | None, str]]:
+    def _in_this_registry(self, places: list[str]) -> list[_Lead]:
         ours = self._reference
         return [
-            (None if each.repository == ours.repository else each.repository, each.target)
+            _Lead(each.target, None if each.repository == ours.repository else each.repository)
             for each in filter(None, map(_as_reference, places))
             if ours and each.host == ours.host
         ][:_RECENT_PUSHES]
 
-    def _named_base(self, text: str) -> tuple[str | None, str]:
+    def _named_base(self, text: str) -> _Lead:
         if is_tag(text):
-            return None, text
+            return _Lead(text)
         if found := self._in_this_registry([text]):
             return found[0]
         if self._reference is None and text.startswith(stores.LAYOUT_PREFIX):
             folder, tag = stores.split_layout(text)
-            if folder.resolve() == stores.split_layout(self._reuse.destination)[0].resolve():
-                return None, tag or DEFAULT_TAG
+            if str(folder.resolve()) == self.place:
+                return _Lead(tag or DEFAULT_TAG)
         raise UsageError(
             f"the base {text} is not in the same registry or folder as the destination",
             "Name a bundle that is, or just its tag.",
         )
 
-    def _read(self, repository: str | None, target: str, bundle: OpenedBundle) -> Iterator[Base]:
+    def _read(self, lead: _Lead, bundle: OpenedBundle) -> Iterator[Base]:
+        target, repository = lead
         source = self._here
         if repository and self._reference:
             elsewhere = Reference(self._reference.host, repository)
@@ -185,13 +188,3 @@ def _as_reference(text: str) -> Reference | None:
         with suppress(Error), translated_errors():
             return parse_reference(text)
     return None
-
-
-def _pushes(library: Library) -> list[tuple[str, str]]:
-    """Each is a bundle's id and where it went, the latest first."""
-    try:
-        return msgspec.json.decode(
-            (library.home / _PUSHES_FILE).read_bytes(), type=list[tuple[str, str]]
-        )
-    except (FileNotFoundError, msgspec.DecodeError):
-        return []

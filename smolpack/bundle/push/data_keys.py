@@ -5,7 +5,6 @@ So a key is reused only if this library made it, or a trusted key signed a manif
 """
 
 import hashlib
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -121,7 +120,6 @@ def _make_own(library: Library, recipients: Recipients) -> Encrypted:
         key = DataKey.generate(recipients.audience)
         own = Encrypted(key, recipients.wrap(key.encode()))
         body = key.encode() + own.wrapped_key
-        with atomic_write(library.folder(_FOLDER) / recipients.audience.hex()) as file:
-            os.fchmod(file.fileno(), 0o600)
+        with atomic_write(library.folder(_FOLDER) / recipients.audience.hex(), mode=0o600) as file:
             file.write(hashlib.sha256(body).digest() + body)
         return own

@@ -57,15 +57,13 @@ def push(
         uploads.append(Upload(bundle, sink, leftovers=leftovers, sealing=sealing))
         return uploads[-1].run(finder)
 
+    def publish(manifests: list[oci.Manifest]) -> str:
+        return _put_manifests(ordered, manifests, sink, tag, on_manifest, sealing)
+
     for attempts_left in reversed(range(_ATTEMPTS)):
         manifests = list(map(upload, ordered))
         try:
-            try:
-                digest = _name(ordered, manifests, sink, tag, on_manifest, sealing)
-            except MediaTypeRefusedError:
-                report.note("the registry refuses smolpack's media types, so an image's are used")
-                manifests = list(map(disguised, manifests))
-                digest = _name(ordered, manifests, sink, tag, on_manifest, sealing)
+            digest = _in_disguise_if_refused(publish, manifests)
             break
         except MissingError:
             # The registry's collector took a blob before a manifest listed it.
@@ -82,7 +80,17 @@ def push(
     )
 
 
-def _name(
+def _in_disguise_if_refused(
+    publish: Callable[[list[oci.Manifest]], str], manifests: list[oci.Manifest]
+) -> str:
+    try:
+        return publish(manifests)
+    except MediaTypeRefusedError:
+        report.note("the registry refuses smolpack's media types, so an image's are used")
+        return publish(list(map(disguised, manifests)))
+
+
+def _put_manifests(
     bundles: list[OpenedBundle],
     manifests: list[oci.Manifest],
     sink: Sink,
@@ -90,7 +98,7 @@ def _name(
     on_manifest: OnManifest,
     sealing: Sealing,
 ) -> str:
-    """Stores the manifests, and returns the digest that the tag then has."""
+    """With an index, if there are several. Returns the digest that the tag then has."""
     children = []
     hides_platform = bool(sealing.wrapped_key) and len(bundles) == 1  # an index cannot
     for bundle, manifest in zip(bundles, manifests, strict=True):

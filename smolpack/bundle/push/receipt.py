@@ -73,7 +73,7 @@ class Receipt:
                 row.pack = None
             self.file.remove(pack)
             del self._used[pack]
-        for pack in kept - self._before.used.keys():
+        for pack in set(kept).difference(self._before.used):
             self._add(stock.listing(pack), stock.taken_from(pack))
         for listing in sent:
             self._add(listing, listing.frames)
@@ -102,7 +102,7 @@ class Receipt:
         for name in pages:
             row = self.file.rows([name])[name]
             was_open = bool(row.as_page)
-            self._change(name, row, 0, as_page=step)
+            self._change(name, row, as_page=step)
             if was_open == bool(row.as_page):
                 continue
             page = decode_page(self._read_page(name))
@@ -114,18 +114,18 @@ class Receipt:
                 for chunk, size in entries.items():
                     if not rows[chunk].as_chunk:
                         rows[chunk].part = part
-                    self._change(chunk, rows[chunk], size, as_chunk=step)
+                    self._change(chunk, rows[chunk], plain_size=size, as_chunk=step)
 
     def _change(
-        self, name: bytes, row: Row, plain_size: int, as_page: int = 0, as_chunk: int = 0
+        self, name: bytes, row: Row, *, plain_size: int = 0, as_page: int = 0, as_chunk: int = 0
     ) -> None:
         was_used = row.is_used
         row.as_page += as_page
         row.as_chunk += as_chunk
         if row.pack is None:
             self._lacking.setdefault(name, plain_size)
-        else:
-            self._used[row.pack] += (row.is_used - was_used) * row.size
+        elif row.is_used != was_used:
+            self._used[row.pack] += row.size if row.is_used else -row.size
 
     def _read_page(self, name: bytes) -> bytes:
         if (page := self._bundle.library.chunks.read(name)) is None:

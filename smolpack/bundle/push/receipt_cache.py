@@ -30,7 +30,7 @@ _KEPT = 64
 _FAILURES = (OSError, sqlite3.Error, DamagedError)  # they cost only a survey
 
 
-class Receipts:
+class ReceiptCache:
     """For one push of a bundle to a `place`. With no place, it does nothing."""
 
     def __init__(self, bundle: OpenedBundle, place: str | None) -> None:

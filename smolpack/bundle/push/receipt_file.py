@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from smolpack.bundle.database import queries_for_chunks
 from smolpack.bundle.push.reuse import Tables
 from smolpack.chunks.table import PackListing, decode_table, encode_table
 
-_NAMES_PER_QUERY = 500
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
@@ -61,12 +61,14 @@ class ReceiptFile:
         """Change them in place, and `write` keeps that."""
         unread = [name for name in names if name not in self._rows]
         self._rows |= {name: Row() for name in unread}
-        for start in range(0, len(unread) if self._packs else 0, _NAMES_PER_QUERY):
-            some = unread[start : start + _NAMES_PER_QUERY]
-            query = f"SELECT * FROM chunks WHERE name IN ({','.join('?' * len(some))})"
+        if self._packs:  # else the file is new
+            self._read_rows(unread)
+        return {name: self._rows[name] for name in names}
+
+    def _read_rows(self, names: list[bytes]) -> None:
+        for query, some in queries_for_chunks(names):
             for name, as_page, as_chunk, part, pack, size in self._connection.execute(query, some):
                 self._rows[name] = Row(as_page, as_chunk, part, self._packs[pack], size)
-        return {name: self._rows[name] for name in names}
 
     def listing(self, pack: str) -> PackListing:
         found = self._connection.execute("SELECT listing FROM packs WHERE digest = ?", [pack])

@@ -96,22 +96,23 @@ def tables_to_keep(
         digest: sum(count for pack, count in counts.items() if pack in packs)
         for digest, counts in tables.items()
     }
-    kept = []
-    for digest, counts in tables.items():
-        total = sum(counts.values())
-        if live[digest] and (
-            live[digest] == total if exact else 2 * live[digest] >= total or not adding
-        ):
-            kept.append(digest)
+    useful = [digest for digest in tables if live[digest]]
+    least_share = 1.0 if exact else 0.5 if adding else 0.0
+    kept = [each for each in useful if live[each] >= least_share * sum(tables[each].values())]
     tiny = [digest for digest in kept if live[digest] <= _TINY_TABLE]
     if adding and len(tiny) > 1:
         kept = [digest for digest in kept if digest not in tiny]
-    if len(kept) + (adding or len(kept) < sum(map(bool, live.values()))) > MAX_TABLES:
-        # By like size again.
-        merged = 0
-        for digest in sorted(kept, key=live.__getitem__):
-            if len(kept) < MAX_TABLES and live[digest] > 2 * merged:
-                break
-            merged += live[digest]
-            kept.remove(digest)
+    needs_own_table = adding or kept != useful
+    room = MAX_TABLES - 1 if needs_own_table else MAX_TABLES
+    return kept if len(kept) <= room else _without_smallest_tables(kept, live)
+
+
+def _without_smallest_tables(tables: list[str], live: dict[str, int]) -> list[str]:
+    """Makes room for one more. As with packs, those of like size go together."""
+    kept, merged = list(tables), 0
+    for digest in sorted(tables, key=live.__getitem__):
+        if len(kept) < MAX_TABLES and live[digest] > 2 * merged:
+            break
+        merged += live[digest]
+        kept.remove(digest)
     return kept

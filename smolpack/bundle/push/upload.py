@@ -10,7 +10,7 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.push import packs, reuse
 from smolpack.bundle.push.bases import Base, BaseFinder
 from smolpack.bundle.push.plan import Plan, Planner
-from smolpack.bundle.push.receipt_cache import Receipts
+from smolpack.bundle.push.receipt_cache import ReceiptCache
 from smolpack.bundle.push.stock import Stock, SurveyedStock
 from smolpack.bundle.sealing import CONFIG, PLAIN, TABLE, Sealing
 from smolpack.chunks.table import PackListing, encode_table
@@ -20,7 +20,7 @@ from smolpack.support.parallel import map_ordered
 from smolpack_registry import oci
 from smolpack_registry.store import Sink, ensure_blob
 
-_MAX_PACKS = MAX_BLOBS - MAX_TABLES - 1
+_MAX_PACKS = MAX_BLOBS - MAX_TABLES - 1  # the config is a blob too
 
 
 class Upload:
@@ -35,7 +35,7 @@ class Upload:
         """Returns the manifest that lists the blobs."""
         bases = finder.bases(self._bundle, self._sealing) if finder else iter(())
         place = finder.place if finder and self._leftovers else None
-        with closing(Receipts(self._bundle, place)) as receipts:
+        with closing(ReceiptCache(self._bundle, place)) as receipts:
             stock, plan = self._plan(bases, receipts)
             sent = self._send_packs(plan, "Pushing" if finder else "Writing")
             tables, counts = self._send_tables(stock, plan.kept, sent)
@@ -43,8 +43,9 @@ class Upload:
             receipts.keep(manifest, stock, plan.kept, sent, counts)
         return manifest
 
-    def _plan(self, bases: Iterator[Base], receipts: Receipts) -> tuple[Stock, Plan]:
-        room = _MAX_PACKS - bool(self._sealing.wrapped_key)
+    def _plan(self, bases: Iterator[Base], receipts: ReceiptCache) -> tuple[Stock, Plan]:
+        """From the first base's receipt, if all that it counts on is there. Else by a survey."""
+        room = _MAX_PACKS - 1 if self._sealing.wrapped_key else _MAX_PACKS
         if first := next(bases, None):
             receipt = receipts.follow(first)
             if receipt and not (plan := self._planner.plan(receipt, room)).gone:
@@ -57,9 +58,8 @@ class Upload:
 
     def _send_packs(self, plan: Plan, label: str) -> list[PackListing]:
         listings = []
-        with report.progress(
-            label, sum(size for pack in plan.packs for _, size in pack)
-        ) as advance:
+        total = sum(size for pack in plan.packs for _, size in pack)
+        with report.progress(label, total) as advance:
 
             def send(listing: PackListing) -> tuple[PackListing, bool]:
                 blob = packs.describe(listing, self._sealing)
@@ -96,7 +96,8 @@ class Upload:
         if listed:
             table = encode_table(listed)
             blob, was_sent = self._put(media_type, self._sealing.seal(TABLE, table))
-            self.bytes_compacted += was_sent * (len(table) - len(encode_table(new)))
+            if was_sent:
+                self.bytes_compacted += len(table) - len(encode_table(new))
             blobs.append(blob)
             counts[blob.digest] = reuse.count_frames(listed)
         return blobs, counts
@@ -114,6 +115,6 @@ class Upload:
     def _put(self, media_type: str, data: bytes) -> tuple[oci.Descriptor, bool]:
         """Also says whether it had to be sent."""
         blob = oci.describe(media_type, data)
-        was_sent = ensure_blob(self._sink, blob, lambda: [data])
-        self.bytes_moved += was_sent * len(data)
+        if was_sent := ensure_blob(self._sink, blob, lambda: [data]):
+            self.bytes_moved += len(data)
         return blob, was_sent

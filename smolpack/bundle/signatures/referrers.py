@@ -29,9 +29,8 @@ from smolpack_registry import oci
 from smolpack_registry.errors import CorruptError, MissingError, RefusedError
 from smolpack_registry.store import Sink, Source, ensure_blob, fetch_blob
 
-CARRIER_TYPE = "application/vnd.smolpack.signature.v1"
-
-_ROLE = "vnd.smolpack.signature.role"
+_CARRIER_TYPE = "application/vnd.smolpack.signature.v1"
+_ROLE = "vnd.smolpack.signature.role"  # it marks a carrier even in disguise
 _DOCUMENT = "document"
 _SEALED = "sealed"
 _SALT = "vnd.smolpack.signature.salt"
@@ -76,6 +75,18 @@ def read_signatures(
         if layer.media_type == SIMPLE_TYPE:
             with suppress(*_JUNK):
                 yield _read_blob(source, "simple", layer, documents, salt)
+
+
+def signs(document: oci.Manifest | oci.Index | None, subject: str, *, is_simple: bool) -> bool:
+    """A list of referrers may name anything, so the manifest itself must say so."""
+    if not isinstance(document, oci.Manifest) or not document.layers:
+        return False
+    if is_simple and document.subject is None:
+        return all(layer.media_type == SIMPLE_TYPE for layer in document.layers)
+    first = document.layers[0]
+    return (document.subject is not None and document.subject.digest == subject) and (
+        first.media_type in (SIGSTORE_TYPE, SIMPLE_TYPE) or _ROLE in (first.annotations or {})
+    )
 
 
 def _listed(fetch: Callable[[], Sequence[oci.Descriptor]], digest: str) -> Sequence[oci.Descriptor]:
@@ -181,7 +192,7 @@ def _write_carrier(
 ) -> None:
     layers = _put_carried(sink, signature, sealing)
     config = _put(sink, _EMPTY_TYPE, b"{}")
-    manifest = oci.Manifest(2, config, layers, oci.MANIFEST, CARRIER_TYPE, subject=subject)
+    manifest = oci.Manifest(2, config, layers, oci.MANIFEST, _CARRIER_TYPE, subject=subject)
     try:
         _put_manifest(sink, manifest)
     except RefusedError:  # some registries take only an image's media types

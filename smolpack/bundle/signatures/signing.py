@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from smolpack.bundle import manifest as types
 from smolpack.bundle import stores
 from smolpack.bundle.locate import Located, Trail
+from smolpack.bundle.manifest import CONFIG_TYPE, bundle_manifest
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.sealing import PLAIN, Sealing
 from smolpack.bundle.signatures.known import keep_signatures, signatures_of, signatures_to_pass_on
@@ -73,9 +73,8 @@ def _distinct(signatures: Sequence[Signature]) -> list[Signature]:
 
 def canonical_manifest(bundle: OpenedBundle) -> bytes:
     """What is signed for a bundle that is in no store. spec/trust.md fixes its bytes."""
-    config = oci.describe(types.CONFIG_TYPE, bundle.config_data)
-    annotations = {types.ID_ANNOTATION: bundle.id}
-    return oci.encode(oci.Manifest(2, config, (), oci.MANIFEST, types.ARTIFACT_TYPE, annotations))
+    config = oci.describe(CONFIG_TYPE, bundle.config_data)
+    return oci.encode(bundle_manifest(config, [], bundle.id))
 
 
 def sign_in_place(

@@ -40,11 +40,9 @@ class _Links:
         self._was: dict[object, object] = {}
 
     def differ(self, old: File, new: File) -> bool:
-        if (
-            new.is_folder
-            or not (old.inode and new.inode)
-            or old.inode.links == new.inode.links == 1
-        ):
+        if new.is_folder or not (old.inode and new.inode):
+            return False
+        if old.inode.links == new.inode.links == 1:
             return False
         one, other = _place(old.inode), _place(new.inode)
         partners = self._became.setdefault(one, other), self._was.setdefault(other, one)

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator
 
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.view.change import Change as Change
+from smolpack.bundle.view.change import Change
 from smolpack.bundle.view.compare import compare
 from smolpack.bundle.view.disk import PartDisk
 from smolpack.errors import UsageError
