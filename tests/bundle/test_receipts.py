@@ -15,8 +15,10 @@ from smolpack.bundle.ingest import Span, store_part
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.push import upload
 from smolpack.bundle.push.stock import SurveyedStock
+from smolpack.bundle.stores import open_destination
 from smolpack.chunks.frames import name_of
 from smolpack.chunks.table import decode_table
+from smolpack_registry import oci
 
 CHUNKS = [noise(100, number) for number in range(600)]
 
@@ -174,3 +176,14 @@ def test_a_large_change_still_looks_at_other_bases(tiny):
     tiny(large).push("oci:layout:v1")
     tiny().push("oci:layout:v2")
     assert tiny({**large, "more": b"more"}).push("oci:layout:v2").bytes_moved < 100_000
+
+
+def test_a_base_whose_manifest_has_been_given_wrong_sizes_is_not_believed(tiny, repository):
+    files, store = {"kept": noise(100_000)}, open_destination(repository, plain_http=False)[0]
+    tiny(files).push(repository)
+    manifest = oci.decode_manifest(store.get_manifest(None))
+    layers = tuple(replace(blob, size=blob.size + 1) for blob in manifest.layers)
+    data = oci.encode(replace(manifest, layers=layers))
+    store.put_manifest(oci.describe(oci.MANIFEST, data), data, "latest")
+    pushed = tiny({**files, "more": b"more"}).push(repository)
+    assert smolpack.check(repository).ids == [pushed.id]

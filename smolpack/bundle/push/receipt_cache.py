@@ -83,9 +83,9 @@ class ReceiptCache:
         return self._stack.enter_context(closing(ReceiptFile(path)))
 
     def _key(self, manifest: oci.Manifest) -> str:
-        """By the blobs, so that it is the same in disguise."""
-        digests = [blob.digest for blob in (manifest.config, *(manifest.layers or ()))]
-        named = msgspec.msgpack.encode([os.fsencode(self._place), digests])
+        """By the blobs, so that it is the same in disguise. A push lists their sizes again too."""
+        blobs = [(blob.digest, blob.size) for blob in oci.contents(manifest)]
+        named = msgspec.msgpack.encode([os.fsencode(self._place), blobs])
         return oci.digest_of(named).removeprefix("sha256:")
 
 
