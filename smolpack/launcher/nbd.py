@@ -4,10 +4,9 @@ import queue
 import socket
 import struct
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
+from smolpack.launcher.plan import Export
 from smolpack.support.sockets import wide_pair
 
 _NBD_MAGIC, _OPTION_MAGIC = b"NBDMAGIC", b"IHAVEOPT"
@@ -22,14 +21,6 @@ _REQUEST = struct.Struct(">IHH8sQI")
 _MAX_OPTION = 64 << 10
 _MAX_READ = 32 << 20  # what a client may assume
 _READERS = 6  # so that a read which waits on the network holds up no other
-
-
-class Export(NamedTuple):
-    """`read` gives None if the bytes cannot be had. The guest then gets an I/O error."""
-
-    size: int
-    read: Callable[[int, int], bytes | None]
-    is_waiting: Callable[[], bool]
 
 
 def serve(export: Export) -> socket.socket:

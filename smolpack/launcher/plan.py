@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from smolpack.launcher import nbd
 from smolpack.launcher.argv import Share
 from smolpack.launcher.nic import Nic
 
@@ -21,13 +20,21 @@ class KitFiles(NamedTuple):
     files: Callable[[], tuple[Path, Path]]  # the kernel and the initramfs; a resume needs neither
 
 
+class Export(NamedTuple):
+    """A disk that is served by NBD. If `read` gives None, the guest gets an I/O error."""
+
+    size: int
+    read: Callable[[int, int], bytes | None]
+    is_waiting: Callable[[], bool]
+
+
 class Disk(NamedTuple):
     """A raw file. Unless it is `direct`, it is never written, and its name stands for its bytes."""
 
     path: Path
     size: int  # as the guest is to see it, which may be more than the file's
     direct: bool = False
-    export: nbd.Export | None = None  # serves the bytes while the file does not exist
+    export: Export | None = None  # serves the bytes while the file does not exist
     overlays: tuple[Path, ...] = ()  # a lasting disk's qcow2 files, top first
     filesystem_size: int | None = None  # if the guest has grown it in those
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from smolpack.errors import LaunchError
-from smolpack.launcher import argv, guest, host, mounting, nbd
+from smolpack.launcher import argv, guest, host, mounting
 from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, RamFile, Share
 from smolpack.launcher.channel import Channel
 from smolpack.launcher.facts import fingerprint
@@ -180,6 +180,8 @@ class Starter:
             def connected(drive: Drive) -> Drive:
                 if not drive.layers or drive.serial not in exports:
                     return drive
+                from smolpack.launcher import nbd  # only a lazy boot needs it
+
                 client = handed_over.enter_context(nbd.serve(exports[drive.serial]))
                 bottom = drive.layers[-1]._replace(nbd_socket=client.fileno())
                 return drive._replace(layers=(*drive.layers[:-1], bottom))

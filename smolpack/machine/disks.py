@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from smolpack.bundle.config import DEVICES, MEMORY, WRITABLE_DISKS
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.part_files import cached_file, cached_path, part_file
-from smolpack.launcher.nbd import Export
-from smolpack.launcher.plan import Disk, Memory
+from smolpack.launcher.plan import Disk, Export, Memory
 from smolpack.limits import GIB
 from smolpack.smolfile.settings import DEFAULT_OVERLAY_GIB, DEFAULT_STORAGE_GIB, Settings
 from smolpack.support import report

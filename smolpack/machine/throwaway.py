@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from smolpack.bundle.config import WRITABLE_DISKS
 from smolpack.bundle.library import Library
 from smolpack.machine.disks import bundle_disks
+from smolpack.machine.named.chains import share_file, stored_layer
 from smolpack.machine.named.stored import Chain, Frozen, Ledger, Record
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import DEFAULT_HOST_NAME
@@ -55,8 +56,6 @@ class Throwaway:
         return freeze_running(self.ledger, self.running, memory)
 
     def _open_ledger(self) -> Ledger:
-        from smolpack.machine.named.chains import share_file, stored_layer  # most never need it
-
         running, bundle = self.running, self.running.bundle
         if not running.is_running():
             raise running.channel.await_end()

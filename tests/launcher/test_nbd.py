@@ -5,13 +5,14 @@ import pytest
 
 from helpers import need, noise
 from smolpack.launcher import nbd
+from smolpack.launcher.plan import Export
 
 DATA = noise(5 << 20)
 
 
 def qemu_img_convert(read):
     need("qemu-img")
-    with nbd.serve(nbd.Export(len(DATA), read, lambda: False)) as client:
+    with nbd.serve(Export(len(DATA), read, lambda: False)) as client:
         server = {"type": "fd", "str": str(client.fileno())}
         source = "json:" + json.dumps(
             {"driver": "raw", "file": {"driver": "nbd", "server": server}}
@@ -31,7 +32,7 @@ def test_bytes_that_cannot_be_had_are_an_io_error():
 
 @pytest.mark.parametrize("junk", [noise(64), bytes(4) + b"IHAVEOPT" + b"\xff" * 8])
 def test_junk_ends_the_connection(junk):
-    with nbd.serve(nbd.Export(1, lambda *_: b"x", lambda: False)) as client:
+    with nbd.serve(Export(1, lambda *_: b"x", lambda: False)) as client:
         client.settimeout(30)
         assert client.recv(18).startswith(b"NBDMAGIC")
         client.sendall(junk[:20])

@@ -15,6 +15,7 @@ from smolpack import NotFoundError
 from smolpack.api.handoff import messages as handoff_messages
 from smolpack.api.handoff import wire
 from smolpack.launcher import nbd as nbd_server
+from smolpack.launcher.plan import Export
 from smolpack.launcher.protocol import EventDecoder
 from smolpack.machine import ssh_agent as agent_relay
 from smolpack.machine.accounts import find_account
@@ -142,7 +143,7 @@ def nbd(data):
         asked.append(offset + size)
         return _DISK[offset : offset + size]
 
-    with nbd_server.serve(nbd_server.Export(len(_DISK), read, lambda: False)) as client:
+    with nbd_server.serve(Export(len(_DISK), read, lambda: False)) as client:
         client.settimeout(60)
         with suppress(ConnectionError):
             client.sendall(data)
