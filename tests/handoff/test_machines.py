@@ -122,7 +122,7 @@ def test_to_another_architecture_and_back(cloud):
 
     went = handoff("agent", THERE, onto="native.smolmachine", volume_contents="copy")
     assert went.left_behind == ["/installed"]
-    assert "network" not in cloud.machines()["agent"].settings
+    assert cloud.machines()["agent"].settings.network is None
     script = "uname -m; echo $A; cat /workspace/a /root/a /code/main.py"
     shown = cloud.sh("agent", f"{script}; echo more >> /workspace/a")
     assert shown == UNAME[NATIVE] + b"b\nwork\nhome\ncode\n"
