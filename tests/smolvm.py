@@ -1,10 +1,8 @@
 """Runs the real smolvm, for the jobs that need no hypervisor. Import `smolvm` for the fixture."""
 
-import io
 import os
 import shutil
 import subprocess
-import tarfile
 import tempfile
 import zipfile
 from functools import cache
@@ -27,9 +25,10 @@ class Smolvm:
         self._program = programs / "smol-vmm"
         self._program.chmod(0o755)
         with zstandard.open(programs / "agent-rootfs.tar.zst") as packed:
-            agent = io.BytesIO(packed.read())
-        with tarfile.open(fileobj=agent) as archive:
-            archive.extractall(folder / "agent", filter="tar")
+            agent = packed.read()
+        (folder / "agent").mkdir()
+        unpack = ["tar", "-xf", "-", "--no-same-owner", "-C", folder / "agent"]
+        subprocess.run(unpack, input=agent, check=True)
         self.home.mkdir()
         (folder / "run").mkdir(mode=0o700)
         self._environment = {

@@ -1,6 +1,7 @@
 """A bundle's three disks and its saved memory, as files."""
 
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from smolpack.bundle.config import DEVICES, MEMORY, WRITABLE_DISKS
@@ -53,11 +54,13 @@ def saved_memory(bundle: OpenedBundle) -> Memory | None:
     lineage = bundle.config.checkpoint
     if not (lineage and lineage.memory and {MEMORY, DEVICES} <= bundle.config.parts.keys()):
         return None
-    return Memory(
-        lineage.memory,
-        lambda: (part_file(bundle, MEMORY), part_file(bundle, DEVICES)),
-        lineage.held_secrets or lineage.confidential,
-    )
+
+    def files() -> tuple[Path, Path]:
+        ram = part_file(bundle, MEMORY)
+        ram.chmod(0o600)  # QEMU opens it for writing, even for a mapping that never writes to it
+        return ram, part_file(bundle, DEVICES)
+
+    return Memory(lineage.memory, files, lineage.held_secrets or lineage.confidential)
 
 
 def _format_blank(name: str, size: int, descriptor: int) -> None:

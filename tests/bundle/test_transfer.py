@@ -85,8 +85,9 @@ def test_a_file_is_the_same_however_it_was_come_by(tiny, new_home, destination):
 
 def test_a_file_is_a_tar_of_a_layout(tiny):
     built = tiny(output="app.smolmachine")
+    Path("unpacked").mkdir()
+    run("tar", "-xf", "app.smolmachine", "-C", "unpacked")
     with tarfile.open("app.smolmachine", "r:") as archive:
-        archive.extractall("unpacked", filter="data")
         assert [each.name for each in archive if each.isdir()] == ["blobs", "blobs/sha256"]
     assert smolpack.check("unpacked").ids == [built.id]
     run("tar", "-cf", "again.tar", "-C", "unpacked", ".")

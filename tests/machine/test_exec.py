@@ -24,7 +24,7 @@ def machine(request, lasting_home):
     with running:
         yield running
     if running.name:
-        running.delete()
+        running.delete(force=True)
 
 
 def test_streams_are_apart_and_binary_safe(machine):

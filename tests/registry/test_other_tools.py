@@ -1,7 +1,6 @@
 """oras, crane and skopeo carry bundles, and work against our server."""
 
 import json
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -34,8 +33,8 @@ class Crane:
 
     def upload(self, path, target):
         if Path(path).is_file():  # the only tar that crane reads is Docker's
-            with tarfile.open(path) as archive:
-                archive.extractall("unpacked", filter="data")
+            Path("unpacked").mkdir(exist_ok=True)
+            run("tar", "-xf", path, "-C", "unpacked")
             path = "unpacked"
         run("crane", "push", path, target)
 

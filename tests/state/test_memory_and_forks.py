@@ -1,4 +1,5 @@
 import socket
+import stat
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from helpers import SMALL_MACHINE, cli, cli_json, eventually
 from smolpack.bundle.config import encode_config
 from smolpack.bundle.library import Library
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.part_files import cached_path
 from smolpack.machine.state.capture import add_made
 
 pytestmark = pytest.mark.usefixtures("named")
@@ -45,6 +47,8 @@ def test_a_checkpoint_with_memory_resumes_its_processes_once():
 
     with smolpack.boot("m.smolcheckpoint") as resumed:
         assert resumed.resumed
+        # Root would resume it anyway, but nobody else could.
+        assert cached_path(resumed.bundle._opened, "memory").stat().st_mode & stat.S_IWUSR
         assert carries_on(resumed, token) == b"smolpack"
         held = "echo 3 > /proc/sys/vm/drop_caches; cat /proc/$(cat /tmp/holder)/fd/3"
         assert resumed.exec(held).stdout == b"held\n"
