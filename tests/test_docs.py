@@ -185,3 +185,9 @@ def test_links_lead_somewhere(name):
             assert anchor in [
                 re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings
             ]
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`(\w+/[\w/]+\.(?:py|c))`", (PROJECT / "docs/architecture.md").read_text())
+    assert len(paths) > 20
+    assert [path for path in paths if not (PROJECT / "smolpack" / path).exists()] == []
