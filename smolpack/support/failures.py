@@ -18,6 +18,11 @@ _STORE_ERRORS: dict[type[Exception], type[errors.Error]] = {
 }
 _FREE_SPACE = "Free some space; `smolpack gc` may help."
 _CHECK_DISK = "See that the disk of SMOLPACK_HOME has room, works, and may be written."
+_SYSTEM_HINTS = {
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
+    errno.EMFILE: "Run fewer things at once, or raise the limit with `ulimit -n`.",
+}
 _DATABASE_HINTS = {
     sqlite3.SQLITE_FULL: _FREE_SPACE,
     sqlite3.SQLITE_IOERR: _CHECK_DISK,
@@ -40,7 +45,7 @@ def translated_errors() -> Iterator[None]:
         kind = errors.NotFoundError if error.errno == errno.ENOENT else errors.Error
         path = error.filename2 or error.filename
         where = f"{os.fsdecode(path)}: " if isinstance(path, str | bytes | os.PathLike) else ""
-        hint = _FREE_SPACE if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
+        hint = _SYSTEM_HINTS.get(error.errno or 0)
         raise kind(f"{where}{error.strerror or error}", hint) from error
     except sqlite3.OperationalError as error:
         hint = _DATABASE_HINTS.get(error.sqlite_errorcode & 0xFF)

@@ -1,3 +1,5 @@
+import os
+import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -25,6 +27,18 @@ def machine(request, lasting_home):
         yield running
     if running.name:
         running.delete(force=True)
+
+
+@pytest.fixture
+def open_file_limit():
+    """Call it to set this process's limit, or with None to put it back."""
+    usual, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    def set_to(count):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count or usual, hard))
+
+    yield set_to
+    set_to(None)
 
 
 def test_streams_are_apart_and_binary_safe(machine):
@@ -120,10 +134,38 @@ def test_output_streams_as_it_comes_and_a_command_can_be_talked_to(machine):
             process.write(b"three\n")
 
 
-def test_more_calls_than_the_guest_has_room_for_wait_their_turn(machine):
+def test_commands_that_have_ended_keep_no_descriptors(machine, open_file_limit):
+    open_file_limit(len(os.listdir("/dev/fd")) + 40)
+    ended = []
+    for _ in range(30):
+        ended.append(machine.spawn(["true"]))
+        assert ended[-1].wait() == 0
+    ended[0].send_signal(15)
+    ended[0].resize(24, 80)
+    ended[0].close_stdin()
+    with pytest.raises(BrokenPipeError):
+        ended[0].write(b"late")
+
+
+def test_running_out_of_descriptors_says_what_to_do_and_harms_nothing(warm, open_file_limit):
+    machine = smolpack.boot("busybox", name="crowded")
+    try:
+        open_file_limit(3)
+        with pytest.raises(smolpack.Error, match="Too many open files") as raised:
+            machine.exec(["true"])
+        open_file_limit(None)
+        assert "ulimit -n" in raised.value.hint
+        assert machine.exec(["echo", "again"]).stdout == b"again\n"
+    finally:
+        open_file_limit(None)
+        machine.delete(force=True)
+
+
+def test_more_calls_than_the_guest_has_room_for_wait_their_turn(machine, open_file_limit):
     def hold():
         return machine._file_server(None)  # the cheapest process to start
 
+    open_file_limit(2048)  # four for each command, where a user starts with 1,024
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         held = [stack.enter_context(hold()) for _ in range(200)]
         while not wait([late := pool.submit(hold)], timeout=3).not_done:

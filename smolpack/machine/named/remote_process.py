@@ -19,64 +19,84 @@ from smolpack.support.sockets import NO_SIGNAL, hang_up
 _unfinished: set["RemoteProcess"] = set()
 
 
+class _Link:
+    """A command's sockets. Each stream has its own, so that a full one holds up no signal.
+
+    They close when the last thread lets go of this. Closed any sooner, a descriptor could be given
+    out again just before another thread uses it.
+    """
+
+    def __init__(self, connection: Connection, streams: Sequence[socket.socket]) -> None:
+        self.connection, self.streams = connection, streams
+        connection.attached += streams
+        weakref.finalize(self, connection.close).atexit = False
+
+    def answer(self) -> messages.Message:
+        if answer := self.connection.receive():
+            return answer
+        raise LaunchError("the machine stopped before the command had ended")
+
+
 class RemoteProcess(Process):
-    """Each stream has a socket of its own, so that a full one holds up no signal."""
+    """Once the command has ended it has no link, so a program may keep any number of these."""
 
     def __init__(
         self, call: Call, connection: Connection, streams: Sequence[socket.socket]
     ) -> None:
-        self._connection, self._streams = connection, streams
-        self._open = {streams[each].fileno(): each for each in (STDOUT, STDERR)}
-        self._answer()
+        link = _Link(connection, streams)
+        link.answer()
         super().__init__(call)
-        connection.attached += streams
-        weakref.finalize(self, connection.close).atexit = False
+        self._link: _Link | None = link
+        self._open = {streams[each].fileno(): each for each in (STDOUT, STDERR)}
         _unfinished.add(self)
 
     def send_signal(self, number: int) -> None:
-        self._connection.send(messages.Signal(number))
+        self._send(messages.Signal(number))
 
     def resize(self, rows: int, columns: int) -> None:
-        self._connection.send(messages.Resize(rows, columns))
+        self._send(messages.Resize(rows, columns))
 
     def close_stream(self, stream: int) -> None:
-        self._connection.send(messages.CloseStream(stream))
+        self._send(messages.CloseStream(stream))
 
     def close_stdin(self) -> None:
-        hang_up(self._streams[STDIN], socket.SHUT_WR)
+        if link := self._link:
+            hang_up(link.streams[STDIN], socket.SHUT_WR)
 
     def kill(self) -> None:
         super().kill()
         _unfinished.discard(self)
 
+    def _send(self, message: messages.Message) -> None:
+        if link := self._link:
+            link.connection.send(message)
+
     def _give(self, block: bytes) -> None:
-        try:
-            self._streams[STDIN].sendall(block, NO_SIGNAL)
-        except ConnectionError:
-            raise BrokenPipeError("the command takes no more input") from None
+        if link := self._link:
+            with suppress(ConnectionError):
+                link.streams[STDIN].sendall(block, NO_SIGNAL)
+                return
+        raise BrokenPipeError("the command takes no more input")
 
     def _take(self) -> tuple[bytes, bytes] | int:
+        link = self._link
+        assert link is not None
         while self._open:
             output = {STDOUT: b"", STDERR: b""}
             for descriptor in wait_readable(list(self._open), None):
                 stream = self._open[descriptor]
                 with suppress(ConnectionError):
-                    output[stream] = self._streams[stream].recv(8 * MAX_BLOCK)
+                    output[stream] = link.streams[stream].recv(8 * MAX_BLOCK)
                 if not output[stream]:
                     del self._open[descriptor]
             if any(output.values()):
                 return output[STDOUT], output[STDERR]
         self.ended_at = time.monotonic()  # the answer may wait for the machine to stop
         _unfinished.discard(self)
-        ending = self._answer()
+        ending = link.answer()
         assert isinstance(ending, messages.Exited)
-        self.timed_out = ending.timed_out
+        self.timed_out, self._link = ending.timed_out, None
         return ending.code
-
-    def _answer(self) -> messages.Message:
-        if answer := self._connection.receive():
-            return answer
-        raise LaunchError("the machine stopped before the command had ended")
 
 
 def relay(process: Process, connection: Connection) -> messages.Exited:
