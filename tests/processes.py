@@ -5,7 +5,8 @@ from helpers import run
 
 def process_table():
     rows = (
-        line.split(None, 3) for line in run("ps", "-A", "-o", "pid=,ppid=,stat=,args=").splitlines()
+        line.split(None, 3)
+        for line in run("ps", "-Aww", "-o", "pid=,ppid=,stat=,args=").splitlines()
     )
     return {int(row[0]): (int(row[1]), row[-1]) for row in rows if not row[2].startswith(b"Z")}
 
