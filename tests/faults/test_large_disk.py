@@ -2,7 +2,6 @@
 
 import errno
 import os
-import tracemalloc
 from contextlib import contextmanager
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import smolpack
 from faults.machines import WORK, write_work
 from faults.trials import at_home
+from fuzz.memory import less_than
 from helpers import need, noise, run, save_part
 from smolpack.support.files import disk_usage
 
@@ -26,14 +26,9 @@ def io_so_far():
 def costs_little(what):
     """What is written bounds what temporary files take, and what is read, the time."""
     before = io_so_far()
-    tracemalloc.start()
-    try:
+    with less_than(32 * MIB, what):
         yield
-        memory = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
     assert io_so_far() - before < 32 * MIB, what
-    assert memory < 32 * MIB, what
 
 
 def test_at_rest_and_on_its_travels(world, tiny):

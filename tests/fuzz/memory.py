@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def at_most(size):
+def less_than(size, what=None):
     """Of Python's allocations at once, which include those that are never touched."""
     tracemalloc.start()
     try:
@@ -13,4 +13,4 @@ def at_most(size):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= size
+    assert peak < size, (what, peak)

@@ -9,7 +9,7 @@ import pytest
 
 import smolvm_files
 from fuzz.limits.of_images import flatten, journal_of
-from fuzz.memory import at_most
+from fuzz.memory import less_than
 from fuzz.target import descriptor_of
 from helpers import member, tar_bytes, tar_file
 from smolpack import DamagedError, UnsupportedError
@@ -37,7 +37,7 @@ def test_headers_cannot_pile_up_before_one_entry():
 @pytest.mark.parametrize("field", ["path", "linkpath"])
 def test_a_path_of_a_million_names_is_not_split(field):
     data = tar_bytes([member("a", tarfile.LNKTYPE, pax_headers={field: "ab/" * 10**6 + "c"})])
-    with at_most(32 * MIB), pytest.raises(UnsupportedError, match="deep"):
+    with less_than(32 * MIB), pytest.raises(UnsupportedError, match="deep"):
         flatten(data)
 
 
@@ -108,7 +108,7 @@ def test_a_damaged_overlay_is_called_so(offset, damage):
     qcow2.create_overlay(Path("overlay"), GIB)
     data = bytearray(Path("overlay").read_bytes())
     data[offset : offset + len(damage)] = damage
-    with descriptor_of(data) as file, at_most(MIB), pytest.raises(DamagedError):
+    with descriptor_of(data) as file, less_than(MIB), pytest.raises(DamagedError):
         qcow2.Overlay(file)
 
 

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from fuzz.limits.of_images import flatten
-from fuzz.memory import at_most
+from fuzz.memory import less_than
 from fuzz.tars import with_checksums
 from helpers import tar_bytes, tar_file, tar_symlink
 from smolpack import BuildError, UnsupportedError
@@ -23,7 +23,7 @@ def test_a_bundle_files_header_cannot_ask_for_any_amount(kind, tmp_path):
     header = bytearray(info.tobuf(tarfile.GNU_FORMAT))
     header[482] = 1  # a sparse map goes on in the next block
     (tmp_path / "file").write_bytes(with_checksums(bytes(header)))
-    with open("file", "rb") as file, at_most(MIB), pytest.raises(CorruptError):
+    with open("file", "rb") as file, less_than(MIB), pytest.raises(CorruptError):
         LayoutArchive(file, "it")
 
 

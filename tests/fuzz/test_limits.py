@@ -5,7 +5,7 @@ import pytest
 
 from downloads import PROJECT
 from fuzz.limits.case import all_cases
-from fuzz.memory import at_most
+from fuzz.memory import less_than
 from smolpack import Error, limits
 from smolpack.limits import MIB
 from smolpack_registry.errors import StoreError
@@ -47,7 +47,7 @@ def lower(monkeypatch, name, value):
 
 
 def refusal(read, size):
-    with at_most(64 * MIB):
+    with less_than(64 * MIB):
         try:
             read(size)
         except (Error, StoreError) as error:
@@ -66,5 +66,5 @@ def test_one_past_a_limit_is_refused_or_cut_in_bounded_memory(name, monkeypatch)
         assert words not in refusal(read, most)
         assert words in refusal(read, most + 1)
     else:
-        with at_most(64 * MIB):
+        with less_than(64 * MIB):
             assert read(most) == read(most + 1) == most

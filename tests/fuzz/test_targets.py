@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from fuzz.memory import at_most
+from fuzz.memory import less_than
 from fuzz.mutator import mutated
 from fuzz.target import all_targets
 from smolpack.limits import MIB
@@ -19,5 +19,5 @@ def test_any_input_gives_a_value_or_a_typed_error(name):
         target.parse(seed)
     for _ in range(target.rounds):
         data = mutated(chance.choice(target.seeds()), chance)
-        with at_most(64 * MIB):
+        with less_than(64 * MIB):
             target.accepts(data)

@@ -2,7 +2,6 @@
 
 import io
 import socket
-import tracemalloc
 from hashlib import sha256
 
 import pytest
@@ -14,6 +13,7 @@ from distribution_api import (
     connect,
     upload,
 )
+from fuzz.memory import less_than
 from helpers import digest
 from smolpack_registry.server.bodies import Body
 
@@ -34,24 +34,19 @@ def test_large_bodies_take_little_memory_even_when_refused(server):
     with open("large", "wb") as file:
         file.truncate(64 << 20)
     name = digest(bytes(64 << 20))
-    tracemalloc.start()
-    try:
-        with requests.Session() as session, open("large", "rb") as file:
-            for repository, status in [("Wrong", 400), ("a", 201)]:
-                url = f"{server.url}/v2/{repository}/blobs/uploads/?digest={name}"
-                file.seek(0)
-                assert session.post(url, file).status_code == status
-                file.seek(0)
-                chunks = iter(lambda: file.read(1_500_000), b"")
-                assert session.post(url, chunks).status_code == status
-            hasher = sha256()
-            for block in session.get(f"{server.url}/v2/a/blobs/{name}", stream=True).iter_content(
-                1 << 20
-            ):
-                hasher.update(block)
-        assert tracemalloc.get_traced_memory()[1] < 24 << 20
-    finally:
-        tracemalloc.stop()
+    with less_than(24 << 20), requests.Session() as session, open("large", "rb") as file:
+        for repository, status in [("Wrong", 400), ("a", 201)]:
+            url = f"{server.url}/v2/{repository}/blobs/uploads/?digest={name}"
+            file.seek(0)
+            assert session.post(url, file).status_code == status
+            file.seek(0)
+            chunks = iter(lambda: file.read(1_500_000), b"")
+            assert session.post(url, chunks).status_code == status
+        hasher = sha256()
+        for block in session.get(f"{server.url}/v2/a/blobs/{name}", stream=True).iter_content(
+            1 << 20
+        ):
+            hasher.update(block)
     assert hasher.hexdigest() == name[7:]
 
 
