@@ -20,7 +20,6 @@ from smolpack.support.files import is_zero, write_at
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
 _SKIPPABLE_FRAME = b"\x2a\x4d\x18"  # after a byte that varies
 
 
@@ -62,7 +61,7 @@ def decompressed(blocks: Iterable[bytes], what: str) -> Iterator[bytes]:
         pass
     elif head.startswith(b"\x1f\x8b"):
         reader = gzip.GzipFile(fileobj=stream)
-    elif head.startswith(_ZSTD_FRAME) or head.startswith(_SKIPPABLE_FRAME, 1):
+    elif head.startswith(zstandard.FRAME_HEADER) or head.startswith(_SKIPPABLE_FRAME, 1):
         decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_LAYER_WINDOW)
         reader = decompressor.stream_reader(stream, read_across_frames=True)
     elif head.startswith(b"\xfd7zXZ\0"):

@@ -4,11 +4,11 @@ They are a cache, and are never synced. A name ends with the file's checksum, so
 has torn is not believed. A push moves the file away while it works, and so has it to itself.
 """
 
+import hashlib
 import os
 import sqlite3
 from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -22,7 +22,6 @@ from smolpack.bundle.push.reuse import Tables
 from smolpack.bundle.push.stock import Stock
 from smolpack.chunks.table import PackListing
 from smolpack.errors import DamagedError
-from smolpack.limits import KIB
 from smolpack_registry import oci
 
 _FOLDER = "receipts"
@@ -95,8 +94,5 @@ def _put_back(borrowed: Path, path: Path) -> None:
 
 
 def _checksum(path: Path) -> str:
-    hasher = xxhash.xxh3_64()
     with path.open("rb", buffering=0) as file:
-        for block in iter(partial(file.read, 256 * KIB), b""):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

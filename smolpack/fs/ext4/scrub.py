@@ -122,9 +122,8 @@ class ScrubbedDisk:
         if not (stat.S_ISREG(mode) and flags & layout.USES_EXTENTS):
             return
         for position, length, _, start in self._extents(root):
-            is_unwritten = (
-                length > layout.LONGEST_EXTENT
-            )  # reserved ahead, and holding what was there
+            # Reserved ahead, and holding what was there.
+            is_unwritten = length > layout.LONGEST_EXTENT
             length -= layout.LONGEST_EXTENT * is_unwritten
             if number == layout.JOURNAL_INODE:  # its first block is a header, and stays
                 self._drop(start + (position == 0), start + length)

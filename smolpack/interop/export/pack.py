@@ -23,9 +23,8 @@ from smolpack.support import report
 _AGENT, _SEED = "agent-rootfs.tar", "layers/workspace-seed/workspace.tar"
 _SMOLVM_VERSION = "1.37.3"  # below 1.8.1, smolvm would unpack it without its owners
 _DEFAULT_CPUS, _DEFAULT_MEMORY = 4, 8192  # smolvm's, for a pack
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 # A zstd frame with a 1 KiB window and one stored block, so its size is known before its content.
-_STORED_FRAME = _ZSTD_MAGIC + b"\0\0" + (BLOCK << 3 | 1).to_bytes(3, "little")
+_STORED_FRAME = zstandard.FRAME_HEADER + b"\0\0" + (BLOCK << 3 | 1).to_bytes(3, "little")
 
 
 class _Payload:
@@ -125,7 +124,7 @@ def _agent_tar(path: Path | None) -> Iterator[bytes]:
     if path.is_dir():
         raise wrong
     with path.open("rb") as file:
-        is_packed = file.peek(4).startswith(_ZSTD_MAGIC)
+        is_packed = file.peek(4).startswith(zstandard.FRAME_HEADER)
         unpacker = zstandard.ZstdDecompressor()
         source = unpacker.stream_reader(file, read_across_frames=True) if is_packed else file
         try:
