@@ -91,8 +91,8 @@ _MACHINE_FLAGS = [
         "-v",
         "--volume",
         "volumes",
-        metavar="HOST:GUEST[:ro]",
-        help="Mount a host folder in the guest.",
+        metavar="HOST:GUEST[:ro|staged]",
+        help="Share a host folder or file with the guest.",
     ),
     repeatable(
         "-p",

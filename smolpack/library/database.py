@@ -1,5 +1,6 @@
 """Opens, migrates and repairs the library's SQLite database, shared by threads and processes."""
 
+import json
 import os
 import sqlite3
 import threading
@@ -61,6 +62,22 @@ _MIGRATIONS = (
     ),
 )
 
+# Version 2 has the same tables. A library reaches it only when a machine's record uses one of these
+# fields of a volume, so that an older release can share the library until then.
+_NEWEST_VERSION = 2
+_VOLUME_DEFAULTS = {"staged": False, "use_9p": False, "uid": None, "gid": None}
+
+
+def raise_version_for(connection: sqlite3.Connection, record: bytes) -> None:
+    """Keep older releases away from a machine's record that they would misread."""
+    volumes = json.loads(record).get("setup", {}).get("grants", {}).get("volumes", ())
+    if any(
+        volume.get(field, default) is not default
+        for volume in volumes
+        for field, default in _VOLUME_DEFAULTS.items()
+    ):
+        connection.execute(f"PRAGMA user_version = {_NEWEST_VERSION}")
+
 
 def queries_for_chunks(names: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:
     """Yield queries and their values in batches, since SQLite limits the number of values."""
@@ -99,6 +116,10 @@ class Database:
                 self._backup.forget_changes()
                 yield connection
                 self._backup.write_changes(connection)
+
+    def admit_record(self, record: bytes) -> None:
+        """Raise the version if the record needs it. Call this in the transaction that writes it."""
+        raise_version_for(self._connection, record)
 
     def rewrite_backup(self) -> None:
         with self.transaction() as connection, unless_disk_is_full():
@@ -143,7 +164,7 @@ class Database:
         with suppress(sqlite3.DatabaseError, UnicodeDecodeError):
             if self._path.exists():
                 self._connect()
-                if self._check_version() == len(_MIGRATIONS) and not self._is_behind():
+                if self._check_version() >= len(_MIGRATIONS) and not self._is_behind():
                     return
         with locked(self._home):
             try:
@@ -183,7 +204,7 @@ class Database:
             for step in _MIGRATIONS[version:]:
                 for statement in step:
                     connection.execute(statement)
-            connection.execute(f"PRAGMA user_version = {len(_MIGRATIONS)}")
+            connection.execute(f"PRAGMA user_version = {max(version, len(_MIGRATIONS))}")
             if is_lost:
                 restore(self._home, connection)
         if is_lost:
@@ -210,10 +231,10 @@ class Database:
 
     def _check_version(self) -> int:
         version = int(self._connection.execute("PRAGMA user_version").fetchone()[0])
-        if version > len(_MIGRATIONS):
+        if version > _NEWEST_VERSION:
             raise UnsupportedError(
                 f"the library in {self._home} has version {version}, "
-                f"and this smolpack reads version {len(_MIGRATIONS)}",
+                f"and this smolpack reads version {_NEWEST_VERSION}",
                 "Upgrade smolpack, or set SMOLPACK_HOME to another folder. "
                 "A machine that was started before an upgrade needs a restart.",
             )

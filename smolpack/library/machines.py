@@ -34,12 +34,14 @@ def read_machine(library: Library, folder: str) -> bytes | None:
 def insert_machine(library: Library, name: str, folder: str, row: MachineRow) -> None:
     _back_up_bundle(library, folder, row.bundle)
     library.database.run("INSERT INTO machines VALUES (?, ?, ?, ?, ?)", name, folder, *row)
+    library.database.admit_record(row.record)
 
 
 def update_machine(library: Library, folder: str, row: MachineRow) -> None:
     _back_up_bundle(library, folder, row.bundle)
     statement = "UPDATE machines SET bundle = ?, head = ?, record = ? WHERE folder = ?"
     library.database.run(statement, *row, folder)
+    library.database.admit_record(row.record)
 
 
 def _back_up_bundle(library: Library, folder: str, bundle_id: str) -> None:

@@ -14,6 +14,7 @@ from smolpack.errors import DamagedError
 from smolpack.format.packs import name_of
 from smolpack.library.backup import Backup
 from smolpack.library.chunk_store import frame_checksum
+from smolpack.library.database import raise_version_for
 from smolpack.library.paths import INCOMPLETE, LAYER_NAME, MACHINE_FILE, Folder
 from smolpack.limits import KIB, MAX_CHUNK
 from smolpack.support import report
@@ -72,6 +73,7 @@ def restore_machine(folder: Path, connection: sqlite3.Connection) -> None:
     if connection.execute("SELECT 1 FROM machines WHERE name = ?", (name,)).fetchone():
         name = f"{name[:54]}-{folder.name[:8]}"
     connection.execute("INSERT INTO machines VALUES (?, ?, ?, ?, ?)", (name, folder.name, *row))
+    raise_version_for(connection, row[2])
 
 
 def _read_machine(folder: Path) -> tuple[str, Any]:

@@ -59,7 +59,7 @@ class Approvals:
     def requests(self, asked: Requests) -> Requests:
         """Return the approved subset of `asked`."""
         return Requests(
-            tuple(each for each in asked.volumes if self._allows(_volume(each))),
+            tuple(filter(None, map(self._approved_volume, asked.volumes))),
             tuple(each for each in asked.ports if self._allows(_port(each))),
             tuple(each for each in asked.secrets if self._allows(_secret(each))),
             asked.ssh_agent and self._allows(_AGENT),
@@ -68,8 +68,16 @@ class Approvals:
     def private_ranges(self, settings: Settings) -> list[str]:
         return [each for each in private_ranges(settings.network) if self._allows(_range(each))]
 
-    def _allows(self, line: str | None) -> bool:
-        return line is None or line in self._granted
+    def _approved_volume(self, text: str) -> str | None:
+        """Return the volume as far as it is approved. A staged one may be approved as read-only."""
+        lines = _volume_lines(text)
+        if all(map(self._allows, lines)):
+            return text
+        before, is_staged, after = text.rpartition(":staged")
+        return f"{before}:ro{after}" if is_staged and self._allows(lines[0]) else None
+
+    def _allows(self, line: str) -> bool:
+        return line in self._granted
 
 
 # These lines are stored, so their wording must not change.
@@ -78,11 +86,17 @@ _AGENT = "the SSH agent"
 _OPEN, _ALLOW, _DENY = "any public address", "traffic to ", "a ban on "
 
 
-def _volume(text: str) -> str | None:
+def _volume_lines(text: str) -> list[str]:
     mount = as_mount(text)
     if mount is None:
-        return None
-    return f"the volume {mount.host}:{mount.guest}:{'ro' if mount.read_only else 'rw'}"
+        return []
+    volume = f"the volume {mount.host}:{mount.guest}"
+    lines = [f"{volume}:{'ro' if mount.read_only else 'rw'}"]
+    if mount.staged:  # `sync` writes to the folder
+        lines.append(f"{volume}:staged")
+    if mount.use_9p and not mount.read_only:  # 9p lets a guest make setuid files
+        lines.append(f"{volume}:9p")
+    return lines
 
 
 def _port(text: str) -> str:
@@ -99,7 +113,7 @@ def _range(cidr: str) -> str:
 
 def _lines(settings: Settings) -> Iterator[str]:
     requests = settings.requests
-    yield from filter(None, map(_volume, requests.volumes))
+    yield from (line for each in requests.volumes for line in _volume_lines(each))
     yield from map(_port, requests.ports)
     yield from map(_secret, requests.secrets)
     yield from map(_range, private_ranges(settings.network))

@@ -31,7 +31,15 @@ def as_mount(text: str) -> Mount | None:
     volume = parse_volume(text)
     if volume.host is None or volume.host.startswith("s3://"):
         return None
-    return Mount(os.path.realpath(host_path(volume.host)), guest_path(volume), volume.mode != "rw")
+    return Mount(
+        os.path.realpath(host_path(volume.host)),
+        guest_path(volume),
+        read_only=volume.mode != "rw",
+        staged=volume.mode == "staged",
+        use_9p=volume.use_9p,
+        uid=volume.uid,
+        gid=volume.gid,
+    )
 
 
 def grant(library: Library, grants: Grants, requests: Requests) -> Grants:
@@ -126,10 +134,6 @@ def _check_volume(library: Library, volume: Volume, mounts: tuple[Mount, ...]) -
     if volume.host is None or volume.host.startswith("s3://"):
         return
     check_no_guest_symlink(library, host_path(volume.host), mounts)
-    if volume.mode == "staged":
-        report.note(f"smolpack does not stage volumes, so {volume.guest} is read-only")
-    if volume.uid is not None:
-        report.note(f"files in {volume.guest} keep the host's owners; uid= is ignored")
 
 
 def _with_absolute_path(secret: Secret) -> Secret:

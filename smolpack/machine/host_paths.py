@@ -55,8 +55,17 @@ def _writable(volumes: Iterable[Mount]) -> set[str]:
 def check_volume_path(volume: Mount) -> None:
     if os.path.realpath(volume.host) != volume.host:
         raise UsageError(f"the volume {volume.host} has become a symlink", _SYMLINK_HINT)
-    if not os.path.isdir(volume.host):
-        raise NotFoundError(f"the volume {volume.host} does not exist, or is not a folder")
+    if os.path.isdir(volume.host):
+        return
+    if not os.path.isfile(volume.host):
+        raise NotFoundError(
+            f"the volume {volume.host} does not exist, or is not a folder or a regular file"
+        )
+    if volume.use_9p:
+        raise UsageError(
+            f"the volume {volume.host} is a file, and 9p can share only a folder",
+            "Leave out :9p, or share the file's folder.",
+        )
 
 
 def _symlinks_on(path: str) -> Iterator[str]:

@@ -19,17 +19,26 @@ _CHECKPOINT_ROOM = 8 * KIB  # reserved in a config for a checkpoint's own parts 
 
 
 class Mount(Value, frozen=True, omit_defaults=False):
-    """A host folder that is shared with a machine as a volume.
+    """A host folder or file that is shared with a machine as a volume.
 
     Attributes:
         host: The absolute path on the host, with symlinks resolved.
         guest: The path at which the guest mounts it.
-        read_only: Whether the guest is prevented from writing to it.
+        read_only: Whether the guest is prevented from writing to the host's files. This is true
+            for a staged volume.
+        staged: Whether the guest has a private, writable copy, whose changes `sync` applies.
+        use_9p: Whether QEMU serves it with 9p, instead of smolpack's own file server.
+        uid: The owner of its files in the guest, or None for the machine's user.
+        gid: The group of its files in the guest, or None for the default.
     """
 
     host: str
     guest: str
     read_only: bool = False
+    staged: bool = False
+    use_9p: bool = False
+    uid: int | None = None
+    gid: int | None = None
 
 
 class Grants(Value, frozen=True, omit_defaults=False):

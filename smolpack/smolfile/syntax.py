@@ -4,6 +4,8 @@ import posixpath
 import re
 from typing import NamedTuple
 
+from smolpack.limits import MAX_OWNER
+
 # Linux's numbers, in order from 1. The host's may differ.
 _SIGNALS = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT "
@@ -13,6 +15,10 @@ _FIRST_REALTIME, _LAST_SIGNAL = 34, 64
 _HOST_NAME = r"(?:[A-Za-z0-9_](?:[A-Za-z0-9_-]{0,62})\.)*[A-Za-z0-9_][A-Za-z0-9_-]{0,62}\.?"
 # One element of a .dockerignore pattern: an escape, a class, or any other character.
 _ELEMENT = r"\\(.)|\[(\^?+)((?:[^\\\]-](?:-[^\\\]-])?)+)\]|(.)"
+_VOLUME = (
+    r"(?P<host>(?:s3://)?[^:]+):(?P<guest>/[^:]*)(?::(?P<mode>ro|rw|staged))?(?P<early>:9p)?"
+    r"(?::uid=(?P<uid>[0-9]+)(?:,gid=(?P<gid>[0-9]+))?)?(?(early)|(?P<late>:9p)?)"
+)
 
 
 class PortMapping(NamedTuple):
@@ -27,6 +33,7 @@ class Volume(NamedTuple):
     mode: str = "rw"
     uid: int | None = None
     gid: int | None = None
+    use_9p: bool = False
 
 
 class Copy(NamedTuple):
@@ -146,13 +153,18 @@ def _parse_port_range(text: str) -> range:
 def parse_volume(text: str) -> Volume:
     if re.fullmatch(r"/[^:]*", text):
         return Volume(None, text)
-    match = re.fullmatch(
-        r"((?:s3://)?[^:]+):(/[^:]*)(?::(ro|rw|staged))?(?::uid=([0-9]+)(?:,gid=([0-9]+))?)?", text
-    )
+    match = re.fullmatch(_VOLUME, text)
     if not match:
-        raise ValueError(f"{text!r} is not HOST:/GUEST[:ro|rw|staged][:uid=N[,gid=N]] or /GUEST")
-    uid, gid = (None if number is None else int(number) for number in match.group(4, 5))
-    return Volume(match[1], match[2], match[3] or "rw", uid, gid)
+        raise ValueError(
+            f"{text!r} is not HOST:/GUEST[:ro|rw|staged][:9p][:uid=N[,gid=N]] or /GUEST"
+        )
+    uid, gid = (None if number is None else int(number) for number in match.group("uid", "gid"))
+    if max(uid or 0, gid or 0) > MAX_OWNER:
+        raise ValueError(f"the owner in {text!r} is not an id from 0 to {MAX_OWNER}")
+    mode, use_9p = match["mode"] or "rw", any(match.group("early", "late"))
+    if use_9p and mode == "staged":
+        raise ValueError(f"{text!r} is a copy on the machine's own disk, so it cannot use :9p")
+    return Volume(match["host"], match["guest"], mode, uid, gid, use_9p)
 
 
 def parse_copy(text: str) -> Copy:

@@ -109,6 +109,6 @@ def test_check_names_a_machine_that_has_lost_a_layer_and_its_hint_mends_it(tiny,
 
 def test_a_process_that_outlives_an_upgrade_changes_nothing():
     old = Library.default()
-    Library.default().database.run("PRAGMA user_version = 2")
-    with pytest.raises(smolpack.UnsupportedError, match="version 2"), old.database.transaction():
+    Library.default().database.run("PRAGMA user_version = 3")
+    with pytest.raises(smolpack.UnsupportedError, match="version 3"), old.database.transaction():
         pass

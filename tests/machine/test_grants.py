@@ -51,7 +51,10 @@ def test_a_bundle_only_asks_and_flags_grant(create, tiny):
     flags = ["-v", "other:/data:ro", "-p", "9090:80", "--ssh-agent", "--secret", "TOKEN=file:t"]
     grants, network, said = create("asks", *flags, "--allow-cidr", "10.1.0.0/16")
     assert grants == {
-        "volumes": [{"host": os.path.realpath("other"), "guest": "/data", "read_only": True}],
+        "volumes": [
+            {"host": os.path.realpath("other"), "guest": "/data", "read_only": True}
+            | {"staged": False, "use_9p": False, "uid": None, "gid": None}
+        ],
         "ports": ["9090:80"],
         "secrets": [{"name": "TOKEN", "source": "file", "key": os.path.abspath("t")}],
         "ssh_agent": True,

@@ -213,6 +213,11 @@ def test_the_small_languages():
     assert parse_ports("5173-5175:80-82/udp") == (range(5173, 5176), range(80, 83), "udp")
     assert parse_volume("$HOME/a:/b:ro:uid=5,gid=6") == Volume("$HOME/a", "/b", "ro", 5, 6)
     assert parse_volume("s3://bucket/x:/b") == Volume("s3://bucket/x", "/b")
+    for text in ("a:/b:9p:uid=0", "a:/b:rw:uid=0:9p"):
+        assert parse_volume(text) == Volume("a", "/b", "rw", 0, None, use_9p=True)
+    for text in ("a:/b:staged:9p", "a:/b:9p:uid=1:9p", "a:/b:uid=1,gid=4294967295", "a:/b:9p:ro"):
+        with pytest.raises(ValueError, match=re.escape(text)):
+            parse_volume(text)
     assert parse_volume("/alone") == Volume(None, "/alone")
     assert list(map(parse_signal, ["SIGTERM", "usr1", "9", "SIGRTMIN+3"])) == [15, 10, 9, 37]
     assert list(map(parse_duration, ["45", "10s", "5m", "1h30m", "250ms"])) == [
