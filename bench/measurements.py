@@ -10,6 +10,11 @@ USUAL, TENFOLD, INCOMPRESSIBLE = "usual", "tenfold", "incompressible"
 FROM_PYTHON, PLAIN_QEMU = "smolpack, from Python", "a plain QEMU boot"
 FIRST, REBUILD, PUSH = "first build", "rebuild", "push of a rebuild"
 FROM_CACHE, WHOLE = "build from a remote cache", "the whole app"
+NINE_P, WORKSPACE, RELEASE = "9p", "/workspace", "309b8f9"
+GIT_STATUS, RELEASE_BOOT = "`git status`, repeated", "boot beside a release"
+SMALL_COLD, SMALL_AGAIN = "Reading small files", "Reading them again"
+LARGE_READ, LARGE_WRITE = "Reading a large file", "Writing a large file"
+VOLUME_OPERATIONS = (GIT_STATUS, SMALL_COLD, SMALL_AGAIN, LARGE_READ, LARGE_WRITE)
 MB = 10**6
 
 

@@ -41,6 +41,7 @@ class Record(msgspec.Struct, frozen=True):
             "comparison": tables.comparison(self.results),
             "targets": tables.targets(self.results),
             "network": tables.network(self.results),
+            "volumes": tables.volumes(self.results),
         }
 
 

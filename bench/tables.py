@@ -1,6 +1,15 @@
 """Markdown tables of `results`, which are measurements by key. Rows with none are left out."""
 
-from bench.measurements import OPERATIONS, TENFOLD, USUAL, show, tools_of
+from bench.measurements import (
+    NINE_P,
+    OPERATIONS,
+    TENFOLD,
+    USUAL,
+    VOLUME_OPERATIONS,
+    WORKSPACE,
+    show,
+    tools_of,
+)
 from bench.targets import ROWS
 
 _QUANTITIES = ("seconds", "bytes", "peak_memory")
@@ -48,6 +57,16 @@ def network(results):
             speeds = (show("speed", each.speed) for each in (ours, peer))
             rows.append([direction.title(), *speeds, f"{ours.speed / peer.speed:.0%}"])
     return _table(["", "Filtered", "QEMU alone", "Kept"], rows, labels=1)
+
+
+def volumes(results):
+    rows = []
+    for operation in VOLUME_OPERATIONS:
+        found = [results.get((operation, USUAL, tool)) for tool in ("smolpack", NINE_P, WORKSPACE)]
+        if all(found):
+            quantity = "speed" if found[0].bytes else "seconds"
+            rows.append([operation, *(show(quantity, getattr(each, quantity)) for each in found)])
+    return _table(["", "A volume", "With `:9p`", "`/workspace`"], rows, labels=1)
 
 
 def _measured_rows(results):

@@ -6,14 +6,23 @@ from bench.measurements import (
     FIRST,
     FROM_CACHE,
     FROM_PYTHON,
+    GIT_STATUS,
     INCOMPRESSIBLE,
+    LARGE_READ,
+    LARGE_WRITE,
     MB,
+    NINE_P,
     PLAIN_QEMU,
     PUSH,
     REBUILD,
+    RELEASE,
+    RELEASE_BOOT,
+    SMALL_AGAIN,
+    SMALL_COLD,
     TENFOLD,
     USUAL,
     WHOLE,
+    WORKSPACE,
     show,
 )
 
@@ -157,4 +166,17 @@ def _checkpoints():
         yield Row(what, _BYTES, Figure("reading an archive", tool), pull, target)
 
 
-ROWS = [*_bundles(), *_dockerfiles(), *_machines(), *_checkpoints()]
+def _volumes():
+    for what, operation, peer, target, goal in (
+        ("`git status` in a volume", GIT_STATUS, NINE_P, TimesLess(5), None),
+        ("`git status` in a volume", GIT_STATUS, WORKSPACE, None, Within(1.5)),
+        ("Reading its small files", SMALL_COLD, NINE_P, TimesLess(2), None),
+        ("Reading them again", SMALL_AGAIN, NINE_P, TimesLess(2), None),
+        ("Reading a large file in it", LARGE_READ, NINE_P, Within(2), Within(1)),
+        ("Writing a large file in it", LARGE_WRITE, NINE_P, Within(2), Within(1)),
+        ("Warm boot with no volume", RELEASE_BOOT, RELEASE, Within(1), None),
+    ):
+        yield Row(what, _TIME, Figure(operation), (peer, Figure(operation, peer)), target, goal)
+
+
+ROWS = [*_bundles(), *_dockerfiles(), *_machines(), *_checkpoints(), *_volumes()]

@@ -3,7 +3,16 @@
 import pytest
 
 from bench import record, tables
-from bench.measurements import MB, TENFOLD, USUAL, Measurement, summarise
+from bench.measurements import (
+    LARGE_WRITE,
+    MB,
+    NINE_P,
+    TENFOLD,
+    USUAL,
+    WORKSPACE,
+    Measurement,
+    summarise,
+)
 from bench.record import Record
 
 
@@ -41,6 +50,14 @@ def test_only_a_missed_target_fails_the_run(cold, target, goal):
     (row,) = rows(tables.targets(results))
     assert row[-2:] == [f"6x less: {target}", f"15x less: {goal}"]
     assert tables.misses_a_target(results) == (target != "met")
+
+
+def test_a_volume_is_shown_beside_9p_and_the_workspace():
+    times = {"smolpack": 2, NINE_P: 0.5, WORKSPACE: 0.25}
+    writes = [Measurement(LARGE_WRITE, USUAL, *each, 100 * MB) for each in times.items()]
+    results = Record("", {"volumes": writes}).results
+    assert rows(tables.volumes(results)) == [[LARGE_WRITE, "50 MB/s", "200 MB/s", "400 MB/s"]]
+    assert tables.misses_a_target(results)
 
 
 def test_a_benchmark_renews_only_its_own_rows_and_names_its_host():
