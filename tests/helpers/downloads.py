@@ -22,6 +22,7 @@ FOREIGN = next(each for each in ARCHITECTURES if each != NATIVE)
 DEBIAN = CACHE / f"debian-{NATIVE}.tar"
 DEBIAN_UPDATED = CACHE / f"debian-curl-jq-{NATIVE}.tar"
 DEBIAN_TOOLS = CACHE / f"debian-tools-{NATIVE}.tar"
+DEBIAN_NODE = CACHE / f"debian-node-{NATIVE}.tar"
 FOREIGN_DEBIAN = CACHE / f"python-{FOREIGN}.tar"
 DOCKER = CACHE / f"docker-{NATIVE}"  # a root with Debian's Docker, unpacked and never installed
 BUILDAH = CACHE / f"buildah-{NATIVE}"  # the same for Debian 13's buildah, which has heredocs
@@ -141,6 +142,9 @@ def main():
         once(BUILDAH, partial(_extract, "buildah,netavark", suite="trixie"))
         if "--bench" in sys.argv:
             once(DEBIAN_UPDATED, lambda tar: bootstrap(tar, "--variant=apt", f"{tools},curl,jq"))
+        if "--volumes" in sys.argv:
+            node = "--include=nodejs,npm,inotify-tools"
+            once(DEBIAN_NODE, lambda tar: bootstrap(tar, "--variant=apt", node))
         # Only unpacked, since configuring it would take an emulator.
         foreign = ("--variant=extract", f"--architectures={FOREIGN}", "--include=python3-minimal")
         once(FOREIGN_DEBIAN, lambda tar: bootstrap(tar, *foreign))
