@@ -123,6 +123,16 @@ MAX_SEARCHED_FILE = 1 * GIB  # a file might never end
 MAX_SEARCHED_LINE = 1 * MIB  # a line is held in memory; the rest of a longer line is skipped
 MAX_SHOWN_LINE = 2000  # characters; one line of minified code would swamp a result
 
+# A guest's volumes, together
+
+MAX_VOLUME_DESCRIPTORS = 16384  # open files and lock owners; each is a descriptor on the host
+MAX_VOLUME_NODES = 500_000  # cached files and folders; each takes about 1 KiB on the host
+MAX_VOLUME_DEPTH = 2048  # as deep as a path of 4,096 bytes goes
+MAX_VOLUME_WATCHES = 65536  # further folders are polled, and the user keeps some inotify watches
+MAX_VOLUME_EVENTS = 16384  # waiting to be raised in the guest; inotify's own queue is this long
+MAX_LOCK_WAITERS = 1024  # each is tried again many times a second
+MAX_VOLUME_STATE = 256 * MIB  # the server's tables, as saved with a guest's memory
+
 # A guest's network
 
 MAX_FLOWS = 8192  # per protocol; QEMU has a socket for each flow, and runs out of sockets first

@@ -137,7 +137,7 @@ def _guests(library: Library, architecture: str) -> Iterator[Finding]:
     detail = f"{qemu.path} {qemu.version}, {sandbox} seccomp, machine type {qemu.machine_type}"
     yield Finding(f"{architecture} QEMU", "ok", detail)
     for feature, lack in (
-        ("volumes", host.missing_feature(qemu, shares=True, network=False)),
+        ("9p volumes", host.missing_feature(qemu, shares=True, network=False)),
         ("networks", host.missing_feature(qemu, shares=False, network=True)),
     ):
         if lack:

@@ -15,7 +15,7 @@ from smolpack.fs.folder import scan_copy
 from smolpack.fs.layers import add_entries
 from smolpack.fs.tar import Entry
 from smolpack.fs.tree import Node, ensure_folder, lookup, resolve, show, split_path, tree_digest
-from smolpack.guest.spawn import find_account
+from smolpack.guest.accounts import find_account
 from smolpack.limits import KIB, MAX_ACCOUNT_FILE
 from smolpack.smolfile.syntax import Copy
 from smolpack.support import report

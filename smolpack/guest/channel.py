@@ -144,6 +144,10 @@ class Channel:
         self._broken.wait()
         return self._explain(self._reason)
 
+    def fail(self, reason: str) -> None:
+        """End the machine, because something that it depends on has failed."""
+        self._break(reason)
+
     def close(self) -> None:
         self._break("the machine was stopped")
         for thread in self._threads:

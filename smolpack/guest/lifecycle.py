@@ -27,6 +27,8 @@ IN_MEMORY = ("/dev", "/run", "/tmp")
 CGROUPS = "sys/fs/cgroup"
 OUR_CGROUP = f"{CGROUPS}/machine"
 BARE_ROOT = "disks/root"  # the machine's root with nothing mounted on it, as init sees it
+VOLUMES = "volumes"  # where init mounts the volume server
+WINDOW = "window"  # the volume server's disk
 
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _FREEZE = 0xC0045877
@@ -86,7 +88,9 @@ def sync(channel: Channel) -> None:
 
 def shut_down_disks(channel: Channel) -> None:
     """Kill every process, and leave both filesystems clean, with empty journals."""
-    perform(channel, [Step("stop its processes", Request(Ask.END_ALL)), *freezes()])
+    # The volume server answers in order, so the killed processes' mapped pages arrive first.
+    flush_volumes = read(f"{VOLUMES}/none")
+    perform(channel, [Step("stop its processes", Request(Ask.END_ALL)), flush_volumes, *freezes()])
 
 
 def freezes() -> list[Step]:

@@ -47,6 +47,7 @@ class Ask(IntEnum):
     HOLD = 21  # Init then sends nothing until its next request.
     DETACH_ALL = 22  # Processes lose their input, and their output is dropped.
     ATTACH = 23  # checksum. If the detached workload matches, the request's id now names it.
+    SERVE_VOLUMES = 24  # descriptor for /dev/fuse; the window's disk, mount point, mount options
 
 
 class Program(IntEnum):

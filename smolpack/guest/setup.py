@@ -1,7 +1,7 @@
 """Sets up a booted guest as a machine: its disks, mounts, host name and network."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from smolpack.errors import GuestError
 from smolpack.format.config import WRITABLE_DISKS
@@ -75,9 +75,10 @@ def probe_disks(channel: Channel, extra_devices: int) -> None:
     perform(channel, _driver_steps("bind", extra_devices))
 
 
-def mount_machine(channel: Channel, sizes: Mapping[str, tuple[int, int]]) -> None:
+def mount_machine(
+    channel: Channel, devices: Mapping[str, str], sizes: Mapping[str, tuple[int, int]]
+) -> None:
     """Mount the disks. `sizes` has each filesystem's current size, and the size to grow it to."""
-    devices = _find_disks(channel)
     steps = [mount(devices["rootfs"], "disks/rootfs", "erofs", READ_ONLY)]
     for name in WRITABLE_DISKS:
         # Inode tables need no zeroing, and zeroing them would fill the disk's file.
@@ -147,15 +148,15 @@ def _system_setup() -> Iterator[Step]:
     yield ioctl("bring up loopback", "", _SET_INTERFACE_FLAGS, loopback)
 
 
-def _find_disks(channel: Channel) -> dict[str, str]:
+def find_disks(channel: Channel, wanted: Sequence[str]) -> dict[str, str]:
     """Find the disks by serial number, since the two VM types number devices in opposite orders."""
-    names = [f"vd{chr(ord('a') + position)}" for position in range(len(DISKS))]
+    names = [f"vd{chr(ord('a') + position)}" for position in range(len(wanted))]
     serials = perform(channel, [read(f"/sys/block/{name}/serial") for name in names])
     devices = {
         serial.decode("latin-1"): f"/dev/{name}"
         for serial, name in zip(serials, names, strict=True)
     }
-    if devices.keys() != set(DISKS):
+    if devices.keys() != set(wanted):
         raise GuestError("the guest cannot see its disks", "Use a kernel that has VIRTIO_BLK.")
     return devices
 

@@ -1,11 +1,11 @@
-"""Look up a user in the guest's account files, and run a command as that user over a channel."""
+"""Run a command in the guest over a channel."""
 
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-from smolpack.errors import GuestError, LaunchError, NotFoundError
+from smolpack.errors import GuestError, LaunchError
+from smolpack.guest.accounts import Account
 from smolpack.guest.channel import Channel, Inbox
 from smolpack.guest.process import KILL, TIMED_OUT, Call, Process
 from smolpack.guest.protocol import (
@@ -18,63 +18,11 @@ from smolpack.guest.protocol import (
     describe_errno,
     spawn_request,
 )
-from smolpack.limits import MAX_OWNER
 from smolpack.support.text import printable
-
-_MAX_GROUPS = 65536  # Linux's NGROUPS_MAX
 
 _STEP_USER, _STEP_WORKDIR = 1, 2
 _QUEUE_POLL = 0.25
 _MAX_IDLE_RETRIES = 40  # if none of our commands is running, the guest is out of processes
-
-
-class Account(NamedTuple):
-    uid: int
-    gid: int
-    groups: tuple[int, ...]
-    home: str
-
-
-def find_account(user: str, passwd: bytes, group: bytes) -> Account:
-    """Resolve `user[:group]`. A numeric id needs no entry, so an image may lack both files."""
-    name, _, group_name = user.partition(":")
-    users = [row for row in _rows(passwd, 6) if _number(row[3]) is not None]
-    entry = _find(users, name)
-    uid = _number(entry[2]) if entry else 0 if name == "root" else _number(name)
-    if uid is None:
-        raise NotFoundError(
-            f"the machine has no user {name!r}", "Choose another user, or pass a numeric uid."
-        )
-    home = entry[5] if entry and entry[5] else "/root" if uid == 0 else "/"
-
-    groups = _rows(group, 4)
-    if group_name:
-        found = _find(groups, group_name)
-        gid = _number(found[2]) if found else 0 if group_name == "root" else _number(group_name)
-        if gid is None:
-            raise NotFoundError(f"the machine has no group {group_name!r}")
-        return Account(uid, gid, (gid,), home)
-    gid = int(entry[3]) if entry else 0
-    others = [int(row[2]) for row in groups if entry and entry[0] in row[3].split(",")]
-    return Account(uid, gid, tuple(dict.fromkeys([gid, *others]))[:_MAX_GROUPS], home)
-
-
-def _number(text: str) -> int | None:
-    is_number = text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= MAX_OWNER
-    return int(text) if is_number else None
-
-
-def _rows(data: bytes, width: int) -> list[list[str]]:
-    lines = data.decode(errors="surrogateescape").split("\n")
-    rows = (line.strip().split(":") for line in lines if "\0" not in line)
-    return [row for row in rows if len(row) >= width and _number(row[2]) is not None]
-
-
-def _find(rows: list[list[str]], key: str) -> list[str] | None:
-    number = _number(key)
-    return next(
-        (row for row in rows if (row[0] == key if number is None else int(row[2]) == number)), None
-    )
 
 
 class GuestProcess(Process):
@@ -103,6 +51,10 @@ class GuestProcess(Process):
         self._timer.daemon = True
         if call.timeout is not None:
             self._timer.start()
+
+    @property
+    def has_exited(self) -> bool:
+        return self._inbox.exit is not None
 
     def send_signal(self, number: int) -> None:
         self._tell(Ask.SIGNAL, number)

@@ -27,7 +27,10 @@ _ARM_KERNEL = "console=ttyAMA0"
 
 # Emulated CPUs do not speculate, so mitigations would only cost time.
 # Five-level paging is slow to emulate, and so is pointer authentication, which Neoverse N1 lacks.
-_EMULATED_X86 = Row(_MICROVM, "max,la57=off", f"{_X86_KERNEL} mitigations=off no_timer_check")
+# With feature 297, ERMS, the kernel would copy memory with an instruction emulated byte by byte.
+_EMULATED_X86 = Row(
+    _MICROVM, "max,la57=off", f"{_X86_KERNEL} mitigations=off no_timer_check clearcpuid=297"
+)
 _EMULATED_ARM = Row("virt,gic-version=3", "neoverse-n1", f"{_ARM_KERNEL} mitigations=off")
 
 # (host system, host CPU, guest CPU, accelerator)
@@ -115,6 +118,7 @@ class Devices(NamedTuple):
     drives: Sequence[Drive]
     nic: Nic | None = None
     shares: Sequence[Share] = ()
+    relay_port: int | None = None  # an inherited descriptor
 
 
 class BootFiles(NamedTuple):
@@ -166,9 +170,14 @@ def qemu_arguments(
         *(("-chardev", f"socket,id={name},fd={fd}") for name, fd in sockets._asdict().items()),
         ("-qmp", "chardev:monitor"),  # not -mon, which QEMU 11.1 deprecates
         ("-serial", "chardev:console"),
-        _virtio(row, "serial", "max_ports=2"),
+        _virtio(row, "serial", f"max_ports={2 if devices.relay_port is None else 3}"),
         ("-device", "virtserialport,chardev=channel,nr=1"),
     ]
+    if devices.relay_port is not None:
+        options += [
+            ("-chardev", f"socket,id=relay,fd={devices.relay_port}"),
+            ("-device", "virtserialport,chardev=relay,nr=2"),
+        ]
     for drive in devices.drives:
         options += [
             ("-blockdev", json.dumps(block_node(drive.serial, drive))),

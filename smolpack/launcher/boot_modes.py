@@ -17,7 +17,17 @@ from smolpack.launcher.initramfs import NIC_MODULES, PCI_MODULES, SHARE_MODULES,
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.timeouts import extended
 from smolpack.launcher.vm import Vm, closed_on_failure
-from smolpack.launcher.vm_config import DEVICES, NIC_NEED, RAM, Memory, Nic, Share, VmConfig
+from smolpack.launcher.vm_config import (
+    DEVICES,
+    LAUNCHER_NEED,
+    NIC_NEED,
+    RAM,
+    RELAY_NEED,
+    Memory,
+    Nic,
+    Share,
+    VmConfig,
+)
 from smolpack.limits import GIB
 from smolpack.support import report
 from smolpack.support.files import copy_sparse
@@ -48,7 +58,8 @@ class BootModes:
             vm_config.host_name,
         )
         wiring = self._wiring = vm_config.wiring
-        self._extra_devices = len(wiring.shares) + bool(wiring.plug)
+        self._extra_devices = len(wiring.shares) + bool(wiring.plug) + bool(wiring.relay)
+        self._serials = (*lifecycle.DISKS, *([lifecycle.WINDOW] if wiring.relay else []))
         self._boot_timeout, self._timeout = boot_timeout, timeout
         drivers = (NIC_MODULES if wiring.plug else ()) + (SHARE_MODULES if wiring.shares else ())
         drivers += PCI_MODULES if hardware.row.uses_pci else ()
@@ -100,10 +111,7 @@ class BootModes:
                 return vm
             except (LaunchError, OSError) as error:
                 reason = str(error).splitlines()[0]
-        report.note(
-            "the saved memory cannot be resumed, so the machine boots from its disks only: "
-            f"{reason}"
-        )
+        note_not_resumed(reason)
         return None
 
     def needs(self) -> dict[str, str]:
@@ -122,7 +130,8 @@ class BootModes:
             ),
             "count of volumes": str(len(self._wiring.shares)),
             NIC_NEED: "present" if self._wiring.plug else "absent",
-            "launcher": fingerprint(self._bare_arguments(None), self._archive)[:12],
+            RELAY_NEED: "present" if self._wiring.relay else "absent",
+            LAUNCHER_NEED: fingerprint(self._bare_arguments(None), self._archive)[:12],
         }
 
     def identity(self) -> str:
@@ -139,7 +148,8 @@ class BootModes:
     def _bare_arguments(self, boot: BootFiles | None) -> list[str]:
         """Return QEMU's arguments, without the paths and descriptors that a guest cannot see."""
         shares = [Share("", False)] * len(self._wiring.shares)
-        devices = Devices(self._placeholders(), Nic() if self._wiring.plug else None, shares)
+        nic, port = Nic() if self._wiring.plug else None, 0 if self._wiring.relay else None
+        devices = Devices(self._placeholders(), nic, shares, port)
         return argv.qemu_arguments(self._hardware, devices, argv.Sockets(0, 0, 0), boot=boot)
 
     def _resume_and_mount(self, booted: Path, overlays: Path, ram: RamFile) -> Vm:
@@ -151,7 +161,7 @@ class BootModes:
     def _mount(self, vm: Vm) -> None:
         disks = {name: self._disks[name] for name in WRITABLE_DISKS}
         sizes = {name: (disk.stored_size, disk.size) for name, disk in disks.items()}
-        setup.mount_machine(vm.channel, sizes)
+        setup.mount_machine(vm.channel, setup.find_disks(vm.channel, self._serials), sizes)
         setup.name_host(vm.channel, self._host_name)
 
     def _boot(self, drives: Sequence[Drive], ram: RamFile | None) -> Vm:
@@ -203,10 +213,11 @@ class BootModes:
 
             wiring = self._wiring
             nic = handed_over.enter_context(wiring.plug()) if wiring.plug else None
+            port = wiring.relay.port if wiring.relay else None
             vm = Vm(
                 self._qemu,
                 self._hardware,
-                Devices(list(map(connected, drives)), nic, wiring.shares),
+                Devices(list(map(connected, drives)), nic, wiring.shares, port),
                 boot=boot,
                 ram=ram,
                 timeout=timeout,
@@ -217,11 +228,16 @@ class BootModes:
         return vm
 
     def _placeholders(self) -> list[Drive]:
-        return [Drive(name, name == "rootfs") for name in lifecycle.DISKS]
+        return [Drive(name, name == "rootfs") for name in self._serials]
 
     def _drives(self, overlays: Path, copy_from: Path | None = None) -> list[Drive]:
         drives = []
         for drive in self._placeholders():
+            if self._wiring.relay and drive.serial == lifecycle.WINDOW:
+                drives.append(
+                    drive._replace(layers=(Layer(str(self._wiring.relay.window), "raw"),))
+                )
+                continue
             disk = self._disks[drive.serial]
             layers = [Layer(str(disk.path), "raw")]
             if disk.overlays:
@@ -235,6 +251,12 @@ class BootModes:
                 layers.insert(0, Layer(str(overlay), "qcow2"))
             drives.append(drive._replace(layers=tuple(layers), durable=bool(disk.overlays)))
         return drives
+
+
+def note_not_resumed(reason: str) -> None:
+    report.note(
+        f"the saved memory cannot be resumed, so the machine boots from its disks only: {reason}"
+    )
 
 
 def _is_direct_copy(devices: Path) -> bool:

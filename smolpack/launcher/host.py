@@ -136,11 +136,11 @@ def _is_mac_without_gic() -> bool:
 
 
 def missing_feature(qemu: Qemu, *, shares: bool, network: bool) -> Obstacle | None:
-    """Return what this QEMU lacks for a machine with volumes or a network, or None."""
+    """Return what this QEMU lacks for a machine with 9p volumes or a network, or None."""
     if shares and not qemu.features.shares:
         return Obstacle(
-            f"{qemu.path} was built without 9p, which volumes need",
-            "Copy the files with `smolpack cp` instead, or use a QEMU that has 9p (virtfs).",
+            f"{qemu.path} was built without 9p, which `:9p` volumes and kits without FUSE need",
+            "Leave out `:9p` and use a kit that has FUSE, or use a QEMU that has 9p (virtfs).",
         )
     if network and not qemu.features.user_network:
         return Obstacle(

@@ -103,11 +103,14 @@ def _by_migrating(vm: Vm, folder: Path) -> Iterator[Callable[[], None]]:
             "this host cannot save memory that was resumed from another host's checkpoint"
         )
     with ExitStack() as stack:
-        nic = None
+        nic = relay_port = None
         if vm.devices.nic:
             ends = [stack.enter_context(end) for _ in range(2) for end in socket.socketpair()]
             nic = Nic((ends[0].fileno(), ends[2].fileno()))
-        devices = Devices([Drive(each.serial, each.read_only) for each in vm.devices.drives], nic)
+        if vm.devices.relay_port is not None:
+            relay_port, _ = (stack.enter_context(end).fileno() for end in socket.socketpair())
+        drives = [Drive(each.serial, each.read_only) for each in vm.devices.drives]
+        devices = Devices(drives, nic, relay_port=relay_port)
         ram = RamFile(str(folder / RAM), shared=True)
         copy = stack.enter_context(
             Vm(vm.qemu, vm.hardware, devices, boot=None, ram=ram, timeout=_NEVER)

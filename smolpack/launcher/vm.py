@@ -151,6 +151,7 @@ class Vm:
                 layers = (layer for drive in devices.drives for layer in drive.layers)
                 nbd_sockets = [each.nbd_socket for each in layers if each.nbd_socket is not None]
                 nic_sockets = devices.nic.descriptors if devices.nic else ()
+                relay_port = () if devices.relay_port is None else (devices.relay_port,)
                 quiet = subprocess.DEVNULL
                 watchdog = subprocess.Popen(
                     _WATCHDOG,
@@ -168,7 +169,7 @@ class Vm:
                     stdin=quiet,
                     stdout=stderr,
                     stderr=stderr,
-                    pass_fds=[*wires, *nbd_sockets, *nic_sockets, *locks],
+                    pass_fds=[*wires, *nbd_sockets, *nic_sockets, *relay_port, *locks],
                     env=bare_environment(),
                     process_group=watchdog.pid,
                 )

@@ -10,11 +10,11 @@ from smolpack.smolfile.syntax import PortMapping
 Accel = Literal["auto", "hardware", "emulate"]
 
 RAM, DEVICES = "ram", "devices"  # the files of a guest that has been saved
-NIC_NEED = "network device"
+NIC_NEED, RELAY_NEED, LAUNCHER_NEED = "network device", "volume device", "launcher"
 
 
 class Share(NamedTuple):
-    """A host folder."""
+    """A host folder that QEMU serves with 9p."""
 
     path: str
     read_only: bool
@@ -22,6 +22,13 @@ class Share(NamedTuple):
 
 def share_tag(number: int) -> str:
     return f"share{number}"
+
+
+class Relay(NamedTuple):
+    """The devices through which the guest's init reaches the volume server."""
+
+    port: int  # a socket's descriptor
+    window: Path  # the file of a disk that carries large reads and writes
 
 
 class Nic(NamedTuple):
@@ -67,6 +74,7 @@ class Wiring(NamedTuple):
     shares: Sequence[Share] = ()
     locks: Sequence[int] = ()
     on_console: Callable[[bytes], None] = lambda _: None
+    relay: Relay | None = None
 
 
 class Memory(NamedTuple):
@@ -79,8 +87,12 @@ class Memory(NamedTuple):
         return cls(needs, lambda: (folder / RAM, folder / DEVICES), held_secrets)
 
     def mismatch(self, offered: Mapping[str, str]) -> str | None:
-        for key in {**offered, **self.needs}:
-            if (saved := self.needs.get(key)) != offered.get(key):
+        needs = self.needs
+        if RELAY_NEED not in needs:
+            # The first release hashed its init too. That init serves a machine with no volumes.
+            needs = {**needs, RELAY_NEED: "absent", LAUNCHER_NEED: offered[LAUNCHER_NEED]}
+        for key in {**offered, **needs}:
+            if (saved := needs.get(key)) != offered.get(key):
                 return f"its {key} was {saved}, and here it is {offered.get(key)}"
         return None
 

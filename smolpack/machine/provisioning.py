@@ -33,13 +33,14 @@ def prepare_workload(machine: RunningMachine) -> None:
     Call this after `init`, which may create the user. A machine that was restored from saved memory
     needs neither.
     """
+    machine.is_initialised = True
     if machine.restored:
         return
     settings = machine.settings
     if settings.user and (account := machine.account(settings.user)).uid:
         folders = map(on_own_disk, [WORKSPACE, *machine.kept_folders])
         perform(machine.channel, [adopt(each, account.uid, account.gid) for each in folders])
-        note_unwritable(machine.setup.grants.volumes, account)
+        note_unwritable(machine.volumes_over_9p, account)
     for number in range(1, len(settings.on_start) + 1):
         run_step(machine, "on_start", settings.on_start, number)
 

@@ -2,31 +2,43 @@
 
 import posixpath
 import re
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from msgspec.structs import replace
 
 from smolpack.bundle.disk_cache import part_file
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.errors import NotFoundError
 from smolpack.guest import lifecycle
+from smolpack.guest.accounts import Account, add_account, find_account
 from smolpack.guest.process import Call, Process
 from smolpack.guest.protocol import Program
 from smolpack.guest.setup import configure_guest
-from smolpack.guest.spawn import Account, GuestProcess, find_account, program_paths
+from smolpack.guest.spawn import GuestProcess, program_paths
 from smolpack.guest.steps import make_folders, perform, set_clock
 from smolpack.launcher.host import HostCache, total_memory_mib
 from smolpack.launcher.launch import launch
-from smolpack.launcher.vm_config import NIC_NEED, Disk, KitFiles, Memory, Share, VmConfig, Wiring
+from smolpack.launcher.vm_config import (
+    NIC_NEED,
+    RELAY_NEED,
+    Disk,
+    KitFiles,
+    Memory,
+    VmConfig,
+    Wiring,
+)
 from smolpack.launcher.warm import SavedGuests
 from smolpack.library.paths import Folder
 from smolpack.limits import MAX_ACCOUNT_FILE
 from smolpack.machine.credentials import Credentials, without_withheld
 from smolpack.machine.host_paths import check_volume_path, record_exposure
-from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
-from smolpack.machine.volumes import kept_folders, mount_volumes
+from smolpack.machine.setup import DEFAULT_HOST_NAME, Mount, Setup
+from smolpack.machine.volumes import as_9p_share, kept_folders, mount_volumes, over_9p
 from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
@@ -35,6 +47,7 @@ from smolpack.support.threads import on_cancel, usable_cores
 
 if TYPE_CHECKING:
     from smolpack.machine.network_link import Link
+    from smolpack.machine.volume_link import VolumeLink
     from smolpack.transfer.lazy import LazyBundle
 
 
@@ -78,12 +91,26 @@ def make_link(
     return Link(setup.settings.network, grants.loopback_ports, ports, hooks.on_refusal or note)
 
 
+def make_volume_link(
+    volumes: Sequence[Mount], folder: Path, memory: Memory | None
+) -> "VolumeLink | None":
+    """Return the link to a volume server, or None if the machine needs none.
+
+    A resumed guest keeps its server, even if no volume is granted any more.
+    """
+    if not (volumes or (memory and memory.needs.get(RELAY_NEED) == "present")):
+        return None
+    from smolpack.machine.volume_link import VolumeLink  # a boot with no volume need not load it
+
+    return VolumeLink(volumes, folder)
+
+
 def make_vm_config(
     bundle: OpenedBundle,
     setup: Setup,
     disks: Mapping[str, Disk],
-    link: "Link | None",
-    hooks: SupervisorHooks,
+    wiring: Wiring,
+    host_name: str,
 ) -> VmConfig:
     config = bundle.config
     settings = setup.over(config.settings)
@@ -92,15 +119,14 @@ def make_vm_config(
         config.kit.modules,
         lambda: (part_file(bundle, "kernel"), part_file(bundle, "initramfs")),
     )
-    shares = [Share(each.host, each.read_only) for each in setup.grants.volumes]
     return VmConfig(
         architecture=config.architecture,
         cpus=settings.cpus or min(_DEFAULT_CPUS, usable_cores()),
         memory_mib=_memory_mib(settings),
         kit=kit,
         disks=disks,
-        wiring=Wiring(link.plug if link else None, shares, hooks.locks, hooks.on_console),
-        host_name=hooks.host_name,
+        wiring=wiring,
+        host_name=host_name,
         accel=setup.accel,
     )
 
@@ -139,19 +165,35 @@ class RunningMachine:
         self._made_workdir: str | None = None
         self._grants = setup.grants  # kept up to date by `reconfigure`
         self._agent_relay: Process | None = None
+        self.is_initialised = False  # whether `init`, which may create users, has run
+        self._naming_user = threading.Lock()
         library, volumes = bundle.library, setup.grants.volumes
         for volume in volumes:
             check_volume_path(volume)
         record_exposure(library, volumes)
         self.kept_folders = kept_folders(self.settings.requests.volumes, volumes)
+        self.volumes_over_9p = over_9p(volumes, bundle)
+        served = [each for each in volumes if not (each.staged or each in self.volumes_over_9p)]
+        memory = None if cold else memory
         with ExitStack() as stack:
-            self.link = make_link(setup, credentials, hooks, None if cold else memory)
+            self.link = make_link(setup, credentials, hooks, memory)
             if self.link:
                 stack.callback(self.link.close)
             self.folder = stack.enter_context(library.scratch())
             library.hold(self.folder, bundle.id)  # for its checkpoints and forks
             saved = SavedGuests(library.folder(Folder.SAVED_GUESTS), library.folder(Folder.SCRATCH))
-            vm_config = make_vm_config(bundle, setup, disks, self.link, hooks)
+            self.volumes = make_volume_link(served, self.folder, memory)
+            if self.volumes:
+                stack.callback(self.volumes.close)
+                memory = self.volumes.resumable(memory)
+            wiring = Wiring(
+                self.link.plug if self.link else None,
+                list(map(as_9p_share, self.volumes_over_9p)),
+                hooks.locks,
+                hooks.on_console,
+                self.volumes.relay if self.volumes else None,
+            )
+            vm_config = make_vm_config(bundle, setup, disks, wiring, hooks.host_name)
             vm_config = vm_config._replace(cold=cold, memory=memory)
             hooks.on_launch()
             started, self.needs = launch(
@@ -194,7 +236,9 @@ class RunningMachine:
     def spawn(self, call: Call) -> Process:
         self.correct_clock()
         self._make_workdir()
-        account = self.account(call.user or self.settings.user or "0")
+        account = self._account_for(call)
+        if self.volumes:
+            self.volumes.before_command(account)
         granted = {each.name for each in self._grants.secrets}
         environment = {
             "PATH": self.settings.search_path,
@@ -213,9 +257,11 @@ class RunningMachine:
             self.channel,
             complete,
             account,
-            self._explain_failures,
+            self._after_command,
             may_be_running=is_workload and self.restored,
         )
+        if self.volumes:
+            self.volumes.started(process, account)
         on_cancel(process.kill)
         self._note_first_program(call)
         return process
@@ -241,6 +287,27 @@ class RunningMachine:
             self._clock_offset = offset
             perform(self.channel, [set_clock()])
 
+    def _account_for(self, call: Call) -> Account:
+        """Return a command's account, and keep the volumes' owner in step with the machine's."""
+        own = self.settings.user or "0"
+        account = self.account(call.user or own)
+        if not self.is_initialised:
+            return account
+        if self.volumes:
+            with suppress(NotFoundError):  # it must not stop root from creating the user
+                owner = self.account(own) if call.user and self.settings.user else account
+                self.volumes.user = (owner.uid, owner.gid) if self.settings.user else (0, 0)
+        if account.uid and not account.is_listed and call.program == Program.COMMAND:
+            with self._naming_user:
+                add_account(self.channel, account)
+            return self.account(call.user or own)
+        return account
+
+    def _after_command(self) -> None:
+        if self.volumes:
+            self.volumes.after_command()
+        self._explain_failures()
+
     def _note_first_program(self, call: Call) -> None:
         """Record the first program for warm starts, using the bundle's PATH, never the user's."""
         if call.program == Program.COMMAND and (note := self._on_first_program):
@@ -250,6 +317,9 @@ class RunningMachine:
                     note(program_paths(call.command, self.bundle.config.settings.search_path))
 
     def _connect_guest(self) -> None:
+        if self.volumes:
+            self.volumes.connect(self.channel, restored=self.restored)
+            self.needs = {**self.needs, **self.volumes.needs(restored=self.restored)}
         if self.restored:
             from smolpack.guest.pausing import thaw_processes  # most starts restore nothing
 
@@ -257,7 +327,9 @@ class RunningMachine:
         else:
             if self.link:
                 configure_guest(self.channel)
-            mount_volumes(self.channel, self.setup.grants.volumes, self.kept_folders)
+            mount_volumes(self.channel, self.setup.grants.volumes, self.kept_folders, self.volumes)
+            if self.volumes:
+                self.volumes.read_ahead()
         if self.credentials.ssh_agent and self._grants.ssh_agent:
             from smolpack.guest.ssh_agent import forward_agent
 

@@ -1,20 +1,68 @@
-"""Mounts volumes in the guest."""
+"""Chooses how each volume is served, and mounts the volumes in the guest."""
 
+import mmap
 import os
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
+from smolpack.bundle.disk_cache import part_file
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.errors import UnsupportedError
 from smolpack.guest import lifecycle
+from smolpack.guest.accounts import Account
 from smolpack.guest.channel import Channel
-from smolpack.guest.spawn import Account
-from smolpack.guest.steps import BIND, NODEV, READ_ONLY, Step, make_folders, mount, perform
-from smolpack.launcher.vm_config import share_tag
+from smolpack.guest.protocol import ENOENT
+from smolpack.guest.steps import (
+    BIND,
+    NODEV,
+    READ_ONLY,
+    REMOUNT,
+    Step,
+    make_folders,
+    mount,
+    perform,
+    read,
+    write,
+)
+from smolpack.launcher.vm_config import Share, share_tag
 from smolpack.machine.grants import guest_path, valid_volumes
 from smolpack.machine.host_paths import is_within
 from smolpack.machine.setup import Mount
 from smolpack.support import report
 
+if TYPE_CHECKING:
+    from smolpack.machine.volume_link import VolumeLink
+
 # Nothing is cached but mapped files, so each side sees the other's changes at once.
-_OPTIONS = "trans=virtio,version=9p2000.L,msize=512000,cache=mmap"
+_9P_OPTIONS = "trans=virtio,version=9p2000.L,msize=512000,cache=mmap"
+
+
+def over_9p(mounts: Iterable[Mount], bundle: OpenedBundle) -> list[Mount]:
+    """Return the volumes that QEMU serves, by the user's choice or for lack of FUSE in the kit."""
+    shared = [each for each in mounts if not each.staged]
+    chosen = [each for each in shared if each.use_9p]
+    return chosen if chosen == shared or _has_fuse(bundle) else shared
+
+
+def _has_fuse(bundle: OpenedBundle) -> bool:
+    if "fuse" in bundle.config.kit.modules:
+        return True
+    with (
+        part_file(bundle, "kernel").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as kernel,
+    ):
+        return kernel.find(b"fuse_inode\0") >= 0  # the name of the driver's slab cache
+
+
+def as_9p_share(volume: Mount) -> Share:
+    if os.path.isfile(volume.host):
+        raise UnsupportedError(
+            f"the kit has no FUSE, so the single file {volume.host} cannot be a volume",
+            "Share its folder instead, or use a kernel that has FUSE_FS.",
+        )
+    if volume.uid is not None:
+        report.note(f"with 9p, files in {volume.guest} keep the host's owners; uid= is ignored")
+    return Share(volume.host, volume.read_only)
 
 
 def kept_folders(requested: Iterable[str], mounts: Sequence[Mount]) -> list[str]:
@@ -30,25 +78,48 @@ def on_own_disk(path: str) -> str:
     ) + path
 
 
-def mount_volumes(channel: Channel, mounts: Sequence[Mount], kept: Sequence[str]) -> None:
+def mount_volumes(
+    channel: Channel, mounts: Sequence[Mount], kept: Sequence[str], link: "VolumeLink | None"
+) -> None:
     steps: dict[str, list[Step]] = {}
-    for number, volume in enumerate(mounts):
-        flags = NODEV | (READ_ONLY if volume.read_only else 0)
-        steps[volume.guest] = [mount(share_tag(number), volume.guest, "9p", flags, _OPTIONS)]
+    served = link.volumes if link else ()
+    for number, volume in enumerate(e for e in mounts if not e.staged and e not in served):
+        steps[volume.guest] = [
+            mount(share_tag(number), volume.guest, "9p", _flags(volume), _9P_OPTIONS)
+        ]
+    for number, volume in enumerate(served):
+        source = f"{lifecycle.VOLUMES}/{number}"
+        steps[volume.guest] = [mount(source, volume.guest, "", BIND), remount(volume)]
     covers = [*steps, *lifecycle.IN_MEMORY]
     for path in kept:
         steps[path] = make_folders(on_own_disk(path))
         if any(is_within(path, cover) for cover in covers):
             steps[path].append(mount(on_own_disk(path), path, "", BIND))
-    # A folder sorts before those inside it.
-    perform(
-        channel,
-        [step for path in sorted(steps) for step in make_folders(path) + steps[path]],
-    )
+    files = {each.guest for each in mounts if os.path.isfile(each.host)}
+    pending: list[Step] = []
+    for path in sorted(steps):  # a folder sorts before those inside it
+        if path in files:
+            perform(channel, pending + make_folders(os.path.dirname(path)))
+            # Creating a file also empties it, so do that only if there is none.
+            is_missing = channel.call([read(path).request])[0].status == -ENOENT
+            pending = [write(path, b"", 0o644)] if is_missing else []
+        else:
+            pending += make_folders(path)
+        pending += steps[path]
+    perform(channel, pending)
+
+
+def remount(volume: Mount) -> Step:
+    """Return the step that sets whether the guest takes a volume to be read-only."""
+    return mount("", volume.guest, "", BIND | REMOUNT | _flags(volume))
+
+
+def _flags(volume: Mount) -> int:
+    return NODEV | (READ_ONLY if volume.read_only else 0)
 
 
 def note_unwritable(mounts: Iterable[Mount], account: Account) -> None:
-    """Print a note for each writable volume whose host owner and mode keep `account` out."""
+    """Print a note for each writable 9p volume whose host owner and mode keep `account` out."""
     for volume in mounts:
         folder = os.stat(volume.host)
         for_others = folder.st_mode & (0o020 if folder.st_gid in account.groups else 0o002)

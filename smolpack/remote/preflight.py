@@ -141,7 +141,9 @@ def _platform_problems(
     except LaunchError as error:
         yield LaunchError(f"at the destination, {error.message}", error.hint)
         return
-    if lack := missing_feature(qemu, shares=bool(setup.grants.volumes), network=False):
+    if lack := missing_feature(
+        qemu, shares=any(each.use_9p for each in setup.grants.volumes), network=False
+    ):
         yield LaunchError(f"at the destination, {lack.problem}", lack.remedy)
     if setup.accel == "hardware" and (obstacle := hardware_obstacle(guest, qemu)):
         yield LaunchError(

@@ -12,9 +12,9 @@ from hypothesis import given, strategies as st
 from helpers.downloads import PROJECT
 from smolpack import GuestError, NotFoundError
 from smolpack.guest import protocol
+from smolpack.guest.accounts import find_account
 from smolpack.guest.channel import Channel, Inbox
 from smolpack.guest.protocol import MAX_BLOCK, Ask, Event, EventDecoder, Request, Told
-from smolpack.guest.spawn import find_account
 
 
 def encode(kind, event_id, status=0, data=b""):

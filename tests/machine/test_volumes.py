@@ -37,7 +37,7 @@ def test_volumes_nest_and_a_lone_path_stays_on_the_machines_disk():
     assert machine.exec("cat cache/x /tmp/kept/x").stdout == b"own\nown\n"
 
     # Root in the guest can remount it, but the host still refuses.
-    attempts = "mount -o remount,rw inner; grep -c 'inner 9p rw' /proc/mounts; echo x > inner/file; rm inner/file; mkdir inner/d; chmod 0 inner"
+    attempts = "mount -o remount,rw inner; grep -c 'inner fuse.smolpack rw' /proc/mounts; echo x > inner/file; rm inner/file; mkdir inner/d; chmod 0 inner"
     refused = machine.exec(attempts)
     assert (refused.stdout, refused.stderr.count(b"Read-only")) == (b"1\n", 4)
     assert [each.read_text() for each in Path("shared").iterdir()] == ["shared\n"]

@@ -25,7 +25,7 @@ from smolpack.fs.overlay import (
 )
 from smolpack.fs.tree import Node, TreePath, ensure_folder, new_folder
 from smolpack.fs.upper_tree import node_of, read_tree
-from smolpack.guest.spawn import Account, find_account
+from smolpack.guest.accounts import Account, find_account
 from smolpack.limits import MAX_ACCOUNT_FILE
 from smolpack.support import report
 from smolpack.support.text import printable

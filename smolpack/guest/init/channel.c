@@ -13,17 +13,23 @@ static struct {
 char *const event_data = event.data;
 
 /* The port's name holds its device's number, which depends on the machine's other devices. */
-void open_channel(void) {
-    char one_digit[] = "/dev/vport0p1", two_digits[] = "/dev/vport00p1";
+long open_port(int number) {
+    char one_digit[] = "/dev/vport0p0", two_digits[] = "/dev/vport00p0";
+    one_digit[12] = two_digits[13] = '0' + number;
     for (int attempt = 1; attempt <= PORT_ATTEMPTS; nap(attempt++)) {
         for (int device = 0; device < 32; device++) {
             one_digit[10] = two_digits[11] = '0' + device % 10;
             two_digits[10] = '0' + device / 10;
-            channel = open_path(device < 10 ? one_digit : two_digits, O_RDWR, 0);
-            if (channel >= 0) return;
+            long port = open_path(device < 10 ? one_digit : two_digits, O_RDWR, 0);
+            if (port >= 0) return port;
         }
     }
-    give_up("no virtio-serial port", "the kernel needs VIRTIO_MMIO and VIRTIO_CONSOLE");
+    return -ENODEV;
+}
+
+void open_channel(void) {
+    if ((channel = open_port(1)) < 0)
+        give_up("no virtio-serial port", "the kernel needs VIRTIO_MMIO and VIRTIO_CONSOLE");
 }
 
 static void receive(void *buffer, long size) {

@@ -10,7 +10,6 @@ enum file_flag { ORDER = 1, FLUSH = 2 };
 #define MORE 1
 #define PATH_ROOM 4096
 #define NOT_REGULAR (-ENXIO)
-#define UTIME_OMIT ((1 << 30) - 2)
 
 struct record {
     i64 size, seconds;

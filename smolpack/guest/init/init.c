@@ -131,6 +131,8 @@ static long handle(struct request *request) {
         return sys(sync);
     case REMOVE:
         return sys(unlinkat, AT_FDCWD, next_string(request));
+    case SERVE_VOLUMES:
+        return serve_volumes(request);
     }
     return handle_process_request(request);
 }

@@ -6,7 +6,7 @@
 enum request_kind {
     PING = 1, SET_CLOCK, MOUNT, MAKE_FOLDER, MAKE_LINK, ADOPT, READ, WRITE, IOCTL, ENTER_ROOT,
     SPAWN, INPUT, CLOSE_STREAM, SIGNAL, RESIZE, CONSUMED, END_ALL, SIGNAL_ALL, SYNC, REMOVE,
-    HOLD, DETACH_ALL, ATTACH,
+    HOLD, DETACH_ALL, ATTACH, SERVE_VOLUMES,
 };
 enum event_kind { REPLY = 1, STDOUT, STDERR, EXITED };
 
@@ -29,6 +29,7 @@ struct request {
 /* channel.c */
 extern int channel;
 extern char *const event_data; /* room for MAX_BLOCK bytes */
+long open_port(int number);
 void open_channel(void);
 struct request receive_request(void);
 char *next_string(struct request *request);
@@ -43,6 +44,9 @@ void reap_children(int wait_flags);
 /* files.c, agent.c: what a child runs in place of a command */
 _Noreturn void serve_files(void);
 _Noreturn void relay_agent(const char *path);
+
+/* volumes.c */
+long serve_volumes(struct request *request);
 
 /* init.c */
 _Noreturn void give_up(const char *what, const char *detail);

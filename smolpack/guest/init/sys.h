@@ -12,6 +12,7 @@
 #include <linux/prctl.h>
 #include <linux/reboot.h>
 #include <linux/resource.h>
+#include <linux/sched.h>
 #include <linux/signalfd.h>
 #include <linux/stat.h>
 #include <linux/time.h>
@@ -19,6 +20,9 @@
 
 typedef __u32 u32;
 typedef __s64 i64;
+
+#define UTIME_OMIT ((1 << 30) - 2)
+#define THREAD_FLAGS (CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD)
 
 /* A system call. It returns -errno on failure, and absent arguments are zero. */
 #define sys(name, ...) sys_padded(__NR_##name, ##__VA_ARGS__, 0, 0, 0, 0, 0)
@@ -34,6 +38,16 @@ static inline long system_call(long number, long a, long b, long c, long d, long
                      : "rcx", "r11", "memory");
     return number;
 }
+
+/* Returns the thread's id. `run` must not return. */
+static inline long start_thread(void (*run)(void), char *stack_top) {
+    long result = __NR_clone;
+    __asm__ volatile("syscall\ntest %%rax, %%rax\njnz 1f\ncall *%%rbx\n1:"
+                     : "+a"(result)
+                     : "D"((long)THREAD_FLAGS), "S"(stack_top), "b"(run)
+                     : "rcx", "r11", "memory");
+    return result;
+}
 #define ENTRY_POINT ".globl _start\n_start: and $-16, %rsp\ncall run_init"
 #elif defined(__aarch64__)
 static inline long system_call(long number, long a, long b, long c, long d, long e) {
@@ -41,6 +55,13 @@ static inline long system_call(long number, long a, long b, long c, long d, long
                      x2 __asm__("x2") = c, x3 __asm__("x3") = d, x4 __asm__("x4") = e,
                      x5 __asm__("x5") = 0;
     __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5) : "memory");
+    return x0;
+}
+
+static inline long start_thread(void (*run)(void), char *stack_top) {
+    register long x8 __asm__("x8") = __NR_clone, x0 __asm__("x0") = THREAD_FLAGS,
+                     x1 __asm__("x1") = (long)stack_top, x9 __asm__("x9") = (long)run;
+    __asm__ volatile("svc 0\ncbnz x0, 1f\nblr x9\n1:" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x9) : "memory");
     return x0;
 }
 #define ENTRY_POINT ".globl _start\n_start: bl run_init"

@@ -19,6 +19,7 @@ from smolpack.machine.record import MachineStore, Record, add_machine, check_fre
 from smolpack.machine.running import RunningMachine, SupervisorHooks
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.machine.supervisor.messages import SavedMemory
+from smolpack.machine.volumes import over_9p
 from smolpack.support import report
 from smolpack.support.text import timestamp
 from smolpack.support.threads import map_ordered
@@ -132,12 +133,13 @@ def fork(source: Backend, forks: int | Sequence[str], *, with_memory: bool) -> S
         )
     if grants.ports:
         report.note("a fork publishes no ports, because the source machine uses them")
-    if grants.volumes and is_running and with_memory:
-        report.note("QEMU cannot copy the memory of a machine with volumes, so the forks boot cold")
+    has_9p = bool(over_9p(grants.volumes, admitted.bundle))
+    if has_9p and is_running and with_memory:
+        report.note("QEMU cannot copy the memory of a machine that uses 9p, so the forks boot cold")
     with library.scratch() as folder, store.layers_lock():
-        frozen = source.freeze(folder if with_memory and not grants.volumes else None)
+        frozen = source.freeze(folder if with_memory and not has_9p else None)
         needs = frozen.memory
-        if is_running and with_memory and not (needs or grants.volumes):
+        if is_running and with_memory and not (needs or has_9p):
             report.note(f"{store.name} stopped during the fork, so the forks boot cold")
         if isinstance(wanted, int):
             memory = Memory.in_folder(folder, needs, frozen.held_secrets) if needs else None

@@ -44,8 +44,8 @@ def freeze_running(store: MachineStore, running: RunningMachine, memory: Path | 
     vm, channel, folder = running.vm, running.channel, store.folder
     if memory and vm.has_shares:
         raise UnsupportedError(
-            "QEMU cannot save the memory of a machine that has volumes",
-            "Omit --with-memory to save only the disks.",
+            "QEMU cannot save the memory of a machine whose volumes use 9p",
+            "Omit --with-memory to save only the disks, or give the volumes without `:9p`.",
         )
     record = store.record()
     chains = {name: with_new_overlay(folder, name, chain) for name, chain in record.disks.items()}
@@ -59,8 +59,12 @@ def freeze_running(store: MachineStore, running: RunningMachine, memory: Path | 
             began = time.monotonic()
             if copy_memory:
                 held.enter_context(pausing.processes_frozen(channel))
+                if running.volumes:  # or a copy would later write these pages over newer data
+                    lifecycle.sync(channel)
             held.enter_context(pausing.disks_frozen(channel))
             if copy_memory:
+                if running.volumes:  # last, as a write to a disk may be waiting for a volume
+                    held.enter_context(running.volumes.saved_in_guest())
                 held.enter_context(pausing.init_silent(channel))
                 held.enter_context(vm.paused())  # first, since swap is written even when frozen
             unless_tried.pop_all()  # a switch that times out may still happen

@@ -13,9 +13,9 @@ from fuzz.target import CUT, sections, target
 from helpers import digest, noise
 from smolpack import NotFoundError
 from smolpack.guest import file_client, ssh_agent as agent_relay
+from smolpack.guest.accounts import find_account
 from smolpack.guest.file_client import FileClient
 from smolpack.guest.protocol import EventDecoder
-from smolpack.guest.spawn import find_account
 from smolpack.launcher import nbd as nbd_server
 from smolpack.launcher.vm_config import Export
 from smolpack.machine.copy import host, rules

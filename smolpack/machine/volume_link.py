@@ -1,0 +1,154 @@
+"""Connects a machine to its volume server, and keeps the two in step."""
+
+import os
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from smolpack.errors import GuestError, LaunchError
+from smolpack.guest import lifecycle
+from smolpack.guest.accounts import Account
+from smolpack.guest.channel import Channel
+from smolpack.guest.protocol import Ask, Request
+from smolpack.guest.setup import find_disks
+from smolpack.guest.spawn import GuestProcess
+from smolpack.guest.steps import Step, make_folder, perform, read, write
+from smolpack.launcher.boot_modes import note_not_resumed
+from smolpack.launcher.host import fingerprint
+from smolpack.launcher.vm_config import Memory, Relay
+from smolpack.limits import MAX_VOLUME_STATE, MIB
+from smolpack.machine.setup import Mount
+from smolpack.machine.volumes import remount
+from smolpack.volumes.client import VolumeServer
+from smolpack.volumes.control import Order, Share
+
+_FUSE_DESCRIPTOR = 200  # any that init is not using
+_OPTIONS = (
+    f"fd={_FUSE_DESCRIPTOR},rootmode=40000,user_id=0,group_id=0,default_permissions,allow_other"
+)
+_READ_AHEAD_KIB = b"4096"
+_STATE_PIECE = 2 * MIB  # it must fit in one request to init
+
+
+# Saved memory lists its mounts under this key. Not all of them need be granted again.
+_MOUNTS_NEED = "volumes"
+
+
+def _mark(volume: Mount) -> str:
+    return fingerprint(volume.guest, os.path.isfile(volume.host))[:8]
+
+
+class VolumeLink:
+    def __init__(self, volumes: Sequence[Mount], folder: Path) -> None:
+        """Start the server, which gets ready while the guest boots."""
+        self.volumes = volumes
+        self.user = (0, 0)  # whom the host user's files appear to belong to
+        shares = [Share(v.guest, v.host, v.read_only, v.uid, v.gid) for v in volumes]
+        self._server = VolumeServer(shares, folder / "window")
+        self.relay = Relay(self._server.port.fileno(), self._server.window)
+        self.close = self._server.close
+        self._saved_marks = ""
+        self._as_host_user: list[tuple[GuestProcess, Account]] = []
+
+    def resumable(self, memory: Memory | None) -> Memory | None:
+        """Return the memory for the launcher to resume, unless its guest lacks a volume."""
+        if memory is None:
+            return None
+        needs = dict(memory.needs)
+        self._saved_marks = needs.pop(_MOUNTS_NEED, "")
+        for volume in self.volumes:
+            if _mark(volume) not in self._saved_marks.split():
+                note_not_resumed(f"it had no such volume at {volume.guest}")
+                return None
+        return memory._replace(needs=needs)
+
+    def needs(self, *, restored: bool) -> dict[str, str]:
+        marks = self._saved_marks if restored else " ".join(map(_mark, self.volumes))
+        return {_MOUNTS_NEED: marks}
+
+    def connect(self, channel: Channel, *, restored: bool) -> None:
+        """Start serving. In a restored guest, call this before its processes are thawed."""
+        self._channel, self._server.on_failure = channel, channel.fail
+        self._server.port.close()  # so that the server notices when QEMU exits
+        if restored:
+            self._ask(Order(0, "begin", state=self._take_state()))
+            perform(channel, [remount(each).optional() for each in self.volumes])
+            return
+        disks = find_disks(channel, (*lifecycle.DISKS, lifecycle.WINDOW))
+        strings = disks[lifecycle.WINDOW], lifecycle.VOLUMES, _OPTIONS
+        serve = Step("mount its volumes", Request(Ask.SERVE_VOLUMES, (_FUSE_DESCRIPTOR,), strings))
+        perform(channel, [make_folder(lifecycle.VOLUMES), serve])
+        self._ask(Order(0, "begin"))
+
+    def read_ahead(self) -> None:
+        """Make large reads larger. Call this once a volume is mounted."""
+        (table,) = perform(self._channel, [read("/proc/self/mountinfo")])
+        if found := re.search(rb"^\d+ \d+ (0:\d+) .* - fuse\.smolpack ", table, re.M):
+            setting = f"/sys/class/bdi/{found[1].decode()}/read_ahead_kb"
+            perform(self._channel, [write(setting, _READ_AHEAD_KIB).optional()])
+
+    def before_command(self, account: Account) -> None:
+        """Make the guest see everything that the host has done so far."""
+        self._as_host_user = [each for each in self._as_host_user if not each[0].has_exited]
+        accounts = [account, *(each[1] for each in self._as_host_user)]
+        user = next(((e.uid, e.gid) for e in accounts if self._takes_over(e)), self.user)
+        self._ask(Order(0, "refresh", user))
+
+    def started(self, process: GuestProcess, account: Account) -> None:
+        if self._takes_over(account):
+            self._as_host_user.append((process, account))
+
+    def after_command(self) -> None:
+        """Make the host see everything that the guest has done so far."""
+        with suppress(LaunchError):  # the machine is stopping, which flushes too
+            self._ask(Order(0, "flush"))
+
+    @contextmanager
+    def saved_in_guest(self) -> Iterator[None]:
+        """Pause the relay, with the server's state in the guest's RAM, for a copy to resume."""
+        pieces: list[str] = []
+        try:
+            state = zlib.compress(self._ask(Order(0, "pause")), 1)
+            starts = range(0, len(state), _STATE_PIECE)
+            pieces = [_state_file(number) for number in range(len(starts))]
+            data = (state[start : start + _STATE_PIECE] for start in starts)
+            perform(self._channel, [write(*each, 0o600) for each in zip(pieces, data, strict=True)])
+            yield
+        finally:
+            with suppress(LaunchError):
+                self._remove(pieces)
+                self._ask(Order(0, "resume"))
+
+    def _takes_over(self, account: Account) -> bool:
+        """`exec -u "$(id -u)"` owns the volumes while it runs, since root needs no ownership."""
+        return self.user[0] == 0 and account.uid == os.getuid() != 0
+
+    def _take_state(self) -> bytes:
+        inflater, state = zlib.decompressobj(), b""
+        pieces: list[str] = []
+        with suppress(zlib.error):
+            while len(state) < MAX_VOLUME_STATE and len(pieces) < MAX_VOLUME_STATE // _STATE_PIECE:
+                pieces.append(_state_file(len(pieces)))
+                (data,) = lifecycle.read_files(self._channel, pieces[-1:], _STATE_PIECE)
+                state += inflater.decompress(data, MAX_VOLUME_STATE - len(state))
+                if inflater.eof:
+                    self._remove(pieces)
+                    return state
+        raise GuestError("the saved state of the guest's volumes is damaged")
+
+    def _remove(self, paths: Sequence[str]) -> None:
+        self._channel.call([Request(Ask.REMOVE, (), (each,)) for each in paths])
+
+    def _ask(self, order: Order) -> bytes:
+        try:
+            return self._server.ask(order, self._channel.timeout)
+        except LaunchError:
+            if self._channel.is_broken():
+                raise self._channel.await_end() from None
+            raise
+
+
+def _state_file(number: int) -> str:
+    return f"{lifecycle.VOLUMES}.{number}"

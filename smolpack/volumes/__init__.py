@@ -1,0 +1,1 @@
+"""The file server that shares host folders with a guest, over FUSE."""

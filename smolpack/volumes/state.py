@@ -1,0 +1,201 @@
+"""Saves the server's tables with a guest's memory, and rebuilds them where the guest resumes.
+
+The state is kept in the guest's own RAM, so on the way back it is as hostile as any request. It
+can name only what is inside the volumes that are granted then.
+"""
+
+import os
+import stat
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from smolpack.errors import GuestError
+from smolpack.limits import MAX_LOCK_WAITERS, MAX_VOLUME_DESCRIPTORS, MAX_VOLUME_NODES, MAX_VOLUMES
+from smolpack.volumes import protocol, system
+from smolpack.volumes.files import ACCESS_MODES
+from smolpack.volumes.metadata import Override, disarm
+from smolpack.volumes.protocol import Request
+from smolpack.volumes.server import Server
+from smolpack.volumes.tree import Identity, Node, Stamp, Tree
+
+Number = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Id = Annotated[int, Meta(ge=0, lt=1 << 32)]
+
+
+class _Node(Struct, array_like=True):
+    id: Number
+    volume: Id
+    identity: Identity
+    links: list[tuple[Number, bytes]]
+    lookups: int
+    stamp: Stamp | None
+    cached: Stamp | None
+    override: bytes
+    birth: str | None  # of a folder or an open file; empty if it must not be opened again
+
+
+class _State(Struct):
+    keys: Annotated[list[tuple[str, bool]], Meta(max_length=MAX_VOLUMES)]  # and if each is a file
+    user: tuple[Id, Id]
+    last_id: Number
+    last_handle: Number
+    nodes: Annotated[list[_Node], Meta(max_length=MAX_VOLUME_NODES + 2)]
+    handles: Annotated[list[tuple[Number, Number, Id]], Meta(max_length=MAX_VOLUME_DESCRIPTORS)]
+    remembered: list[tuple[Id, Identity, bytes]]
+    waiting: Annotated[list[tuple[Id, Number, bytes]], Meta(max_length=MAX_LOCK_WAITERS)]
+
+
+def save(server: Server) -> bytes:
+    tree, locked = server.tree, server.locks.locked_nodes()
+    numbers = {volume: number for number, volume in enumerate(tree.volumes)}
+    nodes = [
+        _Node(
+            id=node.id,
+            volume=numbers[node.volume],
+            identity=node.identity,
+            links=[(folder.id, name) for folder, name in node.links if folder.id],
+            lookups=node.lookups,
+            stamp=node.stamp,
+            cached=node.cached,
+            override=node.override.encode(),
+            # Only one of the copies can have a lock, and the others must not act as if they did.
+            birth="" if node in locked else _birth(tree, node),
+        )
+        for node in tree.nodes.values()
+    ]
+    state = _State(
+        [(each.export.key, each.export.file is not None) for each in tree.volumes],
+        *(tree.user, tree.last_id, server.files.last_handle, nodes),
+        [
+            (number, each.node.id, each.access)
+            for number, each in server.files.handles.items()
+            if each.identity == each.node.identity
+        ],
+        [
+            (number, identity, override.encode())
+            for volume, number in numbers.items()
+            for identity, override in volume.remembered.items()
+        ],
+        [(each.opcode, each.unique, each.body) for each in server.locks.waiting.values()],
+    )
+    return msgspec.msgpack.encode(state)
+
+
+def _birth(tree: Tree, node: Node) -> str | None:
+    """Identify what a process may hold on to. Any other node is only a cached name."""
+    if not (node.is_folder or node.descriptors):
+        return None
+    try:
+        with tree.opened(node) as descriptor:
+            return system.birth(descriptor)
+    except OSError:
+        return ""
+
+
+class Saved:
+    def __init__(self, data: bytes) -> None:
+        try:
+            self._state = msgspec.msgpack.decode(data, type=_State)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise GuestError("the saved state of the guest's volumes is damaged") from None
+        self.keys = self._state.keys
+
+    def restore(self, server: Server) -> None:
+        """Fill a new server, which has one export for each of `keys`, and let the relay go on."""
+        state, tree, changes = self._state, server.tree, server.changes
+        tree.user, server.files.last_handle = state.user, state.last_handle
+        tree.last_id = max(tree.last_id, state.last_id, *(each.id for each in state.nodes))
+        for number, identity, override in state.remembered:
+            if number < len(tree.volumes):
+                tree.volumes[number].remembered[identity] = Override.decode(override)
+        nodes = self._add_nodes(tree)
+        lost = {node for node, saved in nodes if not _is_same(tree, node, saved)}
+        for node in lost:
+            _lose(server, node)
+        for number, node_id, access in state.handles:
+            if (opened := tree.nodes.get(node_id)) and opened not in lost:
+                _reopen(server, opened, number, access)
+        folders = [each.folder for each in tree.volumes if each.export.file]
+        folders += (each for each in tree.nodes.values() if each.is_folder)
+        for folder in folders:
+            with suppress(OSError), tree.inside(folder) as descriptor:
+                stamp = folder.stamp
+                changes.follow(folder, descriptor)
+                folder.stamp = stamp
+        changes.scan(folders)
+        for volume in tree.volumes:  # its folder, its owner or whether it is granted may be new
+            changes.refresh(volume.root)
+        server.outbox.relay_is_paused = True
+        server.outbox.resume()
+        for opcode, unique, body in state.waiting:
+            if opcode in (protocol.Op.SETLK, protocol.Op.SETLKW):
+                server.handle(Request(opcode, unique, 0, 0, 0, body), {})
+
+    def _add_nodes(self, tree: Tree) -> list[tuple[Node, _Node]]:
+        nodes = []
+        for saved in self._state.nodes:
+            kinds = range(0, 1 << 16, 1 << 12)
+            if not saved.id or saved.volume >= len(tree.volumes) or saved.identity[2] not in kinds:
+                continue
+            volume = tree.volumes[saved.volume]
+            if saved.id == volume.root.id:
+                node = volume.root
+            elif saved.id in tree.nodes or volume.export.file:
+                continue
+            else:
+                node = tree.nodes[saved.id] = Node(saved.id, volume, saved.identity)
+                volume.by_identity[node.identity] = node
+            node.lookups, node.override = saved.lookups, Override.decode(saved.override)
+            if node.identity == saved.identity:
+                node.stamp, node.cached = saved.stamp, saved.cached
+            nodes.append((node, saved))
+        for node, saved in nodes:
+            for number, name in saved.links[: 1 if node.is_folder else None]:
+                with suppress(OSError):
+                    folder = tree.folder(number)
+                    is_free = protocol.checked_name(name) not in folder.children
+                    if is_free and folder.volume is node.volume and node is not node.volume.root:
+                        folder.children[name] = node
+                        node.links.append((folder, name))
+        return nodes
+
+
+def _is_same(tree: Tree, node: Node, saved: _Node) -> bool:
+    """Return whether a node is still the file that it was. Inode numbers are reused."""
+    if saved.birth is None:
+        return True
+    try:
+        with tree.opened(node) as descriptor:
+            return node.identity == saved.identity and system.birth(descriptor) == saved.birth
+    except OSError:
+        return False
+
+
+def _lose(server: Server, node: Node) -> None:
+    """Make the guest's hold on a node fail, and a new lookup of its name give a new node."""
+    server.changes.refresh(node)
+    node.stamp = None
+    if node is not node.volume.root:
+        server.tree.retire(node)
+        for place in node.links[:]:
+            server.changes.forget_name(place)
+            server.tree.unlink(*place)
+
+
+def _reopen(server: Server, node: Node, number: int, access: int) -> None:
+    tree = server.tree
+    if not number or number in server.files.handles or access not in ACCESS_MODES:
+        return
+    try:
+        if access != os.O_RDONLY:
+            node.volume.check_writable()
+        if node.kind == stat.S_IFREG:
+            server.files.add(node, descriptor := tree.open(node, access), access, number)
+            server.files.last_handle = max(server.files.last_handle, number)
+            if access != os.O_RDONLY:
+                disarm(descriptor, os.fstat(descriptor))
+    except OSError:
+        server.changes.refresh(node)
