@@ -2,11 +2,14 @@
 
 import json
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 import smolpack
+from helpers import run
 from hosts.images import RELEASES, USER_ID
 
 BOOT = "smolpack boot --accel hardware"
@@ -15,6 +18,19 @@ SAW_KVM = re.compile("Hypervisor detected: KVM|KVM: hypervisor services detected
 # A process that only saved memory can bring back, and a file on each kind of storage.
 WORK = "'echo disk > /workspace/file; echo memory > /tmp/file; httpd -p 80 -h /tmp'"
 READ = "'cat /workspace/file; wget -qO- 127.0.0.1/file || echo gone'"
+# The host's side of lock_and_watch.c. Its arguments are the command that runs that program.
+HOLD_AND_EDIT = """
+import fcntl, subprocess, sys
+lock = open("locking/lock", "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
+guest = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, text=True)
+print(guest.stdout.readline())
+open("locking/edit", "w").close()
+print(guest.stdout.readline())
+lock.close()
+print(guest.stdout.read())
+sys.exit(guest.wait())
+"""
 
 
 def test_the_host_is_what_it_claims_and_the_wheel_is_installed(host):
@@ -94,6 +110,17 @@ def test_a_volume(host):
         cat folder/out; stat -c %U folder/out
     """)
     assert answers.split() == ["host", "guest", "tester"]
+
+
+def test_a_volume_shares_locks_and_raises_events(host):
+    cpu = {"amd64": "x86_64", "arm64": "aarch64"}[host.image.architecture]
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-Os", "-target", f"{cpu}-linux-musl"]
+    run(*compiler, "-o", host.shared / "program", Path(__file__).with_name("lock_and_watch.c"))
+    answers = host(f"""
+        mkdir locking; cp /shared/program locking
+        python -c {shlex.quote(HOLD_AND_EDIT)} {BOOT} app -v locking:/data -- /data/program
+    """)
+    assert answers.split() == ["busy", "edit", "locked"]
 
 
 @pytest.fixture
