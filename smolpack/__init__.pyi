@@ -67,6 +67,7 @@ from .errors import (
 )
 from .guest.process import Output as Output, Process as Process
 from .machine.setup import Grants as Grants, Mount as Mount
+from .machine.sync.apply import SyncChange as SyncChange, Synced as Synced
 from .remote.driver import HandedOff as HandedOff, handoff as handoff
 from .smolfile.settings import (
     Health as Health,

@@ -133,6 +133,12 @@ MAX_VOLUME_EVENTS = 16384  # waiting to be raised in the guest; inotify's own qu
 MAX_LOCK_WAITERS = 1024  # each is tried again many times a second
 MAX_VOLUME_STATE = 256 * MIB  # the server's tables, as saved with a guest's memory
 
+# Syncing a volume. The guest controls its copy, and the base that is stored beside it.
+
+MAX_SYNCED_SIZE = 256 * GIB  # every byte may be hashed, and holes cost a guest nothing
+MAX_SYNC_BASE = 256 * MIB  # it is read whole; about a million files fit
+MAX_GIT_INDEX = 128 * MIB  # it is parsed in memory; a larger one is compared byte for byte
+
 # A guest's network
 
 MAX_FLOWS = 8192  # per protocol; QEMU has a socket for each flow, and runs out of sockets first

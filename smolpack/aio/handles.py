@@ -227,6 +227,7 @@ class Machine:
     stop = method(smolpack.Machine.stop)
     wait = method(smolpack.Machine.wait)
     update = method(smolpack.Machine.update)
+    sync = method(smolpack.Machine.sync)
     info = method(smolpack.Machine.info)
     logs = method(smolpack.Machine.logs)
     delete = method(smolpack.Machine.delete)

@@ -145,9 +145,10 @@ def build_all(
         elif smolfile or platforms or any(map(options.get, _INPUTS + _DOCKERFILE_INPUTS)):
             raise UsageError("--from packs an existing machine, so it takes no other input")
         else:
+            from smolpack.builder.rebase.workspace import without_staged_copies
             from smolpack.machine.checkpoint.take import pack_machine
 
-            built = [pack_machine(library, machine)]
+            built = [pack_machine(library, machine, without_staged_copies)]
         # Write the file first, so that the name is unchanged if the write fails.
         deliver(built, output, key, recipients if output else None)
         if name is not None:

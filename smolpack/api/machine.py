@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Self, Unpack, get_args
 
 from smolpack.api.commands import Command, Commands
-from smolpack.errors import Error, LaunchError, UsageError
+from smolpack.errors import DamagedError, Error, LaunchError, UsageError
 from smolpack.guest.process import Call, Process
 from smolpack.library import machines
 from smolpack.library.library import Library
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from smolpack.machine.ephemeral import EphemeralMachine
     from smolpack.machine.record import Status
     from smolpack.machine.running import RunningMachine
+    from smolpack.machine.sync.apply import Side, Synced
 
 
 class Machine(Commands):
@@ -336,6 +337,33 @@ class Machine(Commands):
 
         return rollback(self._named("be rolled back"), bundle, options)
 
+    @translated_errors()
+    def sync(
+        self, *, dry_run: bool = False, two_way: bool = False, prefer: "Side | None" = None
+    ) -> "Synced":
+        """Apply the machine's edits to its staged volumes to the folders on the host.
+
+        This also applies any edits that came back with a handoff and are still waiting. The machine
+        may be running or stopped. A conflict is not an error, so check the result's `conflicts`.
+
+        Args:
+            dry_run: Only list the changes and the conflicts.
+            two_way: Also apply the host's changes to the machine's staged copies.
+            prefer: Resolve every conflict in favour of `"host"` or `"machine"`.
+
+        Returns:
+            The changes and the conflicts.
+
+        Raises:
+            UsageError: The machine has no volume to sync, or `prefer` is invalid.
+            NotFoundError: A volume's folder does not exist.
+            UnsupportedError: A copy is too large, or its folders are nested too deeply.
+        """
+        from smolpack.api.sync import sync_machine
+
+        with self._opened_bundle().library.in_use():
+            return sync_machine(self._backend, dry_run, two_way, prefer)
+
     def logs(self, source: Source = "output") -> bytes:
         """Read one of a named machine's logs.
 
@@ -376,14 +404,17 @@ class Machine(Commands):
         """Permanently delete a named machine and its disks.
 
         Args:
-            force: Delete the machine even if it is running.
+            force: Delete the machine even if it is running, or has a staged volume with edits
+                that are not synced.
             checkpoints: Also remove its checkpoints from the library.
 
         Raises:
             UsageError: The machine is ephemeral.
-            Error: The machine is running, and `force` is not set.
+            Error: The machine is running or has such edits, and `force` is not set.
         """
         machine = self._named("be removed")
+        if not force:
+            check_removable(self)
         machine.delete(force=force)
         library, name = machine.stored.library, machine.stored.name
         if (ids := machines.checkpoints_of(library, name)) and checkpoints:
@@ -440,6 +471,21 @@ class Machine(Commands):
         if not isinstance(self._backend, NamedMachine):
             return self._backend.running.settings
         return self._backend.stored.record().setup.over(self._opened_bundle().config.settings)
+
+
+@translated_errors()
+def check_removable(machine: Machine) -> None:
+    """Raise if deleting a stopped machine would lose edits to a staged volume."""
+    named = machine._named("be removed")
+    try:
+        staged = [each for each in named.stored.record().setup.grants.volumes if each.staged]
+    except DamagedError:  # deleting is the way out of that
+        return
+    if staged and not named.is_running():
+        from smolpack.machine.sync.staged import refuse_unsynced
+
+        with named.stored.library.in_use():
+            refuse_unsynced(named, staged, "-f")
 
 
 def _close_in(owner: int, machine: "EphemeralMachine") -> None:

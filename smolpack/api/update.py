@@ -35,6 +35,8 @@ class UpdateOptions(MachineOptions, OpenOptions, total=False):
     """Stop publishing these ports, each as `HOST:GUEST[/udp]`."""
     remove_secrets: Sequence[str]
     """Revoke the secrets with these names."""
+    discard_edits: bool
+    """Remove or replace a staged volume even if its copy has edits that are not synced."""
 
 
 def update_machine(machine: NamedMachine, options: UpdateOptions) -> None:
@@ -69,4 +71,5 @@ def _removals(options: UpdateOptions) -> Removals:
         tuple(each.rstrip("/") for each in parsed(str, options.get("remove_volumes"))),
         parsed(str, options.get("remove_ports")),
         parsed(str, options.get("remove_secrets")),
+        options.get("discard_edits", False),
     )

@@ -87,6 +87,11 @@ class InitMachine:
         """Leave the disks clean during the block. After the last step, every process is killed."""
         channel = self.running.channel
         if is_last:
+            if any(each.staged for each in self.running.setup.grants.volumes):
+                from smolpack.machine.sync.staging import discard  # few builds need it
+
+                channel.call([Request(Ask.END_ALL)])
+                discard(channel)
             lifecycle.shut_down_disks(channel)
         else:
             steps.perform(channel, lifecycle.freezes())

@@ -12,6 +12,7 @@ from smolpack.bundle.view import (
     PartDisk,
     Piece,
     absolute,
+    beside_workspace,
     fetch_pieces,
     open_view,
     pieces_of,
@@ -19,7 +20,7 @@ from smolpack.bundle.view import (
 from smolpack.fs.content import Sparse
 from smolpack.fs.inode_read import BLOCK, Inode
 from smolpack.fs.kinds import Kind, kind_of
-from smolpack.fs.overlay import File, prefetch_folders
+from smolpack.fs.overlay import STAGED, File, prefetch_folders
 from smolpack.fs.tree import TreePath
 from smolpack.support.files import is_zero
 
@@ -194,3 +195,9 @@ def changes(old: OpenedBundle, new: OpenedBundle, path: str = "/") -> Iterator[C
     yield from compare(
         open_view(old).find(places[0], follow=False), open_view(new).find(places[1], follow=False)
     )
+
+
+def staged_copies_differ(old: OpenedBundle, new: OpenedBundle) -> bool:
+    """Compare the copies of staged volumes. A sync that only rewrites a base changes none."""
+    found = compare(beside_workspace(old, STAGED), beside_workspace(new, STAGED))
+    return any(each.path.split("/")[3:4] == ["copy"] for each in found)

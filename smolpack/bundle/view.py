@@ -13,7 +13,7 @@ from smolpack.fs.content import Sparse
 from smolpack.fs.erofs_read import Erofs
 from smolpack.fs.ext4.read import Ext4
 from smolpack.fs.inode_read import BLOCK, Inode, Range
-from smolpack.fs.overlay import WORKSPACE, View
+from smolpack.fs.overlay import WORKSPACE, File, View
 from smolpack.limits import MIB
 from smolpack.support.threads import batches
 
@@ -132,6 +132,19 @@ def open_view(bundle: OpenedBundle, *, image_only: bool = False) -> View:
 
     lower = Erofs(PartDisk(bundle, "rootfs"), "rootfs").root
     return View(lower, top_of("delta", b"upper"), lambda: top_of("workspace", WORKSPACE))
+
+
+def beside_workspace(bundle: OpenedBundle, name: bytes) -> File | None:
+    """Return an entry in the root of the workspace disk, which the merged view does not show."""
+    if "workspace" not in bundle.config.parts:
+        return None
+    return disk_root(Ext4(PartDisk(bundle, "workspace"), "workspace")).child(name)
+
+
+def disk_root(filesystem: Ext4) -> File:
+    view = View(filesystem.root, None, lambda: None)
+    view.mounts.clear()
+    return view.root
 
 
 def absolute(bundle: OpenedBundle, path: str) -> bytes:

@@ -9,6 +9,7 @@ from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned, setup_options
 from smolpack.cli.options import repeatable
 from smolpack.cli.output import print_json, say
+from smolpack.cli.sync import conflict_error, print_changes
 from smolpack.support.text import format_size
 
 
@@ -26,13 +27,14 @@ def _serve(context: click.Context, _: click.Parameter, wanted: bool) -> None:
 @click.option(
     "--volumes",
     "volume_contents",
-    type=click.Choice(["copy", "omit"]),
-    help="Copy the contents of the machine's volumes to its own disk, or omit them.",
+    type=click.Choice(["copy", "sync", "omit"]),
+    help="Copy the contents of the machine's volumes to its own disk, also apply the edits "
+    "when it returns (sync), or omit them.",
 )
 @click.option(
     "--discard-edits",
     is_flag=True,
-    help="Let --volumes copy overwrite edits that were made to an earlier copy of a volume.",
+    help="Let --volumes copy or sync overwrite the edits to an earlier copy of a volume.",
 )
 @click.option(
     "--onto",
@@ -83,3 +85,7 @@ def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
             say(f"note: left behind: {line}")
         started = ", which has been started" if done.started else ""
         print(f"{source} is now {destination}{started}; {format_size(done.bytes_moved)} moved")
+        if done.synced:
+            print_changes(done.synced)
+    if done.synced and done.synced.conflicts:
+        raise conflict_error(done.synced, destination.rpartition("/")[2])

@@ -10,6 +10,7 @@ import click
 
 import smolpack
 from smolpack.api.files import copy_between, stream_in, stream_out
+from smolpack.api.machine import check_removable
 from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned, machine_options
 from smolpack.cli.options import repeatable
@@ -113,7 +114,12 @@ def wait(name: str, timeout: float | None, as_json: bool) -> None:
 
 @click.command()
 @_names
-@click.option("-f", "--force", is_flag=True, help="Remove the machines even if they are running.")
+@click.option(
+    "-f",
+    "--force",
+    is_flag=True,
+    help="Remove the machines even if they are running, or have edits that are not synced.",
+)
 @click.option("--checkpoints", is_flag=True, help="Also remove the machines' checkpoints.")
 @options.debug_option
 def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
@@ -123,7 +129,8 @@ def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
     smolpack rm -f agent
     """
     machines = _all_of(names)
-    # Removing a running machine can fail, so try those before anything has been removed.
+    for machine in machines if len(machines) > 1 and not force else ():
+        check_removable(machine)  # so that a refusal comes before anything has been removed
     for machine in sorted(machines, key=lambda each: not each.running):
         machine.delete(force=force, checkpoints=checkpoints)
 
@@ -155,6 +162,11 @@ def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
     "--remove-port", "remove_ports", metavar="HOST:GUEST", help="Stop publishing this port."
 )
 @repeatable("--remove-secret", "remove_secrets", metavar="NAME", help="Revoke this secret.")
+@click.option(
+    "--discard-edits",
+    is_flag=True,
+    help="Remove or replace a staged volume even if its copy has edits that are not synced.",
+)
 @options.bundle_options
 @options.debug_option
 def update(name: str, **changes: Any) -> None:

@@ -48,6 +48,7 @@ SECTIONS = {
         "ps": "machines",
         "logs": "machines",
         "cp": "machines",
+        "sync": "sync",
         "rm": "machines",
     },
     "State": {

@@ -13,6 +13,8 @@ from smolpack.limits import MAX_DEPTH, MAX_FILES, MAX_SYMLINK_HOPS
 OVERLAY_XATTRS = b"trusted.overlay."
 OPAQUE, REDIRECT = OVERLAY_XATTRS + b"opaque", OVERLAY_XATTRS + b"redirect"
 WORKSPACE = b"workspace"
+# The other folders of the workspace disk, which the view does not show.
+STAGED, SENT = b"staged", b"sent"
 # The launcher's mount points, with their permissions. Only the workspace is persistent.
 _MOUNTS = {
     b"proc": 0o555,

@@ -40,6 +40,10 @@ def prepare_workload(machine: RunningMachine) -> None:
     if settings.user and (account := machine.account(settings.user)).uid:
         folders = map(on_own_disk, [WORKSPACE, *machine.kept_folders])
         perform(machine.channel, [adopt(each, account.uid, account.gid) for each in folders])
+        if any(each.staged for each in machine.setup.grants.volumes):
+            from smolpack.machine.sync.staging import adopt_copies  # few machines need it
+
+            adopt_copies(machine)
         note_unwritable(machine.volumes_over_9p, account)
     for number in range(1, len(settings.on_start) + 1):
         run_step(machine, "on_start", settings.on_start, number)

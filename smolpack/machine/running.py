@@ -327,6 +327,10 @@ class RunningMachine:
         else:
             if self.link:
                 configure_guest(self.channel)
+            if any(each.staged for each in self.setup.grants.volumes):
+                from smolpack.machine.sync.staging import stage_volumes  # few machines need it
+
+                stage_volumes(self)
             mount_volumes(self.channel, self.setup.grants.volumes, self.kept_folders, self.volumes)
             if self.volumes:
                 self.volumes.read_ahead()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import Admitted
-from smolpack.errors import NotFoundError, UsageError
+from smolpack.errors import Error, NotFoundError, UsageError
 from smolpack.format.config import Config
 from smolpack.limits import GIB
 from smolpack.machine.choices import Choices
@@ -34,6 +34,7 @@ class Removals(NamedTuple):
     volumes: tuple[str, ...]  # by guest path
     ports: tuple[str, ...]
     secrets: tuple[str, ...]
+    discard_edits: bool = False
 
 
 class Update:
@@ -44,6 +45,7 @@ class Update:
         self._choices, self._removals = choices, removals
 
     def apply(self) -> None:
+        self._drop_staged_copies(self._stored.bundle().config)
         self._stored.change(lambda record: self._edit(record, self._stored.bundle().config))
         self._finish()
 
@@ -64,6 +66,7 @@ class Update:
             setup = self._edit(self._stored.record(), config).setup
         for each in filter(None, (base, workspace)):
             each.bundle.pull()
+        self._drop_staged_copies(config)
 
         def choose(saved: OpenedBundle | None) -> Admitted:
             assert saved is not None
@@ -71,6 +74,28 @@ class Update:
 
         replace_disks(self._machine, "before a change of bundle", choose, setup, edit=self._edit)
         self._finish()
+
+    def _drop_staged_copies(self, config: Config) -> None:
+        """Delete the copy of each staged volume that the update removes or replaces."""
+        record, name = self._stored.record(), self._stored.name
+        staged = [each for each in record.setup.grants.volumes if each.staged]
+        if not staged:
+            return
+        from smolpack.machine.sync.staged import discard_copies, refuse_unsynced  # slow to import
+
+        with report.reporting(_Quiet()):
+            kept = self._edit(record, config).setup.grants.volumes
+        if not (dropped := [each for each in staged if each not in kept]):
+            return
+        if self._machine.is_running():
+            raise Error(
+                f"{name} is running, and could still edit its copy of {dropped[0].guest}",
+                f"Run `smolpack stop {name}` before you remove or replace a staged volume.",
+            )
+        with self._stored.library.in_use():
+            if not self._removals.discard_edits:
+                refuse_unsynced(self._machine, dropped, "--discard-edits")
+            discard_copies(self._machine, dropped)
 
     def _edit(self, record: Record, config: Config) -> Record:
         old, choices = record.setup, self._choices
@@ -155,7 +180,7 @@ def _without_rules(network: Network | None, removals: Removals) -> Network | Non
 
 
 def _without_grants(grants: Grants, removals: Removals) -> Grants:
-    _, _, loopback, paths, ports, names = removals
+    _, _, loopback, paths, ports, names, _ = removals
     volume_stays = _keep_test("volume at", paths, (each.guest for each in grants.volumes))
     secret_stays = _keep_test("secret", names, (each.name for each in grants.secrets))
     loopback_stays = _keep_test("loopback port", loopback, grants.loopback_ports)

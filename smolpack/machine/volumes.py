@@ -90,6 +90,10 @@ def mount_volumes(
     for number, volume in enumerate(served):
         source = f"{lifecycle.VOLUMES}/{number}"
         steps[volume.guest] = [mount(source, volume.guest, "", BIND), remount(volume)]
+    for volume in (each for each in mounts if each.staged):
+        from smolpack.machine.sync.staging import copy_of  # few machines need it
+
+        steps[volume.guest] = [mount(copy_of(volume), volume.guest, "", BIND)]
     covers = [*steps, *lifecycle.IN_MEMORY]
     for path in kept:
         steps[path] = make_folders(on_own_disk(path))

@@ -16,20 +16,25 @@ from smolpack.bundle.cleartext import inherit_decrypted_mark
 from smolpack.bundle.disk_cache import cached_path, part_file
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import admit
+from smolpack.bundle.view import open_view
 from smolpack.errors import UnsupportedError
 from smolpack.format.config import WRITABLE_DISKS
 from smolpack.format.index import Extent
 from smolpack.format.part import Part
+from smolpack.guest.file_entry import to_bytes
 from smolpack.guest.lifecycle import WORKSPACE
 from smolpack.library.library import Library
 from smolpack.library.machines import add_checkpoint
 from smolpack.limits import MAX_SEEN, MIB
 from smolpack.machine.checkpoint.capture import add_local_bundle
+from smolpack.machine.copy.from_bundle import extract
 from smolpack.machine.host_paths import is_within
 from smolpack.machine.record import StoredMachine, find_machine
+from smolpack.machine.sync import trips
+from smolpack.machine.sync.apply import Options, summarise
 from smolpack.remote import preflight
 from smolpack.remote.chunks import Inbox
-from smolpack.remote.protocol import Arrive, Arrived, Plan
+from smolpack.remote.protocol import Applied, Arrive, Arrived, Plan
 from smolpack.remote.source import current_checkpoint
 from smolpack.remote.state import (
     Arrival,
@@ -86,9 +91,11 @@ def _onto(
     copied = [each for each in plan.copied if not is_within(each, WORKSPACE)]
     if copied:
         with library.scratch() as scratch:
-            folders = {path: str(scratch / str(number)) for number, path in enumerate(copied)}
-            for path, folder in folders.items():
-                Bundle(source).extract(f"{path}/.", folder)
+            folders = {}
+            for number, path in enumerate(copied):
+                top = open_view(source).get(to_bytes(path))
+                extract(top, str(number), str(scratch))
+                folders[path] = str(scratch / str(number))
             bundle = with_folders(bundle, folders)
     left = (path for path in rebased.left_behind if not any(is_within(path, c) for c in copied))
     return bundle, list(left)
@@ -110,6 +117,7 @@ def _record_arrival(stored: StoredMachine, request: Arrive, received: OpenedBund
         add_checkpoint(stored.library, stored.name, received.id)
     earlier = [(key, value) for key, value in source.seen.items() if key != source.identity]
     seen = dict([*earlier, (source.identity, request.checkpoint)][-MAX_SEEN:])
+    trips.record_return(stored, received.id)
     landed = current_checkpoint(stored, "arrived by a handoff").id
     state = HandoffState(
         identity_of(stored),
@@ -121,6 +129,10 @@ def _record_arrival(stored: StoredMachine, request: Arrive, received: OpenedBund
         onto=request.plan.onto.id if request.plan.onto else None,
     )
     write_state(stored.library, stored.name, state)
+
+
+def apply_edits(library: Library, name: str) -> Applied:
+    return Applied(summarise(trips.sync_returned(find_machine(library, name), Options())))
 
 
 class Drafts:

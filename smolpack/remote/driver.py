@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -15,10 +15,11 @@ from smolpack.api.keys import KeyLike, signing_key
 from smolpack.api.machine_options import MachineOptions
 from smolpack.api.resolve import BundleHandle, BundleLike, opened_of
 from smolpack.bundle.signatures.signing import canonical_manifest
-from smolpack.errors import Error, NotFoundError, UsageError
+from smolpack.errors import Error, NotFoundError, UnsupportedError, UsageError
 from smolpack.format.config import KIT_PARTS, MEMORY, WRITABLE_DISKS, decode_config
 from smolpack.limits import MAX_SIGNATURES
 from smolpack.machine.grants import guest_path
+from smolpack.machine.sync.apply import Synced
 from smolpack.remote import protocol
 from smolpack.remote.peer import LocalEnd
 from smolpack.remote.protocol import Done, Offer, Plan, Volumes
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 
 End: TypeAlias = LocalEnd | RemoteEnd
+VolumeContents = Literal["copy", "omit", "sync"]
 
 _ATTEMPTS = 3  # the source may be started again while it is being sent
 
@@ -47,7 +49,11 @@ class Move:
         endpoints: tuple[Endpoint, Endpoint],
         plan: Plan,
         key: "SigningKey | None",
+        *,
+        discard_edits: bool,
+        awaits_edits: bool,
     ) -> None:
+        self._discard_edits, self._awaits_edits = discard_edits, awaits_edits
         self._source, self._destination, self._plan, self._key = source, destination, plan, key
         self._name, to = endpoints[0].name, endpoints[1]
         # A bare name would mean nothing on the source's host.
@@ -56,12 +62,14 @@ class Move:
         self.checkpoint: str | None = None
         self.bytes_moved = self.bytes_moved_stopped = 0
         self.left_behind: list[str] = []
+        self.synced: Synced | None = None
 
     def carry_out(self, onto_from: End | None) -> None:
         plan = self._plan
         if onto_from and plan.onto:
             self._send(onto_from, plan.onto, sign=plan.signs_onto)
-        if plan.source.running:
+        # A running machine's disk has its staged copies, which may not be meant to travel.
+        if plan.source.running and set(plan.source.staged).issubset(plan.copied):
             report.step(f"Copying {self._name}")
             self._copy_early()
         early = self.bytes_moved
@@ -111,9 +119,9 @@ class Move:
     def _send_the_rest(self) -> None:
         offer = self._save(stop=True)
         self.checkpoint = offer.id
-        if self._plan.copied:
+        if self._plan.copied or self._plan.source.staged:
             self._survey_volumes()
-            request = protocol.CopyVolumes(self._name, offer.id, self._plan.copied)
+            request = protocol.CopyVolumes(self._name, offer.id, self._plan.copied, self._plan.sync)
             offer = self._source.ask(request, Offer)
         # Our signature would let the memory be resumed, and QEMU's migration code is not hardened.
         if MEMORY in decode_config(offer.config).parts:
@@ -128,12 +136,13 @@ class Move:
         source = self._plan.source
         others = [each for each in source.volumes if each not in self._plan.copied]
         # The check for edits ran before the handoff began.
-        request = protocol.Describe(self._name, "copy", others, discard_edits=True)
+        request = protocol.Describe(self._name, "copy", others, True, self._plan.sync)
         now = self._source.ask(request, protocol.Description)
         self._plan = replace(self._plan, source=replace(source, contents=now.contents))
 
     def _save(self, *, stop: bool) -> Offer:
-        return self._source.ask(protocol.Save(self._name, self._to, stop), Offer)
+        request = protocol.Save(self._name, self._to, stop, self._plan.sync, self._discard_edits)
+        return self._source.ask(request, Offer)
 
     def _mark(self) -> bool:
         assert self.checkpoint is not None
@@ -142,6 +151,8 @@ class Move:
 
     def _start(self) -> None:
         """Start the destination. The source must be marked first, so the two never run together."""
+        if self._awaits_edits:
+            self._apply_edits()
         if self._plan.source.running:
             try:
                 self._destination.ask(protocol.Start(self._plan.name), Done)
@@ -151,6 +162,16 @@ class Move:
                     error.hint or "Run the same command to try again.",
                 ) from None
         self._source.ask(protocol.Finish(self._name), Done)
+
+    def _apply_edits(self) -> None:
+        try:
+            applied = self._destination.ask(protocol.ApplyEdits(self._plan.name), protocol.Applied)
+        except Error as error:
+            raise type(error)(
+                f"the machine has been handed off, but its edits are not applied: {error.message}",
+                error.hint or "Run the same command to try again.",
+            ) from None
+        self.synced = applied.synced
 
     def _send(self, sender: End, offer: Offer, *, sign: bool = False) -> None:
         if sign and self._key:
@@ -196,6 +217,8 @@ class HandedOff(msgspec.Struct, frozen=True):
         bytes_moved: The number of bytes that were sent.
         bytes_moved_stopped: The part of `bytes_moved` that was sent after the source stopped.
         left_behind: The files that `onto` did not move, as lines for display.
+        synced: The edits that came back to volumes that were sent with `"sync"`, or None if there
+            are no such volumes, or after a dry run. A conflict is not an error, so check for one.
     """
 
     source: str
@@ -205,6 +228,7 @@ class HandedOff(msgspec.Struct, frozen=True):
     bytes_moved: int = 0
     bytes_moved_stopped: int = 0
     left_behind: list[str] = []
+    synced: Synced | None = None
 
 
 @translated_errors()
@@ -212,7 +236,7 @@ def handoff(
     source: str,
     destination: str,
     *,
-    volume_contents: Volumes | None = None,
+    volume_contents: VolumeContents | None = None,
     discard_edits: bool = False,
     onto: BundleLike | None = None,
     emulate: bool = False,
@@ -230,8 +254,10 @@ def handoff(
         source: The name of a local machine, or `ssh://[USER@]HOST[:PORT]/NAME`.
         destination: Where to move the machine, in the same form as `source`.
         volume_contents: `"copy"` copies the contents of the volumes to the machine's own disk, and
-            `"omit"` leaves them behind. This is the command's `--volumes`.
-        discard_edits: Let `"copy"` overwrite edits that were made to an earlier copy of a volume.
+            `"sync"` also applies the edits to the folders when the machine returns. `"omit"` leaves
+            them behind. This is the command's `--volumes`.
+        discard_edits: Let `"copy"` or `"sync"` overwrite edits that were made to an earlier copy of
+            a volume.
         onto: Move only the workspace and home folders, and put them on this bundle.
         emulate: Run the machine under emulation if the destination has another architecture.
         dry_run: Only check for problems.
@@ -248,10 +274,10 @@ def handoff(
         Error: The checks before the handoff found problems. A single error lists them all.
     """
     check_options(options, HandoffOptions)
-    if volume_contents not in (None, *get_args(Volumes)):
-        raise UsageError(f"volume_contents must be copy or omit, not {volume_contents!r}")
-    if discard_edits and volume_contents != "copy":
-        raise UsageError("--discard-edits needs --volumes copy")
+    if volume_contents not in (None, *get_args(VolumeContents)):
+        raise UsageError(f"volume_contents must be copy, sync or omit, not {volume_contents!r}")
+    if discard_edits and volume_contents not in ("copy", "sync"):
+        raise UsageError("--discard-edits needs --volumes copy or --volumes sync")
     if onto is not None and emulate:
         raise UsageError("--onto cannot be used with --emulate")
     endpoints = parse_endpoint(source), parse_endpoint(destination)
@@ -267,12 +293,16 @@ def handoff(
             stack.enter_context(closing(RemoteEnd(each))) if each.host else here
             for each in endpoints
         )
-        describe = protocol.Describe(endpoints[0].name, volume_contents, regranted, discard_edits)
+        is_sync = volume_contents == "sync"
+        mode: Volumes | None = "copy" if volume_contents == "sync" else volume_contents
+        describe = protocol.Describe(endpoints[0].name, mode, regranted, discard_edits, is_sync)
         machine = sender.ask(describe, protocol.Description)
         volumes = [each for each in machine.volumes if each not in regranted]
         problems = [each.error() for each in machine.problems]
         if volumes and volume_contents is None:
             problems.append(_undecided(volumes))
+        if volumes and is_sync and not machine.can_sync:
+            problems.append(_cannot_sync(source))
         base, holder = (None, None) if onto is None else _find(onto, here, receiver, plain_http)
         plan = protocol.Plan(
             endpoints[1].name,
@@ -282,17 +312,28 @@ def handoff(
             options=flags,
             remove_secrets=remove_secrets,
             remove_ports=remove_ports,
-            copied=volumes if volume_contents == "copy" else [],
+            copied=volumes if mode == "copy" else [],
             onto=base,
             emulate=emulate,
             signer=key.fingerprint if key else None,
             # A peer must not get our signature on a bundle of its own choosing.
             signs_onto=key is not None and holder is here,
+            sync=is_sync,
         )
         verdict = receiver.ask(plan, protocol.Verdict)
+        if is_sync and not volumes and verdict.awaits_edits is None:
+            problems.append(_cannot_sync(destination))
         if problems := problems + [each.error() for each in verdict.problems]:
             raise _all_of(problems)
-        move = Move(sender, receiver, endpoints, plan, key)
+        move = Move(
+            sender,
+            receiver,
+            endpoints,
+            plan,
+            key,
+            discard_edits=discard_edits,
+            awaits_edits=bool(verdict.awaits_edits),
+        )
         if verdict.has_arrived:
             report.note(f"{source} is already at {destination}")
             if not dry_run:
@@ -307,6 +348,7 @@ def handoff(
         bytes_moved=move.bytes_moved,
         bytes_moved_stopped=move.bytes_moved_stopped,
         left_behind=move.left_behind,
+        synced=move.synced,
     )
 
 
@@ -342,8 +384,16 @@ def _find(onto: BundleLike, here: LocalEnd, receiver: End, plain_http: bool) -> 
 def _undecided(volumes: list[str]) -> UsageError:
     return UsageError(
         f"the machine has volumes, which are folders on its host: {printable(', '.join(volumes))}",
-        "Pass --volumes copy to copy their contents to the machine's own disk, --volumes omit to "
-        "leave them behind, or -v FOLDER:PATH to mount a folder on the destination host.",
+        "Pass --volumes copy to copy their contents to the machine's own disk, --volumes sync to "
+        "also bring the edits back, --volumes omit to leave them behind, or -v FOLDER:PATH to "
+        "mount a folder on the destination host.",
+    )
+
+
+def _cannot_sync(endpoint: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the smolpack at {endpoint} is too old for --volumes sync",
+        "Upgrade smolpack on that host, or pass --volumes copy.",
     )
 
 

@@ -75,6 +75,8 @@ class LocalEnd:
                 return destination.arrive(library, self._inbox, request)
             case protocol.Mark():
                 return source.mark(library, request)
+            case protocol.ApplyEdits(name):
+                return destination.apply_edits(library, name)
             case protocol.Start(name):
                 Machine.get(name).start()
             case protocol.Finish():
@@ -164,6 +166,6 @@ def _answer(end: LocalEnd, request: Message, answers: _Answers) -> None:
                     answers.send(frames)
                 answers.send(Done())
             else:
-                answers.send(end.ask(request, Message))
+                answers.send(protocol.shortened(end.ask(request, Message)))
     except Error as error:
         answers.send(Failed.of(error))

@@ -29,8 +29,9 @@ from smolpack.machine.credentials import read_credentials
 from smolpack.machine.grants import without_private
 from smolpack.machine.host_paths import check_volume_path
 from smolpack.machine.record import StoredMachine, check_free
-from smolpack.machine.setup import Grants, Setup
+from smolpack.machine.setup import Grants, Mount, Setup
 from smolpack.machine.supervisor.client import NamedMachine
+from smolpack.machine.sync.trips import may_sync, synced_volumes
 from smolpack.network.host import check_ports_are_free
 from smolpack.platforms import host_architecture
 from smolpack.remote.protocol import Description, Failed, Plan, Verdict
@@ -52,15 +53,39 @@ def check(library: Library, plan: Plan) -> Verdict:
         check_free(library, plan.name)
     elif problems := _failure(check_replaceable, old, plan.source):
         if has_arrived(old, plan):
-            return Verdict(list(map(Failed.of, _late_flags(library, plan, old))), has_arrived=True)
+            late = list(map(Failed.of, _late_flags(library, plan, old)))
+            return Verdict(late, has_arrived=True, awaits_edits=bool(synced_volumes(old)))
         old = None  # check the rest as if the name were free
     setup = _setup(library, plan, old)
     problems += _grant_problems(library, plan, setup.grants)
     problems += _platform_problems(library, plan, old, setup)
     problems += _trust_problems(library, plan)
-    for note in notes_on(plan, setup, is_return=old is not None):
+    synced = [each for each in synced_volumes(old) if each in setup.grants.volumes] if old else []
+    problems += _sync_problems(plan, setup, old, synced)
+    for note in notes_on(plan, setup, synced, is_return=old is not None):
         report.note(printable(note))
-    return Verdict(list(map(Failed.of, problems)))
+    return Verdict(list(map(Failed.of, problems)), awaits_edits=bool(synced))
+
+
+def _sync_problems(
+    plan: Plan, setup: Setup, old: StoredMachine | None, synced: list[Mount]
+) -> Iterator[Error]:
+    """Refuse a return that would not apply the edits that the user expects it to."""
+    if old is None:
+        return
+    for mount in synced_volumes(old):
+        if mount not in synced:
+            yield UsageError(
+                f"the volume at {mount.guest} has edits to come back, so it cannot be replaced now",
+                f"Omit that -v, and run `smolpack update {plan.name}` after the handoff.",
+            )
+    writable = [each for each in setup.grants.volumes if may_sync(each)]
+    if plan.sync and writable and not (synced or plan.copied):
+        yield UsageError(
+            f"the destination's {plan.name} was not sent with --volumes sync, so smolpack cannot "
+            "merge the edits",
+            "Omit --volumes sync, and get the edits with `smolpack extract`.",
+        )
 
 
 def _failure(step: Callable[..., object], *arguments: object, hint: str = "") -> list[Error]:
@@ -157,7 +182,7 @@ def _trust_problems(library: Library, plan: Plan) -> Iterator[Error]:
         return
     keys, source = trusted_keys(library), plan.source
     will_be_signed = plan.signer in [key.fingerprint for key in keys]
-    as_signed = None if plan.copied else source.checkpoint
+    as_signed = None if plan.copied or source.staged else source.checkpoint
     if not (will_be_signed or (as_signed and find_proof(as_signed, source.signatures, keys))):
         why = "does not trust the key of --sign-key" if plan.signer else "needs a signature"
         yield UntrustedError(
@@ -275,7 +300,7 @@ def secret_hint(name: str) -> str:
     )
 
 
-def notes_on(plan: Plan, setup: Setup, *, is_return: bool) -> Iterator[str]:
+def notes_on(plan: Plan, setup: Setup, synced: list[Mount], *, is_return: bool) -> Iterator[str]:
     source, grants = plan.source, setup.grants
     theirs, ours = without_private(source.settings.network), without_private(setup.settings.network)
     if is_return and theirs != ours:
@@ -290,8 +315,10 @@ def notes_on(plan: Plan, setup: Setup, *, is_return: bool) -> Iterator[str]:
             yield f"the port {port} is dropped; pass -p to publish it"
     if source.ssh_agent and not grants.ssh_agent and plan.options.get("ssh_agent") is None:
         yield "the SSH agent is dropped; pass --ssh-agent to grant the destination's agent"
+    if plan.sync and not (is_return or plan.copied):
+        yield f"{plan.name} is a new machine, so no edits are applied to a folder"
     for mount in grants.volumes:
-        if mount.guest not in source.volumes:
+        if mount.guest not in source.volumes and mount not in synced:
             yield (
                 f"the volume at {mount.guest} hides any files at that path on the machine's own "
                 "disk; use `smolpack extract` to get them from its checkpoint"

@@ -23,6 +23,7 @@ from smolpack.limits import (
     MAX_SIGNATURES,
     MAX_VOLUMES,
 )
+from smolpack.machine.sync.apply import Synced
 from smolpack.smolfile.settings import Secret, Settings, Text
 from smolpack.support import documents
 from smolpack.support.text import printable
@@ -81,6 +82,7 @@ class Describe(Message, frozen=True):
     volumes: Volumes | None = None
     omitted: list[str] = []  # guest paths that need no copy
     discard_edits: bool = False  # a copy may replace edits that came back with the machine
+    sync: bool = False  # with "copy", the edits are to be applied when the machine returns
 
 
 class Description(Message, frozen=True):
@@ -99,18 +101,23 @@ class Description(Message, frozen=True):
     settings: Settings = Settings()  # the settings that override its bundle's
     problems: list[Failed] = []
     contents: dict[str, str] = {}  # a fingerprint of each volume that is to be copied
+    staged: Annotated[list[GuestPath], Meta(max_length=MAX_VOLUMES)] = []
+    can_sync: bool = False  # an older source would ignore `sync`
 
 
 class Save(Message, frozen=True):
     name: str
     to: str
     stop: bool = False
+    sync: bool = False
+    discard_edits: bool = False
 
 
 class CopyVolumes(Message, frozen=True):
     name: str
     checkpoint: oci.Digest
     paths: list[GuestPath]
+    sync: bool = False
 
 
 class Find(Message, frozen=True):
@@ -180,11 +187,13 @@ class Plan(Message, frozen=True):
     emulate: bool = False
     signer: str | None = None  # the fingerprint of the key that will sign
     signs_onto: bool = False
+    sync: bool = False
 
 
 class Verdict(Message, frozen=True):
     problems: list[Failed] = []
     has_arrived: bool = False
+    awaits_edits: bool | None = None  # whether it has sent a volume to be synced; None if too old
 
 
 class Expect(Message, frozen=True):
@@ -213,6 +222,16 @@ class Arrive(Message, frozen=True):
 
 class Arrived(Message, frozen=True):
     left_behind: list[str] = []
+
+
+class ApplyEdits(Message, frozen=True):
+    """Asks the destination to merge the edits that came back. Only it knows into which folders."""
+
+    name: str
+
+
+class Applied(Message, frozen=True):
+    synced: Synced = Synced()
 
 
 class Start(Message, frozen=True):
@@ -258,6 +277,15 @@ def encode(message: Message) -> bytes:
     if len(body) > MAX_MESSAGE:
         raise UnsupportedError(f"a handoff message can be at most {MAX_MESSAGE} bytes")
     return _HEADER.pack(kind, len(body)) + body
+
+
+def shortened(message: Message) -> Message:
+    """Cut the lists of an `Applied` until they fit in a message. A conflict always remains."""
+    while isinstance(message, Applied) and len(documents.dump(message)) > MAX_MESSAGE:
+        changes, conflicts = message.synced.changes, message.synced.conflicts
+        kept = conflicts if changes else conflicts[: (len(conflicts) + 1) // 2]
+        message = Applied(Synced(changes[: len(changes) // 2], kept))
+    return message
 
 
 def read(stream: IO[bytes]) -> Message | None:

@@ -18,7 +18,9 @@ from smolpack.machine.host_paths import check_volume_path, is_within
 from smolpack.machine.record import HandOff, StoredMachine, find_machine
 from smolpack.machine.setup import Setup
 from smolpack.machine.supervisor.client import NamedMachine
-from smolpack.remote import volumes
+from smolpack.machine.sync import trips
+from smolpack.machine.sync.apply import Options
+from smolpack.remote import edits, volumes
 from smolpack.remote.protocol import (
     CopyVolumes,
     Describe,
@@ -56,8 +58,11 @@ def describe(library: Library, request: Describe) -> Description:
     copied = grants.volumes if request.volumes == "copy" else ()
     mounts = [each for each in copied if each.guest not in request.omitted]
     contents, obstacles = volumes.survey(mounts, record.setup.over(config.settings))
+    if request.sync:  # an earlier run that only copied the volumes has not done the job
+        contents = {path: f"{each} sync" for path, each in contents.items()}
     if not request.discard_edits and not obstacles:
-        obstacles += volumes.uncollected(stored, mounts)
+        obstacles += edits.uncollected(stored, mounts)
+        obstacles += edits.unsynced(stored, Options(dry_run=True), will_sync=request.sync)
     return Description(
         identity=identity_of(stored),
         host=socket.gethostname(),
@@ -74,6 +79,8 @@ def describe(library: Library, request: Describe) -> Description:
         settings=replace(record.setup.settings, init=(), requests=NO_REQUESTS),
         problems=list(map(Failed.of, obstacles)),
         contents=contents,
+        staged=[each.guest for each in grants.volumes if each.staged],
+        can_sync=True,
     )
 
 
@@ -88,6 +95,11 @@ def save(library: Library, request: Save) -> OpenedBundle:
                 report.step(f"Stopping {stored.name}")
             write_state(library, stored.name, state)
             machine.stop()
+            if not request.discard_edits:  # the guest could edit its staged copies until now
+                options = Options(dry_run=not request.sync)
+                for error in edits.unsynced(stored, options, will_sync=request.sync):
+                    raise error
+            trips.close_returned(stored)
         message = f"handoff to {request.to}"
         return current_checkpoint(stored, message)
 
@@ -98,10 +110,7 @@ def copy_volumes(library: Library, request: CopyVolumes) -> OpenedBundle:
     wanted = [each for each in mounts if each.guest in request.paths]
     for mount in wanted:
         check_volume_path(mount)
-    folders = {each.guest: each.host for each in wanted}
-    filled = volumes.with_folders(open_record(library, request.checkpoint), folders)
-    volumes.record_sent(stored, filled, folders)
-    return filled
+    return volumes.send(stored, open_record(library, request.checkpoint), wanted, request.sync)
 
 
 def mark(library: Library, request: Mark) -> Marked:

@@ -1,13 +1,12 @@
-"""`--volumes copy`: puts volumes on the machine's disk, and protects edits to an earlier copy."""
+"""`--volumes copy` and `sync`: puts volumes on the disk of the machine that is sent."""
 
-import hashlib
 import os
 import posixpath
-import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from smolpack.api.bundle import Bundle
@@ -16,30 +15,56 @@ from smolpack.api.machine import Machine
 from smolpack.api.resolve import opened_of
 from smolpack.bundle.cleartext import inherit_decrypted_mark
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.view import beside_workspace, open_view
 from smolpack.errors import Error, NotFoundError
 from smolpack.format.config import WRITABLE_DISKS
-from smolpack.guest.file_client import shown
+from smolpack.fs.overlay import SENT, STAGED
+from smolpack.guest.accounts import Account
+from smolpack.guest.file_client import FileClient, shown
 from smolpack.guest.file_entry import Entry, Item, to_bytes
+from smolpack.guest.file_operations import below, remove, walk, write_file
 from smolpack.guest.lifecycle import WORKSPACE
+from smolpack.guest.steps import adopt, make_folders, perform
 from smolpack.launcher.host import fingerprint
 from smolpack.machine.checkpoint.capture import add_local_bundle
 from smolpack.machine.copy.host import HostPath
+from smolpack.machine.ephemeral import EphemeralMachine
 from smolpack.machine.grants import guest_path, valid_volumes
 from smolpack.machine.host_paths import check_volume_path, is_within
 from smolpack.machine.layers import wanted_size
 from smolpack.machine.record import StoredMachine
+from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import Mount
-from smolpack.remote.state import read_state
+from smolpack.machine.sync import staging, trips
+from smolpack.machine.sync.copies import (
+    Copy,
+    names_of,
+    remove_from_copy,
+    without_special,
+    write_to_copy,
+)
+from smolpack.machine.sync.folder import HostFolder
+from smolpack.machine.sync.merge import Listing, all_ancestors, ancestors
+from smolpack.machine.sync.versions import Base, Scope
+from smolpack.machine.volumes import kept_folders
+from smolpack.remote.edits import record_sent
 from smolpack.smolfile.settings import Requests, Settings
-from smolpack.support import documents, report
-from smolpack.support.text import format_count, format_size, one_line, short_id
-from smolpack_registry.durable import atomic_write
+from smolpack.support import report
+from smolpack.support.text import format_size
+from smolpack_registry.durable import random_name
 
 _MEMORY_MIB = 512
 
-_SHOWN = 10
 
-Listing = dict[str, str]  # a digest of each file and symlink, by its guest path
+class Mirror(NamedTuple):
+    """A volume that is sent to be synced, and what the disk already has at its path."""
+
+    mount: Mount
+    scope: Scope
+    old_token: str | None
+    token: str
+    old: Listing
+    versions: Listing  # filled in with what the disk has afterwards
 
 
 def survey(mounts: Sequence[Mount], settings: Settings) -> tuple[dict[str, str], list[Error]]:
@@ -74,10 +99,44 @@ def _check_copyable(mount: Mount, items: Sequence[Item], settings: Settings) -> 
         )
 
 
-def with_folders(bundle: OpenedBundle, folders: Mapping[str, str]) -> OpenedBundle:
-    """Return a new bundle in which each guest path has exactly its host folder's contents."""
+def send(
+    stored: StoredMachine, bundle: OpenedBundle, mounts: Sequence[Mount], sync: bool
+) -> OpenedBundle:
+    """Return the bundle with the volumes on its disks, and record what they held."""
+    library, earlier = stored.library, trips.read_trips(stored)
+    granted = stored.record().setup.grants.volumes
+    others = kept_folders(bundle.config.settings.requests.volumes, granted)
+    others += [each.guest for each in granted]
+    mirrors = {}
+    for mount in filter(trips.may_sync, mounts if sync else ()):
+        scope, trip = Scope(library, mount, others), earlier.get(mount.guest)
+        base = trip.base if trip and trips.has_token(bundle, trip) else Base()
+        top = open_view(bundle).find(to_bytes(mount.guest))
+        is_emptied = any(is_within(mount.guest, e.guest) for e in mounts if not trips.may_sync(e))
+        old = Copy(top, scope, base).listing if top and not is_emptied else {}
+        mirrors[mount.guest] = Mirror(
+            mount, scope, trip.token if trip else None, random_name(), old, {}
+        )
+    filled = with_folders(bundle, {each.guest: each.host for each in mounts}, mirrors)
+    sent = {path: trip for path, trip in earlier.items() if path not in {e.guest for e in mounts}}
+    for path, (mount, scope, _, token, _, versions) in mirrors.items():
+        copy = Copy(open_view(filled).get(to_bytes(path)), scope, Base(versions), is_new=True)
+        sent[path] = trips.Trip(mount.host, token, copy.base_with(versions), others)
+    record_sent(stored, filled, [each for each in mounts if each.guest not in mirrors])
+    trips.write_trips(stored, sent)
+    return filled
+
+
+def with_folders(
+    bundle: OpenedBundle, folders: Mapping[str, str], mirrors: Mapping[str, Mirror] = {}
+) -> OpenedBundle:
+    """Return a new bundle in which each guest path has exactly its host folder's contents.
+
+    It has no staged copies, which would be out of date when the machine returns.
+    """
     library, config = bundle.library, bundle.config
     settings, paths = config.settings, tuple(sorted(folders))
+    kept = tuple(path for path in paths if os.path.isdir(folders[path]))
     # This machine runs no workload. A volume with no host folder is created on the machine's own
     # disk, and owned by its user.
     quiet = Settings(
@@ -86,15 +145,25 @@ def with_folders(bundle: OpenedBundle, folders: Mapping[str, str]) -> OpenedBund
         memory=_MEMORY_MIB,
         storage=settings.storage,
         overlay=settings.overlay,
-        requests=Requests(paths),
+        requests=Requests(kept),
     )
     with boot(
         Bundle(add_local_bundle(library, replace(config, settings=quiet), bundle.id))
     ) as machine:
+        assert isinstance(machine._backend, EphemeralMachine)
+        running = machine._backend.running
+        if beside_workspace(bundle, STAGED):
+            staging.discard(running.channel)
         for path in paths:
             report.step(f"Copying the volume {path}")
-            _empty(machine, path)
-            machine.copy_in(os.path.join(folders[path], "."), path)
+            if path in mirrors:
+                _mirror(running, mirrors[path])
+                _write_token(running, mirrors[path])
+            elif path in kept:
+                _empty(machine, path)
+                machine.copy_in(os.path.join(folders[path], "."), path)
+            else:
+                _copy_file(running, path, partial(machine.copy_in, folders[path], path, user="0"))
         filled = opened_of(machine.checkpoint())
     library.remove(filled.id)  # only its chunks are needed, and `gc` is blocked
     parts = config.parts | {name: filled.config.parts[name] for name in WRITABLE_DISKS}
@@ -103,7 +172,7 @@ def with_folders(bundle: OpenedBundle, folders: Mapping[str, str]) -> OpenedBund
         for text in settings.requests.volumes
         if not any(guest_path(each) in folders for each in valid_volumes([text]))
     )
-    settings = replace(settings, requests=replace(settings.requests, volumes=others + paths))
+    settings = replace(settings, requests=replace(settings.requests, volumes=others + kept))
     made = add_local_bundle(library, replace(config, parts=parts, settings=settings), bundle.id)
     inherit_decrypted_mark(made, bundle)
     return made
@@ -119,97 +188,66 @@ def _empty(machine: Machine, folder: str) -> None:
         machine.remove(posixpath.join(folder, entry.name), recursive=True, user="0")
 
 
-class _Sent(Struct, frozen=True):
-    bundle: str = ""  # the machine's bundle at the time, which changes when it comes back
-    files: Listing = {}
+def _copy_file(running: RunningMachine, path: str, write: Callable[[], object]) -> None:
+    """Write a single file as root, since its folder need not be the user's."""
+    owner = running.account(running.settings.user or "0")
+    perform(running.channel, make_folders(posixpath.dirname(path)))
+    write()
+    perform(running.channel, [adopt(path, owner.uid, owner.gid)])
 
 
-def record_sent(stored: StoredMachine, filled: OpenedBundle, folders: Iterable[str]) -> None:
-    """Record what was copied. A volume that was not copied this time keeps its older record."""
-    bundle_id = stored.record().bundle
-    sent = _read_sent(stored) | {
-        each: _Sent(bundle_id, _in_bundle(filled, each)) for each in folders
-    }
-    with atomic_write(_path(stored)) as file:
-        file.write(documents.dump(sent))
-
-
-def uncollected(stored: StoredMachine, mounts: Sequence[Mount]) -> Iterator[Error]:
-    """Yield an error for each volume whose hidden copy has edits that its folder lacks.
-
-    When a machine comes back, its volume hides the copy, and the next copy would replace it.
-    """
-    if not mounts or read_state(stored).landed is None:
-        return
-    records, arrived = _read_sent(stored), stored.bundle()
-    for mount in mounts:
-        sent = records.get(mount.guest, _Sent())
-        if sent.bundle == arrived.id:
-            continue
-        inner = [e.guest for e in mounts if e != mount and is_within(e.guest, mount.guest)]
-        hidden = _in_bundle(arrived, mount.guest)
-        edited = {
+def _mirror(running: RunningMachine, mirror: Mirror) -> None:
+    """Make the disk's copy like the host's folder, writing only what differs."""
+    mount, scope, _, _, old, versions = mirror
+    channel, top = running.channel, mount.guest
+    owner = running.account(running.settings.user or "0")
+    with HostFolder(mount, scope) as folder, staging.files_in(channel, "/") as as_root:
+        entries = without_special(folder.scan())
+        if entries[""].kind != "folder":
+            _copy_file(
+                running, top, lambda: versions.update(write_to_copy(as_root, top, folder, entries))
+            )
+            return
+        present = {"/".join(names): entry for names, entry in _walk(as_root, top, scope)}
+        host = folder.listing({p: entries[p] for p in entries.keys() & old.keys()})
+        stale = {
             path
-            for path in (hidden.keys() | sent.files.keys() if hidden else ())
-            if hidden.get(path) != sent.files.get(path)
-            and is_within(path, mount.guest)
-            and not any(is_within(path, each) for each in inner)
+            for path, entry in present.items()
+            if path not in host or host[path] != old[path] or not _is_usable(entry, owner)
         }
-        on_host = _on_host(mount, edited) if edited else {}
-        if lacking := sorted(path for path in edited if hidden.get(path) != on_host.get(path)):
-            yield _refusal(arrived, mount, lacking, hidden)
+        ways = {"", *all_ancestors(scope.holes & present.keys())}
+        inside = scope.of(dict.fromkeys(present, "")).keys() - ways
+        stale -= ways
+        stale = {path for path in inside if not stale.isdisjoint([path, *ancestors(path)])}
+        remove_from_copy(as_root, top, {path: present[path] for path in stale})
+        versions.update({path: host[path] for path in inside - stale})
+        perform(
+            channel,
+            [
+                *make_folders(top),
+                *(adopt(below(top, names_of(each)), owner.uid, owner.gid) for each in sorted(ways)),
+            ],
+        )
+        with staging.files_in(channel, "/", owner) as client:
+            wanted = {path: entry for path, entry in entries.items() if path not in versions}
+            versions.update(write_to_copy(client, top, folder, wanted))
 
 
-def _refusal(arrived: OpenedBundle, mount: Mount, paths: list[str], hidden: Listing) -> Error:
-    shown = [one_line(path) + ("" if path in hidden else " (deleted)") for path in paths[:_SHOWN]]
-    extract = ["smolpack", "extract", short_id(arrived.id), f"{mount.guest}/.", "-o", "DIR"]
-    return Error(
-        f"the machine came back with edits to {format_count(len(paths), 'file')} that "
-        f"{one_line(mount.host)} lacks: {', '.join(shown)}{', ...' * (len(paths) > _SHOWN)}",
-        f"Get them with `{one_line(shlex.join(extract))}`, and apply them to the folder. If you "
-        "have merged them by hand, or do not want them, add --discard-edits.",
-    )
-
-
-def _in_bundle(opened: OpenedBundle, folder: str) -> Listing:
-    bundle = Bundle(opened)
+def _walk(client: FileClient, top: str, scope: Scope) -> list[Item]:
     try:
-        entries = list(bundle.walk(folder))
+        status = client.status(top, follow=True)
     except NotFoundError:
-        return {}
-    return {
-        path: _digest(entry, bundle.stream_file(path) if entry.kind == "file" else ())
-        for path, entry in entries
-        if entry.kind in ("file", "symlink")
-    }
+        return []
+    return walk(client, top, status, lambda names: "/".join(names) not in scope.holes)
 
 
-def _on_host(mount: Mount, paths: set[str]) -> Listing:
-    endpoint, listing = HostPath(mount.host), {}
-    for item in endpoint.scan():
-        path, kind = os.path.join(mount.guest, *item.names), item.entry.kind
-        if path in paths and kind in ("file", "symlink"):
-            contents = endpoint.read([item] if kind == "file" else [])
-            listing[path] = _digest(item.entry, (block for each in contents for block in each))
-    return listing
+def _is_usable(entry: Entry, owner: Account) -> bool:
+    return entry.uid == owner.uid and (entry.kind != "folder" or entry.mode & 0o700 == 0o700)
 
 
-def _digest(entry: Entry, blocks: Iterable[bytes]) -> str:
-    is_executable = entry.kind == "file" and bool(entry.mode & 0o100)
-    digest = hashlib.sha256(to_bytes(f"{is_executable} {entry.target or ''}\0"))
-    for block in blocks:
-        digest.update(block)
-    return digest.hexdigest()[:32]
-
-
-def _read_sent(stored: StoredMachine) -> dict[str, _Sent]:
-    """Read what was sent. With no record, every file missing from the folder counts as an edit."""
-    try:
-        sent: dict[str, _Sent] = documents.load(_path(stored).read_bytes(), dict[str, _Sent])
-    except (FileNotFoundError, ValueError):
-        return {}
-    return sent
-
-
-def _path(stored: StoredMachine) -> Path:
-    return stored.folder / "sent-volumes.json"
+def _write_token(running: RunningMachine, mirror: Mirror) -> None:
+    with staging.files_in(running.channel, staging.DISK) as client:
+        write_file(client, f"{SENT.decode()}/{mirror.token}", [], None)
+        if mirror.old_token:
+            with suppress(NotFoundError):
+                remove(client, f"{SENT.decode()}/{mirror.old_token}", recursive=False)

@@ -178,6 +178,10 @@ def test_json_fields_stay_and_are_in_the_manual(named, reported, tiny, new_home,
     smolpack.Machine.create("busybox", name="real")
     reported("exec", "real", "--", "true")
     reported("doctor")
+    os.mkdir("code")
+    staged = smolpack.boot("busybox", name="staged", volumes=["code:/code:staged"])
+    staged.write_file("/code/a", b"")
+    reported("sync", "staged")
 
     new_home()
     tiny({"other": b""}, name="other")

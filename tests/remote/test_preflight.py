@@ -294,7 +294,7 @@ def test_volumes_that_were_omitted_have_not_arrived(tiny):
 
 
 def test_another_onto_or_new_volume_contents_have_not_arrived(tiny, monkeypatch):
-    monkeypatch.setattr(volumes, "with_folders", lambda bundle, _: bundle)  # which would boot
+    monkeypatch.setattr(volumes, "with_folders", lambda bundle, *_: bundle)  # which would boot
     os.mkdir("data")
     smolpack.Machine.create(tiny(), name="agent", volumes=["data:/data"])
     handoff("agent", "second", volume_contents="copy")

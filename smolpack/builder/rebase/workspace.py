@@ -4,16 +4,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from smolpack.builder import shipped
 from smolpack.builder.rebase.disks import check_unshared, store_tree
 from smolpack.builder.rebase.merge import Conflicts, Merge
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.resolve import open_record
-from smolpack.bundle.view import PartDisk
+from smolpack.bundle.view import PartDisk, beside_workspace
 from smolpack.errors import DamagedError, UnsupportedError
-from smolpack.format.config import MEMORY, PartRef
+from smolpack.format.config import MEMORY, Config, PartRef
 from smolpack.fs.ext4.read import Ext4
-from smolpack.fs.overlay import WORKSPACE
+from smolpack.fs.overlay import SENT, STAGED, WORKSPACE
 from smolpack.fs.tree import Node, TreePath, new_folder
 from smolpack.fs.upper_tree import read_tree
 from smolpack.library.machines import bundle_of_head
@@ -51,6 +53,7 @@ def rebase_workspace(
     own, merge = _files(source), Merge(conflicts, knows_ancestor=old is not None)
     merge.run(path, own, old or shipped.list_tree(new_folder()), new, incoming)
     folders = {WORKSPACE: own, shipped.FOLDER: stamped_folder(new, source)}
+    folders |= _folders(source, STAGED, SENT)
     size = max(
         each.config.parts[_PART].size for each in (base, source) if _PART in each.config.parts
     )
@@ -60,15 +63,33 @@ def rebase_workspace(
 def _files(bundle: OpenedBundle) -> Node:
     if _PART not in bundle.config.parts:
         return new_folder()
+    return _folders(bundle, WORKSPACE)[WORKSPACE]
+
+
+def without_staged_copies(bundle: OpenedBundle) -> Config:
+    """Return the bundle's config, with a workspace disk that has no copy of a staged volume."""
+    config = bundle.config
+    if beside_workspace(bundle, STAGED) is None:
+        return config
+    folders = _folders(bundle, WORKSPACE, shipped.FOLDER)
+    part = store_tree(bundle.library, _PART, folders, config.parts[_PART].size)
+    return replace(config, parts=config.parts | {_PART: part})
+
+
+def _folders(bundle: OpenedBundle, *names: bytes) -> dict[bytes, Node]:
+    """Read those of the named folders that are in the root of the workspace disk."""
+    if _PART not in bundle.config.parts:
+        return {}
     filesystem = Ext4(PartDisk(bundle, _PART), _PART)
     # A swap file must have no holes. Reserved space is zeroed unless there is saved memory.
     filesystem.reads_reserved = MEMORY not in bundle.config.parts
-    top = filesystem.root.child(WORKSPACE)
-    if top is None or not top.is_folder:
+    tops = ((name, filesystem.root.child(name)) for name in names)
+    folders = {name: read_tree(top) for name, top in tops if top and top.is_folder}
+    if WORKSPACE in names and WORKSPACE not in folders:
         raise filesystem.damaged("it has no folder workspace")
-    root = read_tree(top)
-    check_unshared(root, filesystem.disk.size, "the workspace")
-    return root
+    for folder in folders.values():
+        check_unshared(folder, filesystem.disk.size, "the workspace")
+    return folders
 
 
 def find_ancestor(

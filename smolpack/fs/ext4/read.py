@@ -92,6 +92,11 @@ class Ext4Inode(Inode):
         status = Status(mode, *owner, mtime_ns, high_size << 32 | size, device)
         super().__init__(filesystem, number, status, links)
 
+    @property
+    def raw_ctime(self) -> bytes:
+        """The seconds and nanoseconds of the inode's last change, to be compared."""
+        return self._raw[0xC:0x10] + self._raw[0x84:0x88]
+
     def xattrs(self) -> dict[bytes, bytes]:
         spare = self._raw[layout.OLD_INODE_SIZE + self._extra_size :]
         start = self.xattr_block * self._block

@@ -5,8 +5,8 @@ new overlay is recorded before it is used, and a file is deleted only after it i
 """
 
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import UnsupportedError
 from smolpack.fs.ext4.scrub import needs_recovery
 from smolpack.guest import lifecycle, pausing
+from smolpack.guest.channel import Channel
 from smolpack.launcher.memory import saving_memory
 from smolpack.machine.checkpoint.stack import Stack, shortened
 from smolpack.machine.credentials import Credentials
@@ -103,8 +104,15 @@ def _is_clean(folder: Path, chain: Chain) -> bool:
 
 
 def _recover(store: MachineStore, lock: int) -> None:
-    """Replay the journals by booting the machine's kernel, with no grants and no commands."""
+    """Replay the journals."""
     report.step(f"Mounting the disks of {store.name}, to leave them clean")
+    with disks_mounted(store, lock):
+        pass
+
+
+@contextmanager
+def disks_mounted(store: MachineStore, lock: int) -> Iterator[Channel]:
+    """Boot a stopped machine's kernel, with no grants and no commands."""
     bundle = admit(store.library, store.bundle()).bundle
     record = store.change(lambda record: replace(record, resumes=False))
     settings = record.setup.over(bundle.config.settings)
@@ -112,5 +120,6 @@ def _recover(store: MachineStore, lock: int) -> None:
     disks = open_disks(store, bundle, settings)
     hooks = SupervisorHooks(store.name, [lock])
     with RunningMachine(bundle, setup, Credentials(), disks, hooks=hooks) as running:
+        yield running.channel
         lifecycle.shut_down_disks(running.channel)
     record_growth(store)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from smolpack.bundle.cleartext import inherit_decrypted_mark
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import DamagedError, UnsupportedError, UsageError
-from smolpack.format.config import MEMORY, encode_config
+from smolpack.format.config import MEMORY, Config, encode_config
 from smolpack.library import machines
 from smolpack.library.library import Library
 from smolpack.machine.checkpoint.capture import Captured, add_local_bundle, capture, keep
@@ -21,13 +21,16 @@ from smolpack.support import report
 Freeze = Callable[[Path | None], Frozen]
 
 
-def pack_machine(library: Library, name: str) -> OpenedBundle:
-    """Pack a machine as a bundle, without changing its history. The caller must block `gc`."""
+def pack_machine(
+    library: Library, name: str, trim: Callable[[OpenedBundle], Config]
+) -> OpenedBundle:
+    """Pack what `trim` leaves of a machine, without changing its history. Block `gc` first."""
     machine = NamedMachine(find_machine(library, name))
     with machine.stored.layers_lock():
         frozen = machine.freeze(None)
         captured = capture(machine.stored, frozen, None, None)
     config = replace(captured.config, kind="machine", checkpoint=None)
+    config = trim(OpenedBundle(library, encode_config(config)))
     packed = add_local_bundle(library, config, frozen.record.bundle)
     inherit_decrypted_mark(packed, machine.stored.bundle())
     return packed
@@ -100,10 +103,10 @@ def _same_earlier(captured: Captured) -> OpenedBundle | None:
         return None
     if config.parts == head.config.parts:
         return head
-    from smolpack.bundle.diff import changes  # slow to import
+    from smolpack.bundle.diff import changes, staged_copies_differ  # slow to import
 
     now = OpenedBundle(head.library, encode_config(config))
     try:
-        return None if any(changes(head, now)) else head
+        return None if any(changes(head, now)) or staged_copies_differ(head, now) else head
     except (DamagedError, UnsupportedError):  # a guest can create trees that we cannot read
         return None

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from smolpack.errors import DamagedError, Error, NotFoundError, UnsupportedError, UsageError
@@ -35,9 +35,11 @@ def naming(top: str, names: Names = ()) -> Iterator[None]:
 class Folders:
     """Opens folders below `top`, using only two descriptors at any depth."""
 
-    def __init__(self, top: str) -> None:
+    def __init__(self, top: str, descriptor: int | None = None) -> None:
+        """If the caller has already opened `top`, it passes the descriptor and keeps it."""
         with naming(top):
-            self._top = os.open(top or ".", os.O_RDONLY | os.O_DIRECTORY)
+            path = top if descriptor is None else ""
+            self._top = os.open(path or ".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=descriptor)
         self._names: Names = ()
         self._open = os.dup(self._top)
 
@@ -67,18 +69,25 @@ class TreeWriter:
     copy.
     """
 
-    def __init__(self, top: str) -> None:
+    def __init__(self, top: str, descriptor: int | None = None, draft: str | None = None) -> None:
         self._top = top
-        self._folders = Folders(top)
+        self._folders = Folders(top, descriptor)
         self._made: list[tuple[Names, Entry]] = []
         self._written: set[tuple[int, int]] = set()
-        self._draft = to_bytes(draft_name())
+        self._draft = to_bytes(draft or draft_name())
         self._room = 0
 
-    def add(self, names: Names, entry: Entry, blocks: Iterable[bytes | int] = ()) -> None:
+    def add(
+        self,
+        names: Names,
+        entry: Entry,
+        blocks: Iterable[bytes | int] = (),
+        check: Callable[[], None] | None = None,
+    ) -> None:
         """Add an entry. Folders are merged, and files and symlinks are replaced atomically.
 
-        An integer in `blocks` stands for that many zero bytes.
+        An integer in `blocks` stands for that many zero bytes. `check` is called just before the
+        entry takes its place, and may raise to prevent that.
         """
         if not names or not all(map(is_plain_name, names)) or entry.kind == "special":
             raise DamagedError(f"'{shown('/'.join(names))}' cannot be written to the host")
@@ -87,7 +96,9 @@ class TreeWriter:
             self._claim_space(folder, _ENTRY_SPACE)
             old = self._occupant(folder, name, entry)
             if entry.kind != "folder":
-                self._replace(folder, name, entry, blocks, sync=old is not None)
+                self._replace(folder, name, entry, blocks, check, sync=old is not None)
+            elif old is not None and check:
+                check()
             elif old is None:
                 os.mkdir(name, 0o700, dir_fd=folder)
                 self._made.append((names, entry))
@@ -96,7 +107,8 @@ class TreeWriter:
 
     def finish(self) -> None:
         """Set the modes and times of the new folders. Existing folders keep theirs."""
-        for names, entry in reversed(self._made):
+        while self._made:
+            names, entry = self._made.pop()
             with naming(self._top, names):
                 _set_attributes(self._folders.open(names), entry)
 
@@ -117,7 +129,14 @@ class TreeWriter:
         return old
 
     def _replace(
-        self, folder: int, name: bytes, entry: Entry, blocks: Iterable[bytes | int], *, sync: bool
+        self,
+        folder: int,
+        name: bytes,
+        entry: Entry,
+        blocks: Iterable[bytes | int],
+        check: Callable[[], None] | None,
+        *,
+        sync: bool,
     ) -> None:
         try:
             if entry.kind == "symlink":
@@ -133,6 +152,8 @@ class TreeWriter:
                         os.fsync(file)
                 finally:
                     os.close(file)
+            if check:
+                check()
             os.rename(self._draft, name, src_dir_fd=folder, dst_dir_fd=folder)
         except BaseException:
             with suppress(OSError):
@@ -188,7 +209,7 @@ class HostPath:
     def scan(self) -> list[Item]:
         with closing(Folders(self._start)) as folders:
             with naming(self.path):
-                pending = [Item((), _describe(folders.open(()), "".join(self._first) or "."))]
+                pending = [Item((), describe(folders.open(()), "".join(self._first) or "."))]
             items = []
             while pending:
                 items.append(item := pending.pop())
@@ -240,24 +261,28 @@ class HostPath:
         with naming(self.path, names):
             folder = folders.open((*self._first, *names))
             children = sorted(to_text(os.fsencode(each)) for each in os.listdir(folder))
-            return [Item((*names, each), _describe(folder, each)) for each in children]
+            return [Item((*names, each), describe(folder, each)) for each in children]
 
     def _blocks(self, folders: Folders, names: Names) -> Iterator[bytes]:
         *parents, name = *self._first, *names
         with naming(self.path, names):
-            # The file may have become a symlink since it was listed, or a FIFO that would block.
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-            file = os.open(to_bytes(name), flags, dir_fd=folders.open(tuple(parents)))
-            try:
-                if not stat.S_ISREG(os.fstat(file).st_mode):
-                    raise OSError(errno.EINVAL, "It is no longer a regular file")
-                while block := os.read(file, MAX_BLOCK):
-                    yield block
-            finally:
-                os.close(file)
+            yield from read_blocks(folders.open(tuple(parents)), name)
 
 
-def _describe(folder: int, name: str) -> Entry:
+def read_blocks(folder: int, name: str) -> Iterator[bytes]:
+    # The file may have become a symlink since it was listed, or a FIFO that would block.
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+    file = os.open(to_bytes(name), flags, dir_fd=folder)
+    try:
+        if not stat.S_ISREG(os.fstat(file).st_mode):
+            raise OSError(errno.EINVAL, "It is no longer a regular file")
+        while block := os.read(file, MAX_BLOCK):
+            yield block
+    finally:
+        os.close(file)
+
+
+def describe(folder: int, name: str) -> Entry:
     status = os.lstat(to_bytes(name), dir_fd=folder)
     kind, mode = kind_of(status.st_mode), stat.S_IMODE(status.st_mode)
     target = to_text(os.readlink(to_bytes(name), dir_fd=folder)) if kind == "symlink" else None

@@ -140,6 +140,12 @@ class NamedMachine:
             with self._disks_locked() as lock:
                 yield lock
 
+    @contextmanager
+    def while_stopped(self) -> Iterator[int]:
+        """Like `kept_stopped`, but raise if the machine is running."""
+        with self._start_lock(), self._disks_locked() as lock:
+            yield lock
+
     def delete(self, *, force: bool) -> None:
         with self._start_lock():
             if self.is_running():
