@@ -12,6 +12,7 @@
 #include <linux/openat2.h>
 
 #define PAGE (64 << 10) /* a multiple of any page size, for direct I/O */
+#define HUGE_PAGE (2 << 20)
 #define SLOT_SIZE (1 << 20)
 #define SLOTS 16
 #define LARGE (32 << 10) /* smaller data is quicker through the port than through the window */
@@ -29,10 +30,11 @@ struct frame {
 static int fuse, port, window, top, tasks[2];
 static u32 worker, port_lock, busy_slots;
 static volatile u32 page_writes;
-static _Alignas(PAGE) struct {
+static struct {
     char request[PAGE + SLOT_SIZE + PAGE], reply[PAGE + SLOT_SIZE];
-    char incoming[2 * SLOT_SIZE], batch[MAX_TASKS], stacks[3][PAGE];
-} memory;
+    char incoming[SLOT_SIZE * 3 / 2], batch[MAX_TASKS], stacks[3][PAGE];
+} *memory;
+_Static_assert(sizeof *memory <= 2 * HUGE_PAGE, "allocate() is too small");
 
 static void lock_port(void) {
     if (__atomic_exchange_n(&port_lock, 1, __ATOMIC_ACQUIRE))
@@ -61,7 +63,7 @@ static int move_slot(long call, int slot, char *data, long size) {
 static _Noreturn void forward_requests(void) {
     /* The data of a write begins on a page. */
     const long before_data = sizeof(struct fuse_in_header) + sizeof(struct fuse_write_in);
-    struct fuse_in_header *request = (void *)(memory.request + PAGE - before_data);
+    struct fuse_in_header *request = (void *)(memory->request + PAGE - before_data);
     struct frame *frame = (struct frame *)request - 1;
     sys(prctl, PR_SET_IO_FLUSHER, 1);
     for (;;) {
@@ -82,7 +84,7 @@ static _Noreturn void forward_requests(void) {
         lock_port(); /* first, because the window is not saved with a paused guest */
         int slot = data_size >= LARGE ? take_slot() : 0;
         if (slot && opcode == FUSE_WRITE) {
-            if (move_slot(__NR_pwrite64, slot, memory.request + PAGE, data_size)) size = before_data;
+            if (move_slot(__NR_pwrite64, slot, memory->request + PAGE, data_size)) size = before_data;
             else free_slot(slot), slot = 0;
         }
         *frame = (struct frame){size, request->pid == worker ? REPLAYED : REQUEST, slot};
@@ -95,9 +97,9 @@ static void deliver(struct frame frame, char *message) {
     struct fuse_out_header header;
     memcpy(&header, message, sizeof header);
     if (header.len > frame.size) {
-        if (!move_slot(__NR_pread64, frame.number, memory.reply + PAGE, header.len - sizeof header))
+        if (!move_slot(__NR_pread64, frame.number, memory->reply + PAGE, header.len - sizeof header))
             header.len = sizeof header, header.error = -EIO;
-        message = memcpy(memory.reply + PAGE - sizeof header, &header, sizeof header);
+        message = memcpy(memory->reply + PAGE - sizeof header, &header, sizeof header);
     }
     if (frame.number) free_slot(frame.number);
     sys(write, fuse, message, header.len);
@@ -107,17 +109,17 @@ static void deliver(struct frame frame, char *message) {
 static _Noreturn void receive_replies(void) {
     sys(prctl, PR_SET_IO_FLUSHER, 1);
     for (long start = 0, end = 0;;) {
-        long got = sys(read, port, memory.incoming + end, sizeof memory.incoming - end);
+        long got = sys(read, port, memory->incoming + end, sizeof memory->incoming - end);
         if (got <= 0) nap(100); /* the host's end is closed */
         else end += got;
         for (struct frame frame; end - start >= (long)sizeof frame; start += sizeof frame + frame.size) {
-            memcpy(&frame, memory.incoming + start, sizeof frame);
+            memcpy(&frame, memory->incoming + start, sizeof frame);
             if (end - start < (long)sizeof frame + frame.size) break;
-            if (frame.kind == TASKS) write_all(tasks[1], memory.incoming + start, sizeof frame + frame.size);
-            else deliver(frame, memory.incoming + start + sizeof frame);
+            if (frame.kind == TASKS) write_all(tasks[1], memory->incoming + start, sizeof frame + frame.size);
+            else deliver(frame, memory->incoming + start + sizeof frame);
         }
-        if (start == end || start > SLOT_SIZE / 2) {
-            memcpy(memory.incoming, memory.incoming + start, end - start); /* ours copies forwards */
+        if (start == end || start > SLOT_SIZE / 4) {
+            memcpy(memory->incoming, memory->incoming + start, end - start); /* ours copies forwards */
             end -= start;
             start = 0;
         }
@@ -184,8 +186,8 @@ static _Noreturn void do_tasks(void) {
     for (int is_paused = 0;;) {
         struct frame batch, task, done = {0, DONE, 0};
         take_tasks(&batch, sizeof batch);
-        take_tasks(memory.batch, batch.size);
-        for (char *next = memory.batch; next < memory.batch + batch.size; next += task.size) {
+        take_tasks(memory->batch, batch.size);
+        for (char *next = memory->batch; next < memory->batch + batch.size; next += task.size) {
             memcpy(&task, next, sizeof task);
             next += sizeof task;
             if (task.kind == NOTIFY) sys(write, fuse, next, task.size);
@@ -201,6 +203,18 @@ static _Noreturn void do_tasks(void) {
     }
 }
 
+/* In huge pages, a slot is one piece for the disk to move, not 256. */
+static long allocate(void) {
+    long start = sys(mmap, 0, 3 * HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    if (start < 0) return start;
+    memory = (void *)((start + HUGE_PAGE - 1) & -HUGE_PAGE);
+    sys(madvise, memory, 2 * HUGE_PAGE, MADV_DONTFORK); /* each command's start would copy its tables */
+    sys(madvise, memory, 2 * HUGE_PAGE, MADV_HUGEPAGE);
+    sys(prctl, PR_SET_THP_DISABLE, 0);
+    sys(madvise, memory, 2 * HUGE_PAGE, MADV_POPULATE_WRITE);
+    return sys(prctl, PR_SET_THP_DISABLE, 1);
+}
+
 long serve_volumes(struct request *request) {
     const char *disk = next_string(request), *target = next_string(request), *options = next_string(request);
     long result;
@@ -212,10 +226,10 @@ long serve_volumes(struct request *request) {
     sys(close, request->numbers[0]);
     if (result < 0 || (result = sys(pipe2, tasks, O_CLOEXEC)) < 0) return result;
     if ((top = open_path(target, O_PATH, 0)) < 0) return top;
-    sys(madvise, &memory, sizeof memory, MADV_DONTFORK); /* each command's start would copy its tables */
-    if ((result = start_thread(do_tasks, memory.stacks[0] + PAGE)) < 0) return result;
+    if ((result = allocate()) < 0) return result;
+    if ((result = start_thread(do_tasks, memory->stacks[0] + PAGE)) < 0) return result;
     worker = result;
-    if ((result = start_thread(receive_replies, memory.stacks[1] + PAGE)) < 0) return result;
-    result = start_thread(forward_requests, memory.stacks[2] + PAGE);
+    if ((result = start_thread(receive_replies, memory->stacks[1] + PAGE)) < 0) return result;
+    result = start_thread(forward_requests, memory->stacks[2] + PAGE);
     return result < 0 ? result : 0;
 }
