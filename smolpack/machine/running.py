@@ -38,7 +38,7 @@ from smolpack.limits import MAX_ACCOUNT_FILE
 from smolpack.machine.credentials import Credentials, without_withheld
 from smolpack.machine.host_paths import check_volume_path, record_exposure
 from smolpack.machine.setup import DEFAULT_HOST_NAME, Mount, Setup
-from smolpack.machine.volumes import as_9p_share, kept_folders, mount_volumes, over_9p
+from smolpack.machine.volumes import as_9p_share, kept_folders, mount_volumes, over_9p, with_staged
 from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
@@ -174,7 +174,7 @@ class RunningMachine:
         self.kept_folders = kept_folders(self.settings.requests.volumes, volumes)
         self.volumes_over_9p = over_9p(volumes, bundle)
         served = [each for each in volumes if not (each.staged or each in self.volumes_over_9p)]
-        memory = None if cold else memory
+        memory, staged_needs = with_staged(None if cold else memory, volumes)
         with ExitStack() as stack:
             self.link = make_link(setup, credentials, hooks, memory)
             if self.link:
@@ -200,6 +200,7 @@ class RunningMachine:
                 vm_config, self.folder, saved, HostCache(library.folder(Folder.HOST_CACHE))
             )
             self.vm, self.warm, self.restored, self._on_first_program = started
+            self.needs = {**self.needs, **staged_needs}
             if lazy:
                 stack.callback(lazy.close)
             self.channel = stack.enter_context(self.vm).channel

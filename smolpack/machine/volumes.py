@@ -24,7 +24,8 @@ from smolpack.guest.steps import (
     read,
     write,
 )
-from smolpack.launcher.vm_config import Share, share_tag
+from smolpack.launcher.boot_modes import note_not_resumed
+from smolpack.launcher.vm_config import Memory, Share, share_tag
 from smolpack.machine.grants import guest_path, valid_volumes
 from smolpack.machine.host_paths import is_within
 from smolpack.machine.setup import Mount
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 # Nothing is cached but mapped files, so each side sees the other's changes at once.
 _9P_OPTIONS = "trans=virtio,version=9p2000.L,msize=512000,cache=mmap"
+_STAGED_NEED = "staged volumes"
 
 
 def over_9p(mounts: Iterable[Mount], bundle: OpenedBundle) -> list[Mount]:
@@ -63,6 +65,22 @@ def as_9p_share(volume: Mount) -> Share:
     if volume.uid is not None:
         report.note(f"with 9p, files in {volume.guest} keep the host's owners; uid= is ignored")
     return Share(volume.host, volume.read_only)
+
+
+def with_staged(
+    memory: Memory | None, mounts: Iterable[Mount]
+) -> tuple[Memory | None, dict[str, str]]:
+    """Return the memory to resume, unless its guest lacks a staged volume, and what to record."""
+    needs = dict(memory.needs) if memory else {}
+    saved, keys = needs.pop(_STAGED_NEED, "").split(), []
+    for volume in (each for each in mounts if each.staged):
+        from smolpack.machine.sync.staging import key_of  # few machines need it
+
+        keys.append(key_of(volume))
+        if memory and keys[-1] not in saved:
+            note_not_resumed(f"it had no such volume at {volume.guest}")
+            memory = None
+    return memory and memory._replace(needs=needs), {_STAGED_NEED: " ".join(keys)} if keys else {}
 
 
 def kept_folders(requested: Iterable[str], mounts: Sequence[Mount]) -> list[str]:

@@ -87,6 +87,7 @@ def test_forks_and_rollbacks_keep_their_own_base(named):
     sh(agent, "cd /workspace; printf 2 > a; printf 2 > new")
     assert agent.checkpoint(if_changed=True).changed
     (fork,) = agent.fork(["fork"])
+    assert fork.resumed
     agent.stop()
     assert paths(agent.sync().changes) == {"/workspace/a": "changed", "/workspace/new": "added"}
     assert not agent.running
@@ -154,6 +155,15 @@ def test_a_copy_that_was_cut_short_is_made_again(named):
         assert paths(machine.sync().changes) == {"/app/a": "changed"}
     assert read_tree("code") == {"a": "2"}
     smolpack.remove_bundles(half.id)
+
+
+def test_memory_without_the_volume_is_not_resumed(named):
+    make_tree("code", {"a": "1"})
+    with smolpack.boot("busybox") as machine:
+        saved = machine.checkpoint(with_memory=True)
+    with smolpack.boot(saved, volumes=["code:/app:staged"]) as machine:
+        assert (machine.resumed, machine.read_file("/app/a")) == (False, b"1")
+    smolpack.remove_bundles(saved.id)
 
 
 def test_init_sees_the_copy_and_a_build_does_not_keep_it(named):
