@@ -25,6 +25,7 @@ _MODULES = (
     "keys",
     "network",
     "smolvm",
+    "syncs",
     "texts",
 )
 _TARGETS = {}

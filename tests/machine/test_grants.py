@@ -8,6 +8,7 @@ import pytest
 
 import smolpack
 from helpers import cli
+from smolpack.library.library import Library
 from smolpack.machine.grants import note_withheld
 
 ASKS = """
@@ -85,6 +86,33 @@ def test_a_local_smolfile_grants_and_a_later_addition_needs_the_flag(create):
     assert with_file(widened) == (grants, network, "")
     # What was given up is not there for a guest to take back.
     assert "ports" not in with_file(ASKS)[0]
+
+
+def test_an_approval_covers_no_volume_that_allows_more(create):
+    def volumes_for(mode, *flags):
+        Path("Smolfile").write_text(f'volumes = ["data:/data:{mode}"]')
+        grants = create("plain", "-s", "Smolfile", *flags)[0]
+        return [(each["read_only"], each["staged"]) for each in grants.get("volumes", ())]
+
+    assert volumes_for("ro") == volumes_for("staged") == [(True, False)]
+    assert volumes_for("staged", "--grant") == volumes_for("staged") == [(True, True)]
+    assert volumes_for("rw") == []
+    assert volumes_for("rw", "--grant") == [(False, False)]
+    assert volumes_for("rw:9p") == []
+
+
+@pytest.mark.parametrize("option", ["staged", "9p", "uid=0"])
+def test_the_librarys_version_rises_only_for_a_new_volume_option(tiny, home, option):
+    def version():
+        return Library(home).database.run("PRAGMA user_version")[0][0]
+
+    os.mkdir("data")
+    machine = smolpack.Machine.create(tiny(), name="a", volumes=["data:/data:ro"])
+    assert version() == 1
+    machine.update(volumes=[f"data:/data:{option}"])
+    assert version() == 2
+    (home / "library.db").unlink()
+    assert version() == 2
 
 
 def test_a_smolfile_that_becomes_a_symlink_is_still_that_smolfile(create):

@@ -29,6 +29,7 @@ PRINTED = {
     "docs/checkpoints.md": rb"(plan A\n){3}\Z",
     "docs/grants.md": rb"^not granted\n(from the host\n){2}token: ignored\ntoken: example\n\Z",
     "docs/machines.md": rb"^Linux box ",
+    "docs/sync.md": rb"^first draft\n(changed  /project/notes.md\n){2}second draft\n.*the host\n\Z",
     "docs/python.md": rb"^stdout b'Buy milk\\n'\n\Z",
 }
 

@@ -60,11 +60,11 @@ def world(request, tmp_path_factory, kit_template, deleting_registry, sshd):  # 
             shutil.rmtree(folder)
 
 
-def _hand_off(sshd_folder, driver, peer, source, destination):
+def _hand_off(sshd_folder, driver, peer, *arguments):
     Server(sshd_folder, peer.home)
     ssh = f"ssh -F {sshd_folder}/ssh_config"
     return driver.json(
-        "handoff", source, destination, SMOLPACK_SSH=ssh, SMOLPACK_REMOTE_PROGRAM=str(peer.path)
+        "handoff", *arguments, SMOLPACK_SSH=ssh, SMOLPACK_REMOTE_PROGRAM=str(peer.path)
     )
 
 

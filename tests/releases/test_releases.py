@@ -150,6 +150,21 @@ def test_handoffs_go_both_ways_whichever_end_drives(world):
     far("stop", name)
 
 
+def test_a_volume_is_synced_with_the_release_as_the_other_host(world, tmp_path):
+    new, far, remote = world.new, world.far, "ssh://server/coder"
+    (note := tmp_path / "code/note").parent.mkdir()
+    note.write_text("first\n")
+    new("create", "app", "--name", "coder", "-v", f"{note.parent}:/code")
+    world.hand_off(new, far, "coder", remote, "--volumes", "sync")
+    far.sh("coder", "echo second >> /code/note", "--stop-after")
+    world.hand_off(far, new, "coder", remote)
+    assert note.read_text() == "first\n"  # the release does not know to ask for the edits
+    new("sync", "coder")
+    assert note.read_text() == "first\nsecond\n"
+    for program in (new, far):
+        program("rm", "coder", "--checkpoints")
+
+
 def test_it_boots_a_new_bundle_that_uses_no_new_feature(world, kits, tmp_path):
     (tmp_path / "copied").write_text("copied\n")
     (tmp_path / "Smolfile").write_text(

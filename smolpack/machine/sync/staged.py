@@ -16,7 +16,7 @@ from smolpack.guest.file_client import FileClient, shown
 from smolpack.guest.process import Call
 from smolpack.guest.protocol import Program
 from smolpack.launcher.qcow2 import CLUSTER
-from smolpack.limits import MAX_SYNC_BASE
+from smolpack.limits import MAX_COPY_DEPTH, MAX_SYNC_BASE
 from smolpack.machine.checkpoint.freeze import disks_mounted
 from smolpack.machine.checkpoint.stack import Stack
 from smolpack.machine.ephemeral import EphemeralMachine
@@ -31,6 +31,7 @@ from smolpack.machine.sync.apply import (
     describe_edits,
 )
 from smolpack.machine.sync.copies import Copy
+from smolpack.machine.sync.merge import Listing, parent_of
 from smolpack.machine.sync.staging import BASE, COPY, STAGED
 from smolpack.machine.sync.two_way import Connect, apply_to_copy
 from smolpack.machine.sync.versions import Base, Scope
@@ -132,7 +133,12 @@ def decode_base(file: File) -> Base:
             "Copy out the files that you need with `smolpack cp`. Then remove the volume with "
             "`smolpack update --remove-volume PATH --discard-edits`, and add it again.",
         ) from None
-    return base
+    # Real paths are of bounded depth and have their folders. Others could cost much more to merge.
+    versions: Listing = {}
+    for path in sorted(base.versions):
+        if not path or (parent_of(path) in versions and path.count("/") < MAX_COPY_DEPTH):
+            versions[path] = base.versions[path]
+    return Base(versions, base.stamps)
 
 
 class _StackDisk:
