@@ -73,7 +73,7 @@ class VolumeLink:
         self._channel, self._server.on_failure = channel, channel.fail
         self._server.port.close()  # so that the server notices when QEMU exits
         if restored:
-            self._ask(Order(0, "begin", state=self._take_state()))
+            self._ask(Order(0, "begin", state=take_state(channel)))
             perform(channel, [remount(each).optional() for each in self.volumes])
             return
         disks = find_disks(channel, (*lifecycle.DISKS, lifecycle.WINDOW))
@@ -118,28 +118,12 @@ class VolumeLink:
             yield
         finally:
             with suppress(LaunchError):
-                self._remove(pieces)
+                _remove(self._channel, pieces)
                 self._ask(Order(0, "resume"))
 
     def _takes_over(self, account: Account) -> bool:
         """`exec -u "$(id -u)"` owns the volumes while it runs, since root needs no ownership."""
         return self.user[0] == 0 and account.uid == os.getuid() != 0
-
-    def _take_state(self) -> bytes:
-        inflater, state = zlib.decompressobj(), b""
-        pieces: list[str] = []
-        with suppress(zlib.error):
-            while len(state) < MAX_VOLUME_STATE and len(pieces) < MAX_VOLUME_STATE // _STATE_PIECE:
-                pieces.append(_state_file(len(pieces)))
-                (data,) = lifecycle.read_files(self._channel, pieces[-1:], _STATE_PIECE)
-                state += inflater.decompress(data, MAX_VOLUME_STATE - len(state))
-                if inflater.eof:
-                    self._remove(pieces)
-                    return state
-        raise GuestError("the saved state of the guest's volumes is damaged")
-
-    def _remove(self, paths: Sequence[str]) -> None:
-        self._channel.call([Request(Ask.REMOVE, (), (each,)) for each in paths])
 
     def _ask(self, order: Order) -> bytes:
         try:
@@ -148,6 +132,26 @@ class VolumeLink:
             if self._channel.is_broken():
                 raise self._channel.await_end() from None
             raise
+
+
+def take_state(channel: Channel) -> bytes:
+    """Read the server's state out of a resumed guest, and free the RAM that it took."""
+    inflater, state = zlib.decompressobj(), b""
+    pieces = list(map(_state_file, range(MAX_VOLUME_STATE // _STATE_PIECE)))
+    with suppress(zlib.error):
+        for count, piece in enumerate(pieces, start=1):
+            (data,) = lifecycle.read_files(channel, [piece], _STATE_PIECE)
+            state += inflater.decompress(data, MAX_VOLUME_STATE + 1 - len(state))
+            if len(state) > MAX_VOLUME_STATE:
+                break
+            if inflater.eof:
+                _remove(channel, pieces[:count])
+                return state
+    raise GuestError("the saved state of the guest's volumes is damaged")
+
+
+def _remove(channel: Channel, paths: Sequence[str]) -> None:
+    channel.call([Request(Ask.REMOVE, (), (each,)) for each in paths])
 
 
 def _state_file(number: int) -> str:

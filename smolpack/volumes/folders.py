@@ -47,12 +47,14 @@ class Folders:
                     self._changes.check((folder, name))
                 return protocol.NO_ENTRY
 
-    def look_up_briefly(self, request: Request, name: bytes) -> bytes:
-        """Answer the relay's pretended creation. Nothing is cached, so no folder needs a watch."""
+    def look_up_created(self, request: Request, name: bytes) -> bytes:
+        """Answer the relay's pretended creation. A folder is not cached, so it needs no watch."""
         folder = self._tree.folder(request.node)
         with self._tree.inside(folder) as descriptor:
             node, attributes = self._enter(folder, descriptor, name, follow=False)
-        return protocol.entry_body(node.id, attributes, seconds=0)
+        return protocol.entry_body(
+            node.id, attributes, 0 if node.is_folder else protocol.CACHE_SECONDS
+        )
 
     def forget(self, request: Request) -> None:
         counts = [(request.node, *request.fields("<Q"))]

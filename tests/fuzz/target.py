@@ -27,6 +27,7 @@ _MODULES = (
     "smolvm",
     "syncs",
     "texts",
+    "volumes",
 )
 _TARGETS = {}
 
