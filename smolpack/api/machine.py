@@ -291,8 +291,8 @@ class Machine(Commands):
     def fork(self, forks: int | Sequence[str], *, cold: bool = False) -> list[Self]:
         """Create copy-on-write clones of the machine.
 
-        If the machine is running, its processes continue in each fork, unless it has volumes. Forks
-        inherit its settings and grants, except for published ports.
+        If the machine is running, its processes continue in each fork, unless it has a 9p volume.
+        Forks inherit its settings and grants, except for published ports.
 
         Args:
             forks: The number of ephemeral forks to create, or the names of named forks.

@@ -56,7 +56,7 @@ class MachineOptions(SettingOptions, total=False):
     env_file: EnvFiles | None
     """One or more files of variables on this host, in Docker's format. `env` overrides them."""
     volumes: Sequence[str]
-    """Host folders to share, each as `HOST:/GUEST[:ro]` or `/GUEST`."""
+    """Host folders or files, each as `HOST:/GUEST[:ro|staged][:9p][:uid=N[,gid=N]]` or `/GUEST`."""
     ports: Sequence[str]
     """Ports to publish on the host's loopback address, each as `HOST:GUEST[/udp]`."""
     net: bool | None

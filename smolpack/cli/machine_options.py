@@ -92,7 +92,8 @@ _MACHINE_FLAGS = [
         "--volume",
         "volumes",
         metavar="HOST:GUEST[:ro|staged]",
-        help="Share a host folder or file with the guest.",
+        help="Share a host folder or file with the guest. Add :uid=N[,gid=N] to choose its owner "
+        "there, or :9p to have QEMU serve it.",
     ),
     repeatable(
         "-p",

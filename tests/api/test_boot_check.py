@@ -57,7 +57,7 @@ def test_every_step_passes_under_any_policy_and_nothing_is_left(kits):
 
 def test_missing_features_are_warnings(kits, new_home, monkeypatch, tmp_path):
     """The kit comes from a registry and has no busybox, and QEMU refuses to share folders."""
-    wrap_qemu(monkeypatch, 'case "$*" in *mount_tag*) echo "no 9p here" >&2; exit 1;; esac')
+    wrap_qemu(monkeypatch, 'case "$*" in *id=relay*) echo "no second port" >&2; exit 1;; esac')
     with quirky_registry(tmp_path / "server") as server:
         smolpack.build(image=make_tar("a.tar", [tar_file("a")])).push(f"{server.address}/kit")
         home = new_home()
@@ -69,7 +69,7 @@ def test_missing_features_are_warnings(kits, new_home, monkeypatch, tmp_path):
         "volume",
     ]
     assert "no static /bin/busybox" in steps["command"]["detail"]
-    assert "no 9p here" in steps["volume"]["detail"]
+    assert "no second port" in steps["volume"]["detail"]
     assert_nothing_is_left(home)
 
 

@@ -58,8 +58,12 @@ def test_an_arm64_guest_is_emulated_on_another_cpu(build):
         assert machine.exec("uname -m").stdout == b"aarch64\n"
 
 
-def test_a_volume_is_refused_before_the_boot_if_there_is_no_9p(build):
+def test_only_a_9p_volume_is_refused_if_there_is_no_9p(build):
     build("amd64")
-    said = cli("boot", "app", "--platform", "amd64", "-v", ".:/data", "--", "true", code=125).stderr
+    Path("data").mkdir()
+    boot = ("boot", "app", "--platform", "amd64", "-v")
+    said = cli(*boot, "data:/data:9p", "--", "true", code=125).stderr
     assert b"built without 9p" in said
-    assert b"smolpack cp" in said
+    assert b"Leave out `:9p`" in said
+    cli(*boot, "data:/data", "--", "dd", "if=/dev/zero", "of=/data/file", "bs=1M", "count=2")
+    assert Path("data/file").read_bytes() == bytes(2 << 20)

@@ -50,9 +50,6 @@ class Program:
     def history(self, *arguments):
         return [each["id"] for each in self.json("history", *arguments)]
 
-    def guest_init(self):
-        return (self.package / f"guest/init-{downloads.NATIVE}").read_bytes()
-
 
 def _script(path, text):
     path.write_text(f"#!/bin/sh\n{text}\n")

@@ -33,11 +33,11 @@ def beats(program, machine, token):
 
 
 def check_resume(world, maker, program, checkpoint, name):
-    """Saved memory holds a running init, so it is promised to resume only under the same one."""
+    """Saved memory holds a running init. A release refuses a newer one, but not the reverse."""
     program("create", checkpoint, "--name", name)
     said = program("start", name).stderr.decode()
     token = program.sh(name, "cat /tmp/token || true").strip()
-    if maker.guest_init() == program.guest_init():
+    if maker is world.old:
         assert token == world.token, said
         beats(program, name, token)
     else:

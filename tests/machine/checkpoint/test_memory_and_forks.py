@@ -155,9 +155,9 @@ def test_swap_and_open_files_are_kept_with_memory_and_only_with_it():
         assert traces(resumed.checkpoint()) == (False, False)
 
 
-def test_with_volumes_only_the_disks_are_offered():
+def test_with_9p_only_the_disks_are_offered():
     Path("shared").mkdir()
-    machine = smolpack.boot("busybox", name="agent", volumes=["shared:/shared"])
+    machine = smolpack.boot("busybox", name="agent", volumes=["shared:/shared:9p"])
     machine.exec("echo own > /file; echo hosts > /shared/file")
     assert b"only the disks" in cli("checkpoint", "agent", "--with-memory", code=1).stderr
     assert b"forks boot cold" in cli("fork", "agent", "copy").stderr
