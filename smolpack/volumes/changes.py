@@ -77,8 +77,8 @@ class Changes:
             self.check(place, mask)
         self._own.clear()
 
-    def scan(self, folders: Iterable[Node], *, files: bool = True) -> None:
-        """Compare folders with what the guest was told. `files` includes their files' stamps."""
+    def scan(self, folders: Iterable[Node]) -> None:
+        """Compare folders with what the guest was told."""
         for folder in list(folders):
             names = list(folder.children)
             try:
@@ -86,8 +86,6 @@ class Changes:
                     found = self._tree.examine(folder.volume, descriptor, b".", folder)
                     if found.stamp != folder.stamp and folder.id:
                         self._scan_names(folder, descriptor, found)
-                    elif not files:
-                        continue
                     names = [each for each in names if self._differs(folder, descriptor, each)]
             except OSError:
                 pass

@@ -32,20 +32,12 @@ def beats(program, machine, token):
     eventually(lambda: program.sh(machine, "cat /workspace/pulse || true") == pulse, 120)
 
 
-def check_resume(world, maker, program, checkpoint, name):
-    """Saved memory holds a running init. A release refuses a newer one, but not the reverse."""
+def check_resume(world, program, checkpoint, name):
     program("create", checkpoint, "--name", name)
     said = program("start", name).stderr.decode()
-    token = program.sh(name, "cat /tmp/token || true").strip()
-    if maker is world.old:
-        assert token == world.token, said
-        beats(program, name, token)
-    else:
-        assert token != world.token
-        wordings = ("the disks alone are booted", "boots from its disks only")  # old and new
-        assert any(f"{each}: its launcher was" in said for each in wordings)
-    # After a boot from the disks, the new workload adds a line of its own.
-    assert program.sh(name, "head -n 1 /workspace/born", "--stop-after") == f"{world.token}\n"
+    assert program.sh(name, "cat /tmp/token || true").strip() == world.token, said
+    beats(program, name, world.token)
+    assert program.sh(name, "cat /workspace/born", "--stop-after") == f"{world.token}\n"
 
 
 @pytest.mark.parametrize("process", ["command", "supervisor"])
@@ -78,11 +70,11 @@ def test_its_supervisor_runs_commands_takes_checkpoints_and_stops_cleanly(world)
     shown = new.sh("running", "cat /workspace/note /workspace/farewell", "--stop-after")
     assert shown == f"after\n{world.token}\n"
     # The memory is that of the release's guest, whoever asked for it to be saved.
-    check_resume(world, world.old, world.old, taken["id"], "again")
+    check_resume(world, world.old, taken["id"], "again")
 
 
 def test_its_checkpoint_with_memory_resumes(world):
-    check_resume(world, world.old, world.new, world.memory, "resumed")
+    check_resume(world, world.new, world.memory, "resumed")
 
 
 def test_its_stopped_machine_and_its_fork_go_on_apart(world):
