@@ -90,11 +90,19 @@ def test_a_staged_volume_travels_and_an_interrupted_return_is_finished(cloud, mo
     assert read_tree("code") == {"a": "2"}
 
 
-def test_a_copy_that_was_not_sent_deletes_nothing(named):
+def test_edits_return_from_another_bundle_but_a_copy_that_was_not_sent_deletes_nothing(named):
     make_tree("code", {"a": "1", "b": "1"})
-    agent = smolpack.Machine.create("busybox", name="agent", volumes=["code:/code"])
-    handoff("agent", "away", volume_contents="sync")
+    Path("config").write_text("1")
+    volumes = ["code:/code", "config:/opt/app/config:ro"]
+    agent = smolpack.Machine.create("busybox", name="agent", volumes=volumes)
+    handoff("agent", "away", volume_contents="sync", onto="busybox")
     away = smolpack.Machine.get("away")
+    away.exec("cp /opt/app/config /code/c", stop_after=True)
+    handoff("away", "agent", onto="busybox")
+    assert read_tree("code") == {"a": "1", "b": "1", "c": "1"}
+
+    os.remove("code/c")
+    handoff("agent", "away", volume_contents="sync")
     away.rollback("busybox")
     away.exec("mkdir /code; printf 2 > /code/a", stop_after=True)
     synced = handoff("away", "agent").synced

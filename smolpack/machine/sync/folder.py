@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from time import time_ns
 from typing import Self
@@ -20,7 +20,9 @@ from smolpack.machine.host_paths import check_volume_path
 from smolpack.machine.setup import Mount
 from smolpack.machine.sync.merge import FOLDER, UNTOUCHABLE, Listing
 from smolpack.machine.sync.versions import DRAFT, Scope, version_of
+from smolpack.support.threads import batches, map_ordered
 
+_SYNCS_AT_ONCE = 16  # a filesystem commits these together
 _SEARCH = getattr(os, "O_PATH", os.O_RDONLY)  # with O_PATH, a parent need not be readable
 
 
@@ -99,15 +101,18 @@ class HostFolder:
 
     def flush(self) -> None:
         """Sync what was written. Otherwise a power cut could look like an edit by the host."""
-        for names in sorted(self._written):
-            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                name = to_bytes(names[-1] if names else ".")
-                descriptor = os.open(name, flags, dir_fd=self._folders.open(names[:-1]))
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+        for batch in batches(sorted(self._written), lambda _: 1, _SYNCS_AT_ONCE * 4):
+            with ExitStack() as stack:
+                descriptors = []
+                for names in batch:
+                    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+                        name = to_bytes(names[-1] if names else ".")
+                        descriptors.append(
+                            os.open(name, flags, dir_fd=self._folders.open(names[:-1]))
+                        )
+                        stack.callback(os.close, descriptors[-1])
+                list(map_ordered(os.fsync, descriptors, _SYNCS_AT_ONCE))
 
     def _names(self, path: str) -> Names:
         return (*self._first, *path.split("/")) if path else self._first
