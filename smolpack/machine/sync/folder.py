@@ -105,7 +105,7 @@ class HostFolder:
             with ExitStack() as stack:
                 descriptors = []
                 for names in batch:
-                    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                    with suppress(OSError):  # it has since been removed, or become a symlink
                         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
                         name = to_bytes(names[-1] if names else ".")
                         descriptors.append(

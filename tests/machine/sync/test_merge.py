@@ -185,6 +185,12 @@ def test_a_folder_ends_as_the_model_says_wherever_a_sync_is_killed():
                 break
 
 
+def test_a_folder_with_files_can_become_a_symlink():
+    reset({"a/b": "1"})
+    sync(copy_of({"a/b": "1"}), copy_of({"a": "-> a"}))
+    assert read_tree("host") == {"a": "-> a"}
+
+
 def before_each_write(monkeypatch, action):
     real = host_side.HostFolder.remove_drafts
     monkeypatch.setattr(host_side.HostFolder, "remove_drafts", lambda self: (action(), real(self)))
