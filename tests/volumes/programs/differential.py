@@ -7,6 +7,7 @@ import errno
 import json
 import os
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -35,7 +36,7 @@ VALUES = {
     "lock_mode": ["F_RDLCK", "F_WRLCK", "F_WRLCK", "F_UNLCK"],
     "span": [0, 0, 5, 20],
 }
-SECONDS_TO_SHRINK = 15
+SECONDS_TO_SHRINK = 30
 
 
 class Choices:
@@ -147,16 +148,22 @@ class Trial:
 
 def shrink(roots, steps, difference):
     """Drop the steps that the difference does not need."""
-    deadline, size = time.monotonic() + SECONDS_TO_SHRINK, len(steps)
-    while size := size // 2:
-        for start in reversed(range(0, len(steps), size)):
-            if time.monotonic() > deadline:
-                break
+    deadline = time.monotonic() + SECONDS_TO_SHRINK
+
+    def try_only(fewer):
+        nonlocal steps, difference
+        if len(fewer) < len(steps) and time.monotonic() < deadline:
             trial = Trial(roots)
-            found = trial.run(steps[:start] + steps[start + size :])
+            found = trial.run(fewer)
             trial.close()
             if found and found[0] == difference[0]:
                 steps, difference = trial.steps, found
+
+    # Dropping every step of one kind is the quickest way to a short sequence.
+    for name, _ in Counter(step[2] for step in steps).most_common():
+        try_only([step for step in steps if step[2] != name])
+    for position in reversed(range(len(steps))):
+        try_only(steps[:position] + steps[position + 1 :])
     return steps, difference
 
 
@@ -165,7 +172,7 @@ def explain(steps, difference):
         f"uid {user}, umask {umask:03o}: {name}({', '.join(map(_shown, _named(name, arguments)))})"
         for user, umask, name, arguments in steps
     ]
-    return "\n".join([*lines, difference[1]])
+    return re.sub("n{255,}", lambda run: f"n*{len(run[0])}", "\n".join([*lines, difference[1]]))
 
 
 def _named(name, arguments):

@@ -22,6 +22,7 @@ import zlib
 OPERATIONS = []
 LATEST_SET_TIME = 1_500_000_000 * 10**9  # a later time came from a clock
 MIB = 1 << 20
+PUNCH_HOLE = 2
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -184,6 +185,11 @@ class Side:
     @operation()
     def fallocate(self, slot: file_handle, mode: fallocate_mode, offset: size, size: size):
         fd = self.fd(slot)
+        if mode & PUNCH_HOLE and (end := os.fstat(fd).st_size) <= offset:
+            # Beyond the end, ext4 returns early and keeps setuid bits, unlike other filesystems.
+            if not end:
+                return None
+            offset %= end
         checked(libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size)))
         os.utime(fd)  # filesystems differ on whether fallocate changes the time
         return os.fstat(fd).st_size
