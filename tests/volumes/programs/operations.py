@@ -50,14 +50,23 @@ def summary(data):
 
 def describe(status):
     is_folder = stat.S_ISDIR(status.st_mode)
+    # The guest's kernel does not tell a volume about writes to a FIFO.
+    is_exact = status.st_mtime_ns <= LATEST_SET_TIME and not stat.S_ISFIFO(status.st_mode)
     return {
         "mode": stat.filemode(status.st_mode),
         "owner": [status.st_uid, status.st_gid],
         # Filesystems count a folder's links and size in their own ways.
         "links": bool(status.st_nlink) if is_folder else status.st_nlink,
         "size": None if is_folder else status.st_size,
-        "mtime": status.st_mtime_ns if status.st_mtime_ns <= LATEST_SET_TIME else "recent",
+        "mtime": status.st_mtime_ns if is_exact else "recent",
     }
+
+
+def change_owner(target, uid, gid, **options):
+    # A volume cannot refuse this case, because it looks the same as clearing setuid for a write.
+    if (uid, gid) != (-1, -1) or os.geteuid() in (0, os.stat(target, **options).st_uid):
+        os.chown(target, uid, gid, **options)
+    return describe(os.stat(target, **options))
 
 
 def walk(folder=b""):
@@ -268,13 +277,11 @@ class Side:
 
     @operation(2)
     def chown(self, target: target, uid: owner, gid: owner):
-        os.chown(self._resolved(target), uid, gid)
-        return self.stat(target)
+        return change_owner(self._resolved(target), uid, gid)
 
     @operation()
     def lchown(self, path: path, uid: owner, gid: owner):
-        os.lchown(path, uid, gid)
-        return describe(os.lstat(path))
+        return change_owner(path, uid, gid, follow_symlinks=False)
 
     @operation(2)
     def utime(self, target: target, atime: time, mtime: time):
