@@ -12,9 +12,9 @@ from smolpack.volumes import metadata, protocol
 from smolpack.volumes.changes import Changes
 from smolpack.volumes.metadata import NO_OVERRIDE, Override, Owner
 from smolpack.volumes.protocol import Request, failure
-from smolpack.volumes.tree import Found, Node, Tree, Volume, closing
+from smolpack.volumes.tree import Found, Node, Tree, Volume
 
-_MODE, _UID, _GID, _SIZE, _ATIME, _MTIME = (1 << bit for bit in range(6))
+_MODE, _UID, _GID, SET_SIZE, _ATIME, _MTIME, BY_HANDLE = (1 << bit for bit in range(7))
 _ATIME_NOW, _MTIME_NOW, _CLEAR_SET_ID = 1 << 7, 1 << 8, 1 << 11
 
 
@@ -32,18 +32,16 @@ class Metadata:
         return self._body(node, found)
 
     def set(self, request: Request) -> bytes:
+        """Set everything but the size, which `Files` has set by now."""
         tree, node = self._tree, self._writable(request)
-        valid, size, *times, mode, uid, gid = request.fields("<I12xQ8xqq8xII4xI4xII")
-        if valid & _SIZE:
-            with closing(tree.reopen(node, os.O_WRONLY)) as descriptor:
-                metadata.disarm(descriptor, os.fstat(descriptor))
-                os.ftruncate(descriptor, size)
+        valid, *times, mode, uid, gid = request.fields("<I28xqq8xII4xI4xII")
         found = tree.current(node)
         old = tree.attributes(node.volume, found)
         owner = uid if valid & _UID else old.uid, gid if valid & _GID else old.gid
         mode = node.kind | stat.S_IMODE(mode if valid & _MODE else old.mode)
-        if valid & _CLEAR_SET_ID and not valid & _MODE:
-            mode = metadata.without_set_id(mode)
+        # A request that sets nothing comes from chown(-1, -1), or comes before a user's write.
+        if (valid & _CLEAR_SET_ID or not (valid or node.is_folder)) and not valid & _MODE:
+            mode = metadata.without_set_id(mode, is_in_group=_is_in_group(request, old.gid))
         if valid & _MODE or (owner, mode) != ((old.uid, old.gid), old.mode):
             found = self.change(node, found, owner, mode, chmod=bool(valid & _MODE))
         if valid & (_ATIME | _MTIME):
@@ -65,7 +63,9 @@ class Metadata:
                 shared_group = old & mode & stat.S_ISGID if node.is_folder else 0
                 os.fchmod(descriptor, metadata.host_mode(mode) | shared_group)
             self.record(volume, descriptor, os.fstat(descriptor), owner, mode, found.override)
-            return tree.examine_open(volume, descriptor)
+            found = tree.examine_open(volume, descriptor)
+        node.override = found.override  # within one tick of the clock, the stamp does not change
+        return found
 
     def record(
         self,
@@ -98,10 +98,11 @@ class Metadata:
             del volume.remembered[next(iter(volume.remembered))]
         volume.remembered[identity] = override
 
-    def clear_set_id(self, node: Node) -> None:
+    def clear_set_id(self, node: Node, request: Request) -> None:
         found = self._tree.current(node)
         old = self._tree.attributes(node.volume, found)
-        if (mode := metadata.without_set_id(old.mode)) != old.mode:
+        mode = metadata.without_set_id(old.mode, is_in_group=_is_in_group(request, old.gid))
+        if mode != old.mode:
             found = self.change(node, found, (old.uid, old.gid), mode, chmod=False)
             self._changes.changed_by_guest(node, found)
             self._changes.refresh(node)
@@ -153,6 +154,7 @@ class Metadata:
     def _writable(self, request: Request) -> Node:
         node = self._tree.node(request.node)
         node.volume.check_writable()
+        self._tree.check_not_moved_out(node, os.O_WRONLY)
         return node
 
     def _body(self, node: Node, found: Found) -> bytes:
@@ -170,7 +172,7 @@ class Metadata:
             choose(_ATIME, _ATIME_NOW, given[0], given[2], found.status.st_atime_ns),
             choose(_MTIME, _MTIME_NOW, given[1], given[3], found.status.st_mtime_ns),
         )
-        if valid & _SIZE and valid & _MTIME_NOW and not valid & _ATIME:
+        if valid & SET_SIZE and valid & _MTIME_NOW and not valid & _ATIME:
             return  # truncating has set the time
         # Without times, the host uses the same clock as for writes, and needs no ownership.
         chosen = {} if valid & _ATIME_NOW and valid & _MTIME_NOW else {"ns": times}
@@ -179,6 +181,11 @@ class Metadata:
         else:
             with self._tree.named(node) as (folder, name, _):
                 os.utime(name, None, dir_fd=folder, follow_symlinks=False, **chosen)
+
+
+def _is_in_group(request: Request, gid: int) -> bool:
+    """FUSE does not send the caller's supplementary groups."""
+    return request.uid == 0 or request.gid == gid
 
 
 def _sized(request: Request, data: bytes) -> bytes:

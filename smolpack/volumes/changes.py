@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from smolpack.limits import MAX_VOLUME_EVENTS
-from smolpack.volumes import protocol, watch
+from smolpack.volumes import protocol, system, watch
 from smolpack.volumes.events import Event, Events, Place
 from smolpack.volumes.outbox import Outbox
 from smolpack.volumes.protocol import Task
@@ -31,7 +31,8 @@ class Changes:
         self._tree, self._outbox, self._events, self._inotify = tree, outbox, events, inotify
         self._watches: dict[Node, int] = {}
         self._folders: dict[int, list[Node]] = {}  # volumes may overlap
-        self.unwatched: set[Node] = set()
+        self.unwatched: dict[Node, str] = {}  # with their births
+        self._missed: set[Node] = set()  # they changed while no path led to them
         self.losing_names: set[Node] = set()  # the guest may still reach these by an old name
         self._own: set[Place] = set()  # changed by the guest since inotify was last read
         self._being_written: set[Place] = set()
@@ -42,7 +43,7 @@ class Changes:
             return
         number = self._inotify.add(descriptor) if self._inotify else None
         if number is None:
-            self.unwatched.add(folder)
+            self.unwatched[folder] = system.birth(descriptor)
             folder.stamp = folder.stamp or self._tree.examine(folder.volume, descriptor, b".").stamp
         else:
             self._watches[folder] = number
@@ -53,6 +54,13 @@ class Changes:
 
     def is_watched(self, folder: Node) -> bool:
         return folder in self._watches
+
+    def is_same_folder(self, folder: Node, parent: int, name: bytes) -> bool:
+        """Return whether a folder with this one's inode number is this one, not a later one."""
+        if self.is_watched(folder):  # a watch ends with its folder
+            return True
+        with closing(os.open(name, system.SEARCH, dir_fd=parent)) as descriptor:
+            return system.birth(descriptor) == self.unwatched.get(folder)
 
     def made_by_guest(self, *places: Place) -> None:
         self._own.update(places)
@@ -88,9 +96,14 @@ class Changes:
                         self._scan_names(folder, descriptor, found)
                     names = [each for each in names if self._differs(folder, descriptor, each)]
             except OSError:
-                pass
+                self._missed.add(folder)
             for name in names:
                 self.check((folder, name))
+
+    def scan_missed(self) -> None:
+        """Catch up with the folders that were out of reach. Call this when one has a new name."""
+        missed, self._missed = self._missed, set()
+        self.scan(missed)
 
     def check_node(self, node: Node) -> None:
         for place in node.links[:]:
@@ -109,7 +122,9 @@ class Changes:
                 self._announce(place, found, mask or _guess(node, found))
                 self.refresh(node, found)
         elif node or mask & (ARRIVED | LEFT):
-            if node or found or place not in self._own:
+            if not (node or found or self._is_in_reach(folder)):
+                self._missed.add(folder)  # it may have left the volume, so its names are private
+            elif node or found or place not in self._own:
                 self._replace(place, node, found, mask)
         elif found and not self._is_mere_close(place, mask):
             self._announce(place, found, mask)
@@ -169,7 +184,9 @@ class Changes:
         """Follow a rename, so that a folder stays usable for the processes that work in it."""
         node, old = (folder.children.get(name) for folder, name in (source, target))
         found = self._find(target)
-        if not (found and target[0].id) or (target in self._own and source in self._own):
+        if not (found and target[0].id and self._is_in_reach(source[0])) or (
+            target in self._own and source in self._own
+        ):
             return False
         if node and node.identity != found.identity:
             return False
@@ -179,6 +196,7 @@ class Changes:
         if node:
             self._tree.link(*target, node)
             self.refresh(node, found)
+            self.scan_missed()
         elif old and old.identity != found.identity:
             self._tree.unlink(*target)
         self._tree.unlink(*source)
@@ -256,6 +274,11 @@ class Changes:
             return True
         return found.identity != node.identity or not (node.is_folder or found.stamp == node.stamp)
 
+    def _is_in_reach(self, folder: Node) -> bool:
+        with suppress(OSError), self._tree.inside(folder):
+            return True
+        return False
+
     def _find(self, place: Place) -> Found | None:
         folder, name = place
         if not (folder.id or name in folder.children):
@@ -269,7 +292,8 @@ class Changes:
             return None
 
     def _unfollow(self, folder: Node) -> None:
-        self.unwatched.discard(folder)
+        self.unwatched.pop(folder, None)
+        self._missed.discard(folder)
         if self._inotify and (number := self._watches.pop(folder, None)) is not None:
             self._folders[number].remove(folder)
             if not self._folders[number]:

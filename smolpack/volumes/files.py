@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from smolpack.limits import KIB, MIB
 from smolpack.volumes import metadata, protocol, system
-from smolpack.volumes.attributes import Metadata
+from smolpack.volumes.attributes import BY_HANDLE, SET_SIZE, Metadata
 from smolpack.volumes.changes import Changes, is_settled
 from smolpack.volumes.outbox import Outbox
 from smolpack.volumes.protocol import SLOT_SIZE, Request, failure
@@ -74,7 +74,7 @@ class Files:
                 metadata.disarm(descriptor, os.fstat(descriptor))
             if truncates:
                 os.ftruncate(descriptor, 0)
-                self._wrote(node, descriptor, clears_set_id=bool(clears_set_id))
+                self._wrote(node, descriptor, request, clears_set_id=bool(clears_set_id))
             is_cached = not truncates and self._revalidate(node, descriptor, access)
             on_failure.pop_all()
         number = self.add(node, descriptor, access)
@@ -103,12 +103,26 @@ class Files:
         if handle.identity != node.identity:
             self._changes.refresh(node)
             return struct.pack("<I4x", written)
-        status = self._wrote(node, descriptor, clears_set_id=bool(how & _CLEAR_SET_ID))
+        status = self._wrote(node, descriptor, request, clears_set_id=bool(how & _CLEAR_SET_ID))
         if appends and status.st_size != offset + written:
             self._changes.refresh(
                 node
             )  # someone else has appended too, so the guest's page is wrong
         return struct.pack("<I4x", written)
+
+    def set_attributes(self, request: Request) -> bytes:
+        valid, number, size = request.fields("<I4xQQ")
+        if valid & SET_SIZE:
+            node = self._tree.node(request.node)
+            node.volume.check_writable()
+            with ExitStack() as stack:
+                if valid & BY_HANDLE:  # its file may no longer be the one that has the name
+                    descriptor = self._writable(number).descriptor
+                else:
+                    stack.callback(os.close, descriptor := self._open(node, os.O_WRONLY))
+                metadata.disarm(descriptor, os.fstat(descriptor))
+                os.ftruncate(descriptor, size)
+        return self._metadata.set(request)
 
     def sync(self, request: Request) -> bytes:
         os.fsync(self.handle(request.fields("<Q")[0]).descriptor)
@@ -118,7 +132,7 @@ class Files:
         number, offset, size, mode = request.fields("<QqqI")
         handle = self._writable(number)
         system.fallocate(handle.descriptor, mode & 0xFF, offset, size)
-        self._wrote(handle.node, handle.descriptor, clears_set_id=request.uid != 0)
+        self._wrote(handle.node, handle.descriptor, request, clears_set_id=request.uid != 0)
         return b""
 
     def seek(self, request: Request) -> bytes:
@@ -134,7 +148,7 @@ class Files:
             raise failure(errno.EOPNOTSUPP)
         descriptors = source.descriptor, target.descriptor
         copied = system.copy_range(*descriptors, min(size, _LONGEST_COPY), start, offset)
-        self._wrote(target.node, target.descriptor, clears_set_id=request.uid != 0)
+        self._wrote(target.node, target.descriptor, request, clears_set_id=request.uid != 0)
         return struct.pack("<I4x", copied)
 
     def _writable(self, number: int) -> Handle:
@@ -166,6 +180,8 @@ class Files:
         is_worth_sending = access != os.O_WRONLY and 0 < stamp[0] <= _SENT_WITH_OPEN
         if stamp != node.stamp:
             self._changes.check_node(node)
+        if not is_cached and (stamp != node.stamp or self._outbox.is_busy):
+            # The news of this change may be queued behind other tasks.
             self._outbox.send(protocol.invalidate_node(node.id, pages=False))
         elif not (is_cached or node.descriptors) and is_worth_sending:
             # With no other handle, no read is under way that this could wait for.
@@ -175,11 +191,13 @@ class Files:
         node.cached = stamp if is_settled(stamp) else None
         return is_cached
 
-    def _wrote(self, node: Node, descriptor: int, *, clears_set_id: bool) -> os.stat_result:
+    def _wrote(
+        self, node: Node, descriptor: int, request: Request, *, clears_set_id: bool
+    ) -> os.stat_result:
         status = os.fstat(descriptor)
         metadata.disarm(descriptor, status)
         node.stamp, node.cached = stamp_of(status), None
         self._changes.made_by_guest(*node.links)
         if clears_set_id and (node.override.mode or 0) & (stat.S_ISUID | stat.S_ISGID):
-            self._metadata.clear_set_id(node)
+            self._metadata.clear_set_id(node, request)
         return status

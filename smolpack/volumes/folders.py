@@ -62,7 +62,7 @@ class Folders:
             counts = list(struct.iter_unpack("<QQ", request.body[8:]))
         for number, count in counts:
             if node := self._tree.nodes.get(number):
-                node.lookups -= count
+                node.lookups = max(node.lookups - count, 0)
                 self._tree.drop_if_unused(node)
 
     def read(self, request: Request) -> bytes:
@@ -161,6 +161,7 @@ class Folders:
             raise failure(errno.EPERM)
         with tree.inside(folder) as parent:
             if node.descriptors and not node.links:
+                tree.check_not_moved_out(node, None)
                 path = system.own_path(node.descriptors[0])
                 os.link(path, name, dst_dir_fd=parent, follow_symlinks=True)
             else:
@@ -274,7 +275,8 @@ class Folders:
                 os.fchown(descriptor, *volume.host_owner)
             self._metadata.record(volume, descriptor, os.fstat(descriptor), owner, mode)
             found = tree.examine_open(volume, descriptor)
-        node = self._add(volume, found)
+        self._make_room()
+        node = tree.add(volume, found)
         node.lookups += 1
         if name is not None:
             tree.link(folder, name, node)
@@ -296,30 +298,35 @@ class Folders:
         if node and node.identity != found.identity:
             self._changes.check((folder, name))
             node = None
-        node = node or self._same_file(volume, found) or self._add(volume, found)
+        if node is None:
+            self._make_room()
+            if known := self._same_file(volume, descriptor, name, found):
+                tree.link(folder, name, node := known)
+                self._changes.scan_missed()
+            else:
+                tree.link(folder, name, node := tree.add(volume, found))
         node.lookups += 1
-        tree.link(folder, name, node)
         if follow and node.is_folder and not self._changes.follows(node):
             with suppress(OSError), tree.inside(node) as inner:
                 self._changes.follow(node, inner)
                 found = tree.examine(volume, inner, b".", node)  # it may have changed meanwhile
         return node, tree.attributes(volume, found)
 
-    def _same_file(self, volume: Volume, found: Found) -> Node | None:
+    def _same_file(self, volume: Volume, parent: int, name: bytes, found: Found) -> Node | None:
         """Return the node that has this inode number, unless the number may have been reused."""
         node = volume.by_identity.get(found.identity)
         if node is None or node.descriptors:
             return node
         if node.is_folder:
-            return node if self._changes.is_watched(node) else None  # a watch ends with its folder
+            return node if self._changes.is_same_folder(node, parent, name) else None
         with suppress(OSError), self._tree.named(node):
             return node
         return None
 
-    def _add(self, volume: Volume, found: Found) -> Node:
-        if len(self._tree.nodes) > _CROWDED and not self._is_evicting:
+    def _make_room(self) -> None:
+        if self._tree.name_count > _CROWDED and not self._is_evicting:
             self._evict()
-        return self._tree.add(volume, found)
+        self._tree.check_room()
 
     def _evict(self) -> None:
         """Have the guest drop the oldest files. Otherwise it does so only when short of memory."""

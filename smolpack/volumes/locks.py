@@ -7,12 +7,14 @@ change, and loses an exclusive one only after writing its mapped pages.
 import errno
 import fcntl
 import os
+import stat
 import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from smolpack.limits import MAX_LOCK_WAITERS
+from smolpack.errors import GuestError
+from smolpack.limits import MAX_LOCK_WAITERS, MAX_VOLUME_DESCRIPTORS
 from smolpack.volumes import protocol, system
 from smolpack.volumes.changes import Changes
 from smolpack.volumes.files import Files, Handle
@@ -21,6 +23,9 @@ from smolpack.volumes.protocol import Op, Request, Task, failure
 from smolpack.volumes.system import LAST_OFFSET, UNLOCK, WRITE_LOCK, Range
 from smolpack.volumes.tree import Identity, Node, Tree
 
+_LAYOUT = "<QQQQIII"
+_MAX_QUEUED = 8 * MAX_VOLUME_DESCRIPTORS  # far beyond what a kernel sends during one flush
+_WHOLE_FILE = Range(WRITE_LOCK, 0, LAST_OFFSET)
 _FLOCK_OPERATIONS = (fcntl.LOCK_SH, fcntl.LOCK_EX, fcntl.LOCK_UN)
 
 
@@ -42,12 +47,18 @@ class Locks:
         self._releases = 0  # that wait for the guest's pages; later requests queue behind them
 
     def locked_nodes(self) -> set[Node]:
-        return {node for node, _ in self._holders} | {each.node for each in self._flocks}
+        """Return the nodes on which the guest may have a lock. A holder can outlast its locks."""
+        handles = (each.handle for holders in self._holders.values() for each in holders.values())
+        locked = (each for each in handles if system.conflicting_lock(each.descriptor, _WHOLE_FILE))
+        return {each.node for each in (*locked, *self._flocks)}
 
     def test(self, request: Request) -> None:
+        request = _trimmed(request)
+        self._parse(request)  # a malformed one must fail now, while its caller handles that
         self._in_turn(partial(self._answer, request, self._test))
 
     def change(self, request: Request) -> None:
+        request = _trimmed(request)
         handle, owner, wanted, _, is_flock = self._parse(request)
         if wanted.kind != UNLOCK:
             if len(self.waiting) >= MAX_LOCK_WAITERS:
@@ -103,6 +114,8 @@ class Locks:
             action()
             self.retry()
 
+        if self._releases >= _MAX_QUEUED:
+            raise GuestError("the guest has stopped writing the pages of its volumes")
         self._releases += 1
         self._outbox.then(act)
 
@@ -174,7 +187,10 @@ class Locks:
     def _drop(self, handle: Handle, owners: list[int]) -> None:
         holders = self._holders_of(handle)
         for owner in holders.keys() & owners:
-            self._tree.release(holders.pop(owner).descriptor)
+            descriptor = holders.pop(owner).descriptor
+            with suppress(OSError):
+                system.set_lock(descriptor, _WHOLE_FILE._replace(kind=UNLOCK))
+            self._tree.release(descriptor)
         if not holders:
             self._holders.pop((handle.node, handle.identity), None)
 
@@ -189,17 +205,25 @@ class Locks:
             raise failure(errno.ESTALE)
         if self._tree.spare_descriptors <= 0:
             raise failure(errno.ENOLCK)
-        if not node.volume.export.read_only:  # its next lock may come through another handle
+        may_write = (
+            not node.volume.export.read_only and os.fstat(handle.descriptor).st_mode & stat.S_IWUSR
+        )
+        # The owner's next lock may come through another handle, and be a write lock.
+        for access in (os.O_RDWR, handle.access) if may_write else (handle.access,):
             with suppress(OSError):
-                descriptor = self._tree.reopen(node, os.O_RDWR)
-        if descriptor is None:
-            descriptor = self._tree.reopen(node, handle.access)
+                descriptor = descriptor or self._tree.reopen(node, access)
+        descriptor = descriptor or os.dup(handle.descriptor)  # macOS cannot reopen a deleted file
         holder = Holder(self._tree.keep(descriptor), handle)
         self._holders.setdefault((node, handle.identity), {})[owner] = holder
         return holder
 
     def _parse(self, request: Request) -> tuple[Handle, int, Range, int, bool]:
-        number, owner, start, last, kind, pid, flags = request.fields("<QQQQIII")
+        number, owner, start, last, kind, pid, flags = request.fields(_LAYOUT)
         if kind > UNLOCK or not start <= last <= LAST_OFFSET:
             raise failure(errno.EINVAL)
         return self._files.handle(number), owner, Range(kind, start, last), pid, bool(flags & 1)
+
+
+def _trimmed(request: Request) -> Request:
+    """Drop whatever follows the request's fields, since it may be kept for a long time."""
+    return request._replace(body=request.body[: struct.calcsize(_LAYOUT)])

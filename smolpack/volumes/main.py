@@ -67,6 +67,7 @@ class Loop:
         if not system.IS_LINUX:
             self._tree_watcher = TreeWatcher(list(self._paths.values()))
         self._next_scan = 0.0
+        self._postponed: list[Order] = []  # until the guest has been saved
         self._refreshes: list[tuple[int, float, Callable[[], None]]] = []
         begin: Order = documents.load(control.receive(), Order)
         saved = None if begin.state is None else state.Saved(begin.state)
@@ -137,7 +138,9 @@ class Loop:
     def _obey(self, order: Order) -> None:
         server, outbox = self._server, self._server.outbox
         answer = partial(self._control.answer, Answer(order.number))
-        if order.kind == "refresh":
+        if outbox.is_pausing and order.kind != "resume":
+            self._postponed.append(order)
+        elif order.kind == "refresh":
             server.set_user(order.user)
             server.changes.catch_up()
             server.changes.scan(server.changes.unwatched)
@@ -151,6 +154,9 @@ class Loop:
         else:
             outbox.resume()
             answer()
+            postponed, self._postponed = self._postponed, []
+            for each in postponed:
+                self._obey(each)
 
     def _answer_refreshes(self) -> bool:
         """Let commands start. One that ran during a replay could find its program busy."""

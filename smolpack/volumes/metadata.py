@@ -64,9 +64,9 @@ def guest_mode(status: os.stat_result, override: Override) -> int:
     return kind | stat.S_IMODE(override.mode if is_current else status.st_mode)
 
 
-def without_set_id(mode: int) -> int:
-    """Return the mode that a write by an unprivileged user leaves."""
-    return mode & ~(_SET_ID if mode & stat.S_IXGRP else stat.S_ISUID)
+def without_set_id(mode: int, *, is_in_group: bool) -> int:
+    """Return the mode that a change of owner leaves, or a write by an unprivileged user."""
+    return mode & ~(stat.S_ISUID if is_in_group and not mode & stat.S_IXGRP else _SET_ID)
 
 
 def disarm(descriptor: int, status: os.stat_result) -> None:

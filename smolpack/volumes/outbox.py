@@ -56,7 +56,7 @@ class Outbox:
 
     def flush(self, when_idle: Callable[[], bytes]) -> None:
         """Write what can be sent now. `when_idle` supplies a task if there is no other."""
-        if self._awaiting is None:
+        if self._awaiting is None and not self.relay_is_paused:
             while self._queue and not isinstance(first := self._queue[0], bytes):
                 self._queue.popleft()
                 first()
@@ -70,10 +70,14 @@ class Outbox:
                 batch += when_idle()
             if batch:
                 self._send_batch(bytes(batch), callbacks)
-            elif self._on_paused and not self.relay_is_paused:
+            elif self._on_paused:
                 self.relay_is_paused = True
                 self._send_batch(protocol.task(Task.PAUSE), [self._confirm_pause])
         self._write_buffer()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queue) or self._awaiting is not None
 
     @property
     def is_pausing(self) -> bool:

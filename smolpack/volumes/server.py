@@ -38,7 +38,7 @@ class Server:
         outbox = self.outbox = Outbox(write)
         self.events = Events(tree)
         changes = self.changes = Changes(tree, outbox, self.events, inotify)
-        metadata = self._metadata = Metadata(tree, changes)
+        metadata = Metadata(tree, changes)
         files = self.files = Files(tree, outbox, changes, metadata, window)
         folders = self._folders = Folders(tree, outbox, changes, metadata, files)
         locks = self.locks = Locks(tree, outbox, changes, files)
@@ -61,7 +61,7 @@ class Server:
             Op.RENAME: folders.rename,
             Op.RENAME2: folders.rename,
             Op.GETATTR: metadata.get,
-            Op.SETATTR: metadata.set,
+            Op.SETATTR: files.set_attributes,
             Op.READLINK: metadata.read_link,
             Op.STATFS: metadata.describe_disk,
             Op.GETXATTR: metadata.get_extended,
@@ -115,8 +115,11 @@ class Server:
         """Choose whom the host user's files appear to belong to."""
         if user != self.tree.user:
             self.tree.user = user
-            for node in self.tree.nodes.values():
-                self.outbox.notify(protocol.invalidate_node(node.id, pages=False))
+            self.invalidate_owners()
+
+    def invalidate_owners(self) -> None:
+        for node in self.tree.nodes.values():
+            self.outbox.notify(protocol.invalidate_node(node.id, pages=False))
 
     def handle(self, request: Request, special: Mapping[int, Handler]) -> None:
         opcode = request.opcode

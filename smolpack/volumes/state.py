@@ -29,8 +29,7 @@ class _Node(Struct, array_like=True):
     id: Number
     volume: Id
     identity: Identity
-    links: list[tuple[Number, bytes]]
-    lookups: int
+    lookups: Number
     stamp: Stamp | None
     cached: Stamp | None
     override: bytes
@@ -44,7 +43,9 @@ class _State(Struct):
     last_handle: Number
     nodes: Annotated[list[_Node], Meta(max_length=MAX_VOLUME_NODES + 2)]
     handles: Annotated[list[tuple[Number, Number, Id]], Meta(max_length=MAX_VOLUME_DESCRIPTORS)]
-    remembered: list[tuple[Id, Identity, bytes]]
+    names: Annotated[list[tuple[Number, bytes, Number]], Meta(max_length=MAX_VOLUME_NODES)]
+    remembered: Annotated[list[tuple[Id, Identity, bytes]], Meta(max_length=MAX_VOLUME_NODES)]
+    owners: str
     waiting: Annotated[list[tuple[Id, Number, bytes]], Meta(max_length=MAX_LOCK_WAITERS)]
 
 
@@ -56,7 +57,6 @@ def save(server: Server) -> bytes:
             id=node.id,
             volume=numbers[node.volume],
             identity=node.identity,
-            links=[(folder.id, name) for folder, name in node.links if folder.id],
             lookups=node.lookups,
             stamp=node.stamp,
             cached=node.cached,
@@ -67,21 +67,35 @@ def save(server: Server) -> bytes:
         for node in tree.nodes.values()
     ]
     state = _State(
-        [(each.export.key, each.export.file is not None) for each in tree.volumes],
-        *(tree.user, tree.last_id, server.files.last_handle, nodes),
-        [
+        keys=[(each.export.key, each.export.file is not None) for each in tree.volumes],
+        user=tree.user,
+        last_id=tree.last_id,
+        last_handle=server.files.last_handle,
+        nodes=nodes,
+        handles=[
             (number, each.node.id, each.access)
             for number, each in server.files.handles.items()
             if each.identity == each.node.identity
         ],
-        [
+        names=[
+            (folder.id, name, node.id)
+            for folder in tree.nodes.values()
+            for name, node in folder.children.items()
+        ],
+        remembered=[
             (number, identity, override.encode())
             for volume, number in numbers.items()
             for identity, override in volume.remembered.items()
-        ],
-        [(each.opcode, each.unique, each.body) for each in server.locks.waiting.values()],
+        ][-MAX_VOLUME_NODES:],
+        owners=_owners(tree),
+        waiting=[(each.opcode, each.unique, each.body) for each in server.locks.waiting.values()],
     )
     return msgspec.msgpack.encode(state)
+
+
+def _owners(tree: Tree) -> str:
+    """Return what decides the owners that the guest sees."""
+    return repr([(each.export.uid, each.export.gid, each.host_owner) for each in tree.volumes])
 
 
 def _birth(tree: Tree, node: Node) -> str | None:
@@ -126,8 +140,10 @@ class Saved:
                 changes.follow(folder, descriptor)
                 folder.stamp = stamp
         changes.scan(folders)
-        for volume in tree.volumes:  # its folder, its owner or whether it is granted may be new
+        for volume in tree.volumes:  # its folder may be new, or no longer granted
             changes.refresh(volume.root)
+        if state.owners != _owners(tree):
+            server.invalidate_owners()
         server.outbox.relay_is_paused = True
         server.outbox.resume()
         for opcode, unique, body in state.waiting:
@@ -152,14 +168,12 @@ class Saved:
             if node.identity == saved.identity:
                 node.stamp, node.cached = saved.stamp, saved.cached
             nodes.append((node, saved))
-        for node, saved in nodes:
-            for number, name in saved.links[: 1 if node.is_folder else None]:
-                with suppress(OSError):
-                    folder = tree.folder(number)
-                    is_free = protocol.checked_name(name) not in folder.children
-                    if is_free and folder.volume is node.volume and node is not node.volume.root:
-                        folder.children[name] = node
-                        node.links.append((folder, name))
+        for number, name, node_id in self._state.names:
+            with suppress(OSError):
+                folder, node = tree.folder(number), tree.node(node_id)
+                is_new = name not in folder.children and not (node.is_folder and node.links)
+                if is_new and folder.volume is node.volume and node is not node.volume.root:
+                    tree.link(folder, protocol.checked_name(name), node)
         return nodes
 
 

@@ -5,6 +5,7 @@ time and through no symlink, so a folder that has left the volume is out of reac
 """
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -100,7 +101,8 @@ class Volume:
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    # A file can be dated beyond what saved state can hold.
+    return status.st_size, status.st_mtime_ns % (1 << 63), status.st_ctime_ns
 
 
 def open_at(folder: int, name: bytes, flags: int) -> int:
@@ -123,6 +125,7 @@ class Tree:
         self.volumes = [Volume(number, each) for number, each in enumerate(exports)]
         self.nodes = {each.root.id: each.root for each in self.volumes}
         self.last_id = ROOT + len(exports)
+        self.name_count = 0  # with hard links, there are more names than nodes
         self.user: Owner = (0, 0)  # whom the host user's files appear to belong to
         self.spare_descriptors = MAX_VOLUME_DESCRIPTORS
         self.dropped: list[Node] = []  # folders that need no watch any more
@@ -140,9 +143,11 @@ class Tree:
             raise failure(errno.ENOTDIR)
         return node
 
-    def add(self, volume: Volume, found: Found) -> Node:
-        if len(self.nodes) >= MAX_VOLUME_NODES:
+    def check_room(self) -> None:
+        if max(len(self.nodes), self.name_count) >= MAX_VOLUME_NODES:
             raise failure(errno.ENOMEM)
+
+    def add(self, volume: Volume, found: Found) -> Node:
         self.last_id += 1
         node = self.nodes[self.last_id] = Node(self.last_id, volume, found.identity)
         node.stamp, node.override = found.stamp, found.override
@@ -152,11 +157,14 @@ class Tree:
     def link(self, folder: Node, name: bytes, node: Node) -> None:
         if folder.children.get(name) is node:
             return
-        old_places = [(folder, name), *(node.links if node.is_folder else ())]
-        replaced = [self._detach(*place) for place in old_places]
+        old_places = node.links[:] if node.is_folder else []  # a folder has only one name
+        for place in old_places:
+            self._detach(*place)
+        replaced = self._detach(folder, name)
         folder.children[name] = node
         node.links.append((folder, name))
-        for each in (*filter(None, replaced), *(place[0] for place in old_places)):
+        self.name_count += 1
+        for each in filter(None, (replaced, *(place[0] for place in old_places))):
             self.drop_if_unused(each)
 
     def unlink(self, folder: Node, name: bytes) -> None:
@@ -187,6 +195,7 @@ class Tree:
     def _detach(self, folder: Node, name: bytes) -> Node | None:
         if node := folder.children.pop(name, None):
             node.links.remove((folder, name))
+            self.name_count -= 1
         return node
 
     def path(self, folder: Node) -> list[Node]:
@@ -282,10 +291,23 @@ class Tree:
         except OSError as error:
             if error.errno != errno.ESTALE or not node.descriptors:
                 raise
+        self.check_not_moved_out(node, access)
         path, held = system.own_path(node.descriptors[0]), node.descriptors[0]
         if access == os.O_RDONLY:
             return os.open(path, access)
         return metadata.as_if_writable(held, lambda: os.open(path, access))
+
+    def check_not_moved_out(self, node: Node, access: int | None) -> None:
+        """Give no new access to an open file that may now be outside the volume.
+
+        Pass None for what no handle allows by itself.
+        """
+        if (held := self.held(node)) is None or not os.fstat(held).st_nlink:
+            return
+        modes = {fcntl.fcntl(each, fcntl.F_GETFL) & os.O_ACCMODE for each in node.descriptors}
+        if access is None or modes.isdisjoint((access, os.O_RDWR)):
+            with self.named(node):
+                pass
 
     @contextmanager
     def opened(self, node: Node) -> Iterator[int]:

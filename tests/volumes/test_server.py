@@ -27,8 +27,8 @@ from helpers.relay import (
     snapshot,
 )
 from smolpack import GuestError
-from smolpack.volumes import state
-from smolpack.volumes.protocol import FromGuest, Op
+from smolpack.volumes import protocol, state, tree
+from smolpack.volumes.protocol import FromGuest, Op, Task
 from smolpack.volumes.system import UNLOCK, WRITE_LOCK
 from smolpack.volumes.tree import Export
 
@@ -261,3 +261,80 @@ def test_a_resumed_handle_is_the_same_file_or_an_error(now):
             with pytest.raises(OSError, match="ESTALE"):
                 relay.write(handle, b"x")
         assert (relay.read_file("0/inner/file") is None) == (now == "not granted")
+
+
+def test_an_open_file_that_has_left_the_volume_gives_no_new_access():
+    with Relay(export("shared")) as relay:
+        folder, file = relay.find("0/inner"), relay.find("0/inner/file")
+        handle = relay.open(file)
+        os.mkdir("private")
+        os.rename("shared/inner/file", "private/file")
+        before = snapshot("private")
+        for request in changes(folder, file, handle):
+            relay.error(*request)
+        assert snapshot("private") == before
+        assert relay.read(handle) == b"in shared/inner"
+
+
+def test_the_names_in_a_folder_that_has_left_the_volume_stay_private_until_it_returns():
+    with Relay(export("shared")) as relay:
+        folder = relay.find("0/inner")
+        os.rename("shared/inner", "private")
+        Path("private/secret").touch()
+        relay.settle()
+        assert b"secret" not in b"".join(data for _, data in relay.tasks)
+        os.rename("private", "shared/back")
+        assert relay.find("0/back") == folder
+        assert ("CREATE", "0/back/secret") in relay.events()
+
+
+def test_truncating_the_old_handle_of_a_single_file_spares_the_new_file():
+    with Relay(export("shared/inner/file")) as relay:
+        node = relay.find("0")
+        handle = relay.open(node, READ_WRITE)
+        Path("shared/inner/new").write_text("new")
+        os.rename("shared/inner/new", "shared/inner/file")
+        relay.call(Op.SETATTR, node, struct.pack("<I4xQ72x", 8 | 64, handle))
+        assert relay.read_file("0") == b"new"
+
+
+def test_a_new_owner_is_kept_even_if_the_hosts_clock_has_not_moved(monkeypatch):
+    monkeypatch.setattr(tree, "stamp_of", lambda _: (0, 0, 0))
+    with Relay(export("shared")) as relay:
+        for node in map(relay.find, ("0/inner", "0/inner/file")):
+            relay.call(Op.SETATTR, node, setattr_body(6 | 48, owner=5))
+            relay.call(Op.SETATTR, node, setattr_body(1, mode=0o750))
+            assert relay.attributes(node)[1:] == (5, 5)
+
+
+def test_an_open_does_not_rely_on_news_that_is_still_queued():
+    with Relay(export("shared")) as relay:
+        node = relay.find("0/inner/file")
+        relay.settle()
+        Path("shared/inner/file").write_text("short")
+        relay.call(Op.OPEN, node, bytes(8))
+        assert relay.tasks[0] == (Task.NOTIFY, protocol.invalidate_node(node, pages=False))
+
+
+def test_a_paused_relay_gets_no_task_until_it_continues():
+    with Relay(export("shared")) as relay:
+        outbox, paused = relay.server.outbox, []
+        outbox.pause(lambda: paused.append(True))
+        relay.settle()
+        outbox.do(Task.FLUSH)
+        relay.settle()
+        assert (paused, [task for task, _ in relay.tasks]) == ([True], [Task.PAUSE, Task.NOTIFY])
+        outbox.resume()
+        relay.settle()
+        assert [task for task, _ in relay.tasks[2:]] == [Task.CONTINUE, Task.FLUSH]
+
+
+def test_a_lock_that_was_never_granted_costs_a_fork_no_handle():
+    with Relay(export("shared")) as relay:
+        handle = relay.open(relay.find("0/inner/file"), READ_WRITE)
+        with open("shared/inner/file", "r+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            assert relay.error(Op.SETLK, 0, lock_body(handle, WRITE_LOCK)) == errno.EAGAIN
+        assert not relay.server.locks.locked_nodes()
+        relay.call(Op.SETLK, 0, lock_body(handle, WRITE_LOCK))
+        assert relay.server.locks.locked_nodes()

@@ -85,3 +85,10 @@ def test_the_watcher_for_macos_names_the_folder_that_changed():
     while not select.select([watcher.descriptor], [], [], 0.1)[0]:
         (folder / "file").write_text("edited")
     assert str(folder) in watcher.read()
+
+
+def test_a_renamed_folder_is_the_same_node_at_its_new_name(relay):
+    folder = relay.find("0/inner")
+    os.rename("shared/inner", "shared/renamed")
+    events(relay)
+    assert relay.find("0/renamed") == folder
