@@ -165,7 +165,6 @@ class RunningMachine:
         self._made_workdir: str | None = None
         self._grants = setup.grants  # kept up to date by `reconfigure`
         self._agent_relay: Process | None = None
-        self.is_initialised = False  # whether `init`, which may create users, has run
         self._naming_user = threading.Lock()
         library, volumes = bundle.library, setup.grants.volumes
         for volume in volumes:
@@ -201,6 +200,7 @@ class RunningMachine:
             )
             self.vm, self.warm, self.restored, self._on_first_program = started
             self.needs = {**self.needs, **staged_needs}
+            self.is_initialised = self.restored  # whether `init`, which may create users, has run
             if lazy:
                 stack.callback(lazy.close)
             self.channel = stack.enter_context(self.vm).channel

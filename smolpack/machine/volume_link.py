@@ -91,19 +91,17 @@ class VolumeLink:
 
     def before_command(self, account: Account) -> None:
         """Make the guest see everything that the host has done so far."""
-        self._as_host_user = [each for each in self._as_host_user if not each[0].has_exited]
-        accounts = [account, *(each[1] for each in self._as_host_user)]
-        user = next(((e.uid, e.gid) for e in accounts if self._takes_over(e)), self.user)
-        self._ask(Order(0, "refresh", user))
+        self._ask(Order(0, "refresh", self._owner(account)))
 
     def started(self, process: GuestProcess, account: Account) -> None:
         if self._takes_over(account):
-            self._as_host_user.append((process, account))
+            running = [each for each in self._as_host_user if not each[0].has_exited]
+            self._as_host_user = [*running, (process, account)]
 
     def after_command(self) -> None:
         """Make the host see everything that the guest has done so far."""
         with suppress(LaunchError):  # the machine is stopping, which flushes too
-            self._ask(Order(0, "flush"))
+            self._ask(Order(0, "flush", self._owner()))
 
     @contextmanager
     def saved_in_guest(self) -> Iterator[None]:
@@ -121,8 +119,13 @@ class VolumeLink:
                 _remove(self._channel, pieces)
                 self._ask(Order(0, "resume"))
 
+    def _owner(self, *starting: Account) -> tuple[int, int]:
+        running = [account for process, account in self._as_host_user if not process.has_exited]
+        takers = filter(self._takes_over, (*starting, *running))
+        return next(((each.uid, each.gid) for each in takers), self.user)
+
     def _takes_over(self, account: Account) -> bool:
-        """`exec -u "$(id -u)"` owns the volumes while it runs, since root needs no ownership."""
+        """Under root, `exec -u "$(id -u)"` owns the volumes while it runs, as it did with 9p."""
         return self.user[0] == 0 and account.uid == os.getuid() != 0
 
     def _ask(self, order: Order) -> bytes:

@@ -12,7 +12,7 @@ from smolpack.volumes import protocol, system, watch
 from smolpack.volumes.events import Event, Events, Place
 from smolpack.volumes.outbox import Outbox
 from smolpack.volumes.protocol import Task
-from smolpack.volumes.tree import Found, Node, Stamp, Tree, closing, open_at
+from smolpack.volumes.tree import Found, Node, Stamp, Tree, closing, list_names
 from smolpack.volumes.watch import ARRIVED, CLOSED, CREATED, LEFT, MODIFIED, Hint, Inotify
 
 _FINE_TICK, _COARSE_TICK = 50 * 10**6, 2 * 10**9  # of a filesystem's clock, in nanoseconds
@@ -255,9 +255,7 @@ class Changes:
     def _scan_names(self, folder: Node, descriptor: int, found: Found) -> None:
         """Report the names that have appeared. Creating or moving a file sets its change time."""
         since = folder.stamp[2] if folder.stamp else 0
-        with closing(open_at(descriptor, b".", os.O_RDONLY)) as listable:
-            names = set(map(os.fsencode, os.listdir(listable))).difference(folder.children)
-        for name in names:
+        for name in set(list_names(descriptor)).difference(folder.children):
             with suppress(OSError):
                 if os.lstat(name, dir_fd=descriptor).st_ctime_ns >= since:
                     self.check((folder, name), watch.MOVED_TO)

@@ -39,13 +39,12 @@ class VolumeServer:
             file = handed_over.enter_context(window.open("x+b"))
             file.truncate(WINDOW_SIZE)
             opened = [_open_share(each, handed_over) for each in shares]
-            folders, files = [each[0] for each in opened], [each[1] for each in opened]
             self._process = subprocess.Popen(
                 # Use -P, because a guest may be able to write to the current folder.
                 [sys.executable, "-P", "-m", "smolpack.volumes.main"],
                 stdin=control.fileno(),
                 stdout=subprocess.DEVNULL,
-                pass_fds=[port.fileno(), file.fileno(), *folders],
+                pass_fds=[port.fileno(), file.fileno(), *(each.folder for each in opened)],
                 cwd="/",
                 env=bare_environment("PYTHON", "LANG", "LC_"),
                 process_group=0,  # Ctrl-C must leave it running while the guest shuts down
@@ -53,7 +52,7 @@ class VolumeServer:
             stack.callback(self._end)
             self._listener = threading.Thread(target=self._listen, daemon=True)
             self._listener.start()
-            self._send(Start(list(shares), folders, files, port.fileno(), file.fileno()))
+            self._send(Start(opened, port.fileno(), file.fileno()))
             self.close = stack.pop_all().close
 
     def ask(self, order: Order, timeout: float) -> bytes:
@@ -93,7 +92,7 @@ class VolumeServer:
         self._listener.join()
 
 
-def _open_share(share: Share, stack: ExitStack) -> tuple[int, bool]:
+def _open_share(share: Share, stack: ExitStack) -> Share:
     """Open a share's folder, or its file's. A guest may have swapped a symlink into the path."""
     flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
     *parents, last = share.path.split("/")
@@ -102,8 +101,8 @@ def _open_share(share: Share, stack: ExitStack) -> tuple[int, bool]:
         for name in filter(None, parents):
             stack.callback(os.close, folder := os.open(name, flags, dir_fd=folder))
         if last and stat.S_ISREG(os.lstat(last, dir_fd=folder).st_mode):
-            return folder, True
+            return replace(share, folder=folder, is_file=True)
         stack.callback(os.close, folder := os.open(last or ".", flags, dir_fd=folder))
     except OSError as error:
         raise UsageError(f"cannot open the volume {share.path}: {error.strerror}") from None
-    return folder, False
+    return replace(share, folder=folder)

@@ -13,14 +13,14 @@ class Share(Struct, frozen=True):
     read_only: bool = False
     uid: int | None = None
     gid: int | None = None
+    is_file: bool = False
+    folder: int = -1  # a descriptor of the folder, or of the file's
 
 
 class Start(Struct, frozen=True):
-    """The first message. `folders` has a descriptor for each share, or for a file's folder."""
+    """The first message. Its numbers are descriptors that the server has inherited."""
 
     shares: list[Share]
-    folders: list[int]
-    files: list[bool]
     port: int
     window: int
 
@@ -30,7 +30,7 @@ class Order(Struct, frozen=True):
 
     - begin: start serving, from `state` if the guest has resumed.
     - refresh: tell the guest of every change that the host has made, and who `user` is.
-    - flush: carry out every request that the guest has made.
+    - flush: carry out every request that the guest has made, and tell it who `user` is.
     - pause: stop the relay, and answer with the state.
     - resume: undo `pause`.
     """

@@ -7,11 +7,12 @@ import struct
 from contextlib import ExitStack
 
 from smolpack.limits import KIB, MIB
-from smolpack.volumes import metadata, protocol, system
-from smolpack.volumes.attributes import BY_HANDLE, SET_SIZE, Metadata
+from smolpack.volumes import overrides, protocol, system
 from smolpack.volumes.changes import Changes, is_settled
+from smolpack.volumes.metadata import BY_HANDLE, SET_SIZE, Metadata
 from smolpack.volumes.outbox import Outbox
 from smolpack.volumes.protocol import SLOT_SIZE, Request, failure
+from smolpack.volumes.retries import Retries
 from smolpack.volumes.tree import Node, Tree, stamp_of
 
 ACCESS_MODES = (os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_RDWR)  # by Linux's numbers
@@ -33,10 +34,16 @@ class Handle:
 
 class Files:
     def __init__(
-        self, tree: Tree, outbox: Outbox, changes: Changes, metadata: Metadata, window: memoryview
+        self,
+        tree: Tree,
+        outbox: Outbox,
+        changes: Changes,
+        metadata: Metadata,
+        retries: Retries,
+        window: memoryview,
     ) -> None:
         self._tree, self._outbox, self._changes = tree, outbox, changes
-        self._metadata, self._window = metadata, window
+        self._metadata, self._retries, self._window = metadata, retries, window
         self.handles: dict[int, Handle] = {}
         self.last_handle = 0
 
@@ -68,16 +75,19 @@ class Files:
             node.volume.check_writable()
         self._tree.reserve()
         with ExitStack() as on_failure:
-            descriptor = self._open(node, os.O_RDWR if truncates and not access else access)
+            descriptor = self._open(
+                request, node, os.O_RDWR if truncates and not access else access
+            )
             on_failure.callback(os.close, descriptor)
             if access != os.O_RDONLY or truncates:
-                metadata.disarm(descriptor, os.fstat(descriptor))
+                overrides.disarm(descriptor)
             if truncates:
                 os.ftruncate(descriptor, 0)
                 self._wrote(node, descriptor, request, clears_set_id=bool(clears_set_id))
             is_cached = not truncates and self._revalidate(node, descriptor, access)
             on_failure.pop_all()
         number = self.add(node, descriptor, access)
+        self._retries.end(request.thread)
         return protocol.open_body(number, protocol.KEEP_CACHE if is_cached else 0)
 
     def read(self, request: Request) -> bytes | int:
@@ -119,8 +129,8 @@ class Files:
                 if valid & BY_HANDLE:  # its file may no longer be the one that has the name
                     descriptor = self._writable(number).descriptor
                 else:
-                    stack.callback(os.close, descriptor := self._open(node, os.O_WRONLY))
-                metadata.disarm(descriptor, os.fstat(descriptor))
+                    stack.callback(os.close, descriptor := self._open(request, node, os.O_WRONLY))
+                    overrides.disarm(descriptor)
                 os.ftruncate(descriptor, size)
         return self._metadata.set(request)
 
@@ -155,13 +165,14 @@ class Files:
         handle = self.handle(number)
         if handle.access == os.O_RDONLY:
             raise failure(errno.EBADF)
+        overrides.disarm(handle.descriptor)
         return handle
 
     def _slot(self, request: Request, size: int) -> memoryview:
         start = (request.slot - 1) * SLOT_SIZE
         return self._window[start : start + min(size, SLOT_SIZE)]
 
-    def _open(self, node: Node, access: int) -> int:
+    def _open(self, request: Request, node: Node, access: int) -> int:
         """Open a node. After ESTALE, the guest looks its path up again and opens what it finds."""
         try:
             return self._tree.open(node, access)
@@ -169,21 +180,23 @@ class Files:
             if error.errno != errno.ESTALE:
                 raise
         self._changes.check_node(node)
-        if node in self._changes.losing_names:
+        if node in self._changes.losing_names and not self._retries.is_for(request, node):
             raise failure(errno.ESTALE)
-        return self._tree.reopen(node, access)  # through /proc/self/fd in the guest
+        return self._tree.reopen(node, access)  # a retry, or /proc/self/fd in the guest
 
     def _revalidate(self, node: Node, descriptor: int, access: int) -> bool:
         """Bring the guest's view of a file up to date, and return whether its pages are right."""
         stamp = stamp_of(os.fstat(descriptor))
         is_cached = node.cached == stamp
         is_worth_sending = access != os.O_WRONLY and 0 < stamp[0] <= _SENT_WITH_OPEN
+        # A single file's node may also have handles of the files that it used to be.
+        may_be_open = node.descriptors or node is node.volume.root
         if stamp != node.stamp:
             self._changes.check_node(node)
         if not is_cached and (stamp != node.stamp or self._outbox.is_busy):
             # The news of this change may be queued behind other tasks.
             self._outbox.send(protocol.invalidate_node(node.id, pages=False))
-        elif not (is_cached or node.descriptors) and is_worth_sending:
+        elif not (is_cached or may_be_open) and is_worth_sending:
             # With no other handle, no read is under way that this could wait for.
             data = os.pread(descriptor, stamp[0] + 1, 0)
             if is_cached := len(data) == stamp[0]:
@@ -195,7 +208,6 @@ class Files:
         self, node: Node, descriptor: int, request: Request, *, clears_set_id: bool
     ) -> os.stat_result:
         status = os.fstat(descriptor)
-        metadata.disarm(descriptor, status)
         node.stamp, node.cached = stamp_of(status), None
         self._changes.made_by_guest(*node.links)
         if clears_set_id and (node.override.mode or 0) & (stat.S_ISUID | stat.S_ISGID):

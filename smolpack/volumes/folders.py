@@ -1,7 +1,6 @@
 """Requests about names: looking up, listing, creating, linking, renaming and deleting."""
 
 import errno
-import itertools
 import os
 import stat
 import struct
@@ -11,37 +10,45 @@ from contextlib import ExitStack, suppress
 import xxhash
 
 from smolpack.limits import MAX_VOLUME_NODES
-from smolpack.volumes import metadata, protocol, system
-from smolpack.volumes.attributes import Metadata
+from smolpack.volumes import overrides, protocol, system
 from smolpack.volumes.changes import Changes
 from smolpack.volumes.events import Place
 from smolpack.volumes.files import ACCESS_MODES, Files
+from smolpack.volumes.metadata import Metadata
 from smolpack.volumes.outbox import Outbox
-from smolpack.volumes.protocol import Attributes, Op, Request, checked_name, failure
-from smolpack.volumes.tree import SAFELY, Found, Node, Tree, Volume, closing, open_at
+from smolpack.volumes.protocol import Attributes, Op, Request, Task, checked_name, failure
+from smolpack.volumes.retries import Retries
+from smolpack.volumes.tree import SAFELY, Found, Node, Tree, Volume, closing, list_names, open_at
 
 Listing = list[tuple[int, bytes]]
 
+_HOLD_ATTEMPTS = 8
 _KEPT_LISTINGS = 64  # a walk of a tree has one under way at each level
 _CROWDED = MAX_VOLUME_NODES * 4 // 5
-_EVICTED = MAX_VOLUME_NODES // 10
+_BETWEEN_DROPS = MAX_VOLUME_NODES // 20
 
 
 class Folders:
     def __init__(
-        self, tree: Tree, outbox: Outbox, changes: Changes, metadata: Metadata, files: Files
+        self,
+        tree: Tree,
+        outbox: Outbox,
+        changes: Changes,
+        metadata: Metadata,
+        files: Files,
+        retries: Retries,
     ) -> None:
         self._tree, self._outbox, self._changes = tree, outbox, changes
-        self._metadata, self._files = metadata, files
+        self._metadata, self._files, self._retries = metadata, files, retries
         self._listings: dict[Node, Listing] = {}
-        self._is_evicting = False
+        self._until_next_drop = 0
 
     def look_up(self, request: Request) -> bytes:
         folder, name = self._tree.folder(request.node), request.name()
         with self._tree.inside(folder) as descriptor:
             self._changes.follow(folder, descriptor)
             try:
-                return self._entry(folder, descriptor, name)
+                return self._entry(request, folder, descriptor, name)
             except FileNotFoundError:
                 if name in folder.children:
                     self._changes.check((folder, name))
@@ -87,13 +94,11 @@ class Folders:
                 else:
                     try:
                         node, attributes = self._enter(folder, descriptor, name)
+                        number = node.id
                     except FileNotFoundError:
                         continue
-                    except OSError:
-                        if pieces:  # the guest must hear of the nodes that were counted
-                            break
-                        raise
-                    number = node.id
+                    except OSError:  # the name is still listed, and a lookup gives the error
+                        number, attributes = 0, Attributes(position, 0)
                 pieces.append(protocol.listed(number, attributes, name, position))
                 room -= len(pieces[-1])
         if not pieces:
@@ -129,7 +134,7 @@ class Folders:
 
     def make_node(self, request: Request) -> bytes:
         folder, name, (mode,) = self._writable(request.node), request.name(16), request.fields("<I")
-        if stat.S_IFMT(mode & 0xFFFF) not in (stat.S_IFREG, *metadata.PLACEHOLDERS):
+        if stat.S_IFMT(mode & 0xFFFF) not in (stat.S_IFREG, *overrides.PLACEHOLDERS):
             raise failure(errno.EPERM)
         mode &= 0xFFFF
         with (
@@ -142,7 +147,7 @@ class Folders:
         folder, name = self._writable(request.node), request.name(8)
         mode = stat.S_IFDIR | request.fields("<I")[0] & 0o1777
         with self._tree.inside(folder) as parent:
-            os.mkdir(name, metadata.host_mode(mode), dir_fd=parent)
+            os.mkdir(name, overrides.host_mode(mode), dir_fd=parent)
             with closing(open_at(parent, name, os.O_RDONLY | os.O_DIRECTORY)) as descriptor:
                 return self._adopt(request, folder, parent, name, descriptor, mode)[1]
 
@@ -242,9 +247,10 @@ class Folders:
 
     def _restamp(self, node: Node) -> None:
         """Note that the guest itself has moved a file's change time."""
+        if node.is_folder or node.stamp is None:
+            return
         with suppress(OSError):
-            found = self._tree.current(node)
-            if node.is_folder or (node.stamp and node.stamp[:2] == found.stamp[:2]):
+            if (found := self._tree.current(node)).stamp[:2] == node.stamp[:2]:
                 self._changes.changed_by_guest(node, found)
 
     def _adopt(
@@ -263,16 +269,19 @@ class Folders:
         owner = request.uid, above.gid if above.mode & stat.S_ISGID else request.gid
         if stat.S_ISDIR(mode):
             mode |= above.mode & stat.S_ISGID
+        is_for_another = volume.host_owner[0] != os.geteuid()
         if descriptor is None:
             assert name is not None
-            if volume.host_owner[0] != os.geteuid():
-                os.chown(name, *volume.host_owner, dir_fd=parent, follow_symlinks=False)
+            if is_for_another:
+                with suppress(PermissionError):
+                    os.chown(name, *volume.host_owner, dir_fd=parent, follow_symlinks=False)
             status = os.lstat(name, dir_fd=parent)
             self._metadata.record(volume, None, status, owner, status.st_mode)
             found = tree.examine(volume, parent, name)
         else:
-            if volume.host_owner[0] != os.geteuid():
-                os.fchown(descriptor, *volume.host_owner)
+            if is_for_another:
+                with suppress(PermissionError):  # FAT and some NFS servers refuse even root
+                    os.fchown(descriptor, *volume.host_owner)
             self._metadata.record(volume, descriptor, os.fstat(descriptor), owner, mode)
             found = tree.examine_open(volume, descriptor)
         self._make_room()
@@ -285,8 +294,16 @@ class Folders:
             self._changes.follow(node, descriptor)
         return node, protocol.entry_body(node.id, tree.attributes(volume, found))
 
-    def _entry(self, folder: Node, descriptor: int, name: bytes) -> bytes:
-        node, attributes = self._enter(folder, descriptor, name)
+    def _entry(self, request: Request, folder: Node, descriptor: int, name: bytes) -> bytes:
+        for attempts_left in reversed(range(_HOLD_ATTEMPTS)):
+            node, attributes = self._enter(folder, descriptor, name)
+            try:
+                self._retries.hold(request, node)
+                break
+            except OSError as error:
+                if error.errno != errno.ESTALE or not attempts_left:
+                    break
+                node.lookups -= 1
         return protocol.entry_body(node.id, attributes)
 
     def _enter(
@@ -324,24 +341,17 @@ class Folders:
         return None
 
     def _make_room(self) -> None:
-        if self._tree.name_count > _CROWDED and not self._is_evicting:
-            self._evict()
+        """Have the guest drop its cached names. It would wait until it is short of memory."""
+        self._until_next_drop -= 1
+        if self._tree.name_count > _CROWDED and self._until_next_drop <= 0:
+            self._outbox.do(Task.DROP_CACHES)
+            self._until_next_drop = _BETWEEN_DROPS
         self._tree.check_room()
-
-    def _evict(self) -> None:
-        """Have the guest drop the oldest files. Otherwise it does so only when short of memory."""
-        files = (each for each in self._tree.nodes.values() if each.kind == stat.S_IFREG)
-        for node in itertools.islice((each for each in files if not each.descriptors), _EVICTED):
-            for folder, name in node.links:
-                self._outbox.notify(protocol.invalidate_name(folder.id, name))
-        self._is_evicting = True
-        self._outbox.then(lambda: setattr(self, "_is_evicting", False))
 
     def _listing(self, folder: Node, descriptor: int, *, is_start: bool) -> Listing:
         listing = self._listings.pop(folder, None)
         if listing is None or is_start:
-            with closing(open_at(descriptor, b".", os.O_RDONLY)) as listable:
-                names = map(os.fsencode, os.listdir(listable))
+            names = list_names(descriptor)
             hashed = sorted(((xxhash.xxh3_64_intdigest(each) >> 2) + 3, each) for each in names)
             listing = [(1, b"."), (2, b".."), *hashed]
         if len(self._listings) >= _KEPT_LISTINGS:
@@ -361,7 +371,7 @@ def renamed(tree: Tree, request: Request) -> tuple[Node, Node, int, tuple[bytes,
 
 def _create(parent: int, name: bytes, access: int, mode: int) -> int:
     flags = access | os.O_CREAT | os.O_EXCL | SAFELY | system.NO_ATIME
-    return os.open(name, flags, metadata.host_mode(mode), dir_fd=parent)
+    return os.open(name, flags, overrides.host_mode(mode), dir_fd=parent)
 
 
 def _create_unnamed(parent: int, flags: int, mode: int) -> int:
@@ -369,4 +379,4 @@ def _create_unnamed(parent: int, flags: int, mode: int) -> int:
         raise failure(errno.EOPNOTSUPP)
     for_good = os.O_EXCL if flags & protocol.O_EXCL else 0
     how = system.UNNAMED | os.O_RDWR | system.NO_ATIME | for_good
-    return os.open(b".", how, metadata.host_mode(mode), dir_fd=parent)
+    return os.open(b".", how, overrides.host_mode(mode), dir_fd=parent)

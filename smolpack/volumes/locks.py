@@ -73,9 +73,12 @@ class Locks:
         self._in_turn(partial(self._answer, request, action), after_writing=gives_up)
 
     def interrupt(self, request: Request) -> None:
-        waiter = self.waiting.get(request.fields("<Q")[0])
-        if waiter and waiter.opcode == Op.SETLKW:
-            del self.waiting[waiter.unique]
+        self.end_wait(request.fields("<Q")[0])
+
+    def end_wait(self, unique: int) -> None:
+        """End a wait for a lock. The guest's kernel asks again once the process runs on."""
+        if (waiter := self.waiting.get(unique)) and waiter.opcode == Op.SETLKW:
+            del self.waiting[unique]
             self._outbox.send(protocol.error_reply(waiter, errno.EINTR))
 
     def retry(self) -> None:
@@ -112,7 +115,6 @@ class Locks:
         def act() -> None:
             self._releases -= 1
             action()
-            self.retry()
 
         if self._releases >= _MAX_QUEUED:
             raise GuestError("the guest has stopped writing the pages of its volumes")

@@ -9,7 +9,7 @@ import os
 import resource
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 
@@ -60,13 +60,11 @@ class Loop:
         self._inotify = self._tree_watcher = None
         with suppress(OSError):
             self._inotify = Inotify()
-        self._paths = {
-            share.key: os.path.dirname(share.path) if is_file else share.path
-            for share, is_file in zip(start.shares, start.files, strict=True)
-        }
-        if not system.IS_LINUX:
+        # A single file is polled, since its folder may be a whole home.
+        self._paths = {each.key: each.path for each in start.shares if not each.is_file}
+        if self._paths and not system.IS_LINUX:
             self._tree_watcher = TreeWatcher(list(self._paths.values()))
-        self._next_scan = 0.0
+        self._next_scan = self._next_retry = 0.0
         self._postponed: list[Order] = []  # until the guest has been saved
         self._refreshes: list[tuple[int, float, Callable[[], None]]] = []
         begin: Order = documents.load(control.receive(), Order)
@@ -99,8 +97,11 @@ class Loop:
                 self._look_for_changes()
             if size:
                 server.feed(buffer[:size])
-            if server.locks.waiting and not is_pausing:
+            if server.locks.waiting and not is_pausing and time.monotonic() >= self._next_retry:
                 server.locks.retry()
+                self._next_retry = time.monotonic() + _LOCK_RETRY * (
+                    1 + len(server.locks.waiting) // 50
+                )
             if own[1] in ready or self._control.has_more:
                 self._obey(documents.load(self._control.receive(), Order))
 
@@ -108,8 +109,8 @@ class Loop:
         server, deadlines = self._server, [deadline for _, deadline, _ in self._refreshes]
         if not server.outbox.is_pausing:
             if server.locks.waiting:
-                return _LOCK_RETRY
-            if server.changes.unwatched and not self._tree_watcher:
+                deadlines.append(self._next_retry)
+            if self._polled():
                 deadlines.append(self._next_scan)
         return max(min(deadlines) - time.monotonic(), 0) if deadlines else None
 
@@ -118,10 +119,16 @@ class Loop:
         changes.catch_up()
         if self._tree_watcher:
             changes.scan({each for path in self._tree_watcher.read() for each in self._known(path)})
-        elif changes.unwatched and (began := time.monotonic()) >= self._next_scan:
-            changes.scan(changes.unwatched)
+        if self._polled() and (began := time.monotonic()) >= self._next_scan:
+            changes.scan(self._polled())
             gap = _SCAN_GAP_FACTOR * (time.monotonic() - began)
             self._next_scan = time.monotonic() + max(gap, _SHORTEST_SCAN_GAP)
+
+    def _polled(self) -> Collection[Node]:
+        """Return the folders whose changes nothing reports."""
+        if self._tree_watcher and not self._tree_watcher.has_failed:
+            return [each.folder for each in self._server.tree.volumes if each.export.file]
+        return self._server.changes.unwatched
 
     def _known(self, path: str) -> list[Node]:
         """Return the folders that the guest knows at this host path."""
@@ -147,9 +154,12 @@ class Loop:
             waiter = server.events.newest, time.monotonic() + _EVENT_WAIT, answer
             outbox.then(partial(self._refreshes.append, waiter))
         elif order.kind == "flush":
+            server.set_user(order.user)
             outbox.do(Task.FLUSH)
             outbox.then(partial(outbox.then, answer))  # closing a locked file queues more tasks
         elif order.kind == "pause":
+            outbox.do(Task.FLUSH)  # the guest has just queued its dirty pages
+            outbox.then(self._end_lock_waits)
             outbox.pause(lambda: self._control.answer(Answer(order.number, state.save(server))))
         else:
             outbox.resume()
@@ -157,6 +167,11 @@ class Loop:
             postponed, self._postponed = self._postponed, []
             for each in postponed:
                 self._obey(each)
+
+    def _end_lock_waits(self) -> None:
+        """Freezing has signalled every process, so each of these will ask again."""
+        for unique in list(self._server.locks.waiting):
+            self._server.locks.end_wait(unique)
 
     def _answer_refreshes(self) -> bool:
         """Let commands start. One that ran during a replay could find its program busy."""
@@ -173,11 +188,15 @@ class Loop:
 
 def _exports(start: Start, saved: state.Saved | None) -> list[Export]:
     granted = {
-        (share.key, is_file): Export(
-            *(share.key, folder, os.fsencode(os.path.basename(share.path)) if is_file else None),
-            *(share.read_only, share.uid, share.gid),
+        (each.key, each.is_file): Export(
+            each.key,
+            each.folder,
+            os.fsencode(os.path.basename(each.path)) if each.is_file else None,
+            each.read_only,
+            each.uid,
+            each.gid,
         )
-        for share, folder, is_file in zip(start.shares, start.folders, start.files, strict=True)
+        for each in start.shares
     }
     return [
         granted.get((key, is_file)) or Export(key, None, b"-" if is_file else None)

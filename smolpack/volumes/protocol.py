@@ -49,6 +49,7 @@ class Task(IntEnum):
     PAUSE = 8  # the relay then forwards no request until CONTINUE
     CONTINUE = 9
     WRITE_PAGES = 10  # starts to write every dirty mapped page
+    DROP_CACHES = 11  # of names, which makes the guest forget the nodes that it is not using
 
 
 class Op(IntEnum):
@@ -174,6 +175,7 @@ class Request(NamedTuple):
     gid: int
     body: bytes
     slot: int = 0
+    thread: int = 0
 
     def fields(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack_from(layout, self.body)
@@ -215,9 +217,11 @@ class FrameDecoder:
                 return
             request = None
             if is_request:
-                _, opcode, unique, node, uid, gid, _ = _REQUEST.unpack_from(buffer, _FRAME.size)
+                _, opcode, unique, node, uid, gid, thread = _REQUEST.unpack_from(
+                    buffer, _FRAME.size
+                )
                 body = bytes(buffer[_FRAME.size + _REQUEST.size : end])
-                request = Request(opcode, unique, node, uid, gid, body, slot)
+                request = Request(opcode, unique, node, uid, gid, body, slot, thread)
             del buffer[:end]
             yield kind, request
 

@@ -10,15 +10,16 @@ import struct
 from collections.abc import Callable, Mapping
 
 from smolpack.volumes import protocol
-from smolpack.volumes.attributes import Metadata
 from smolpack.volumes.changes import Changes
 from smolpack.volumes.events import Events
 from smolpack.volumes.files import Files
 from smolpack.volumes.folders import Folders, renamed
 from smolpack.volumes.locks import Locks
-from smolpack.volumes.metadata import Owner
+from smolpack.volumes.metadata import Metadata
 from smolpack.volumes.outbox import Outbox
+from smolpack.volumes.overrides import Owner
 from smolpack.volumes.protocol import ROOT, Attributes, FromGuest, Op, Request, failure
+from smolpack.volumes.retries import Retries
 from smolpack.volumes.tree import Export, Tree
 from smolpack.volumes.watch import Inotify
 
@@ -39,8 +40,9 @@ class Server:
         self.events = Events(tree)
         changes = self.changes = Changes(tree, outbox, self.events, inotify)
         metadata = Metadata(tree, changes)
-        files = self.files = Files(tree, outbox, changes, metadata, window)
-        folders = self._folders = Folders(tree, outbox, changes, metadata, files)
+        retries = self._retries = Retries(tree)
+        files = self.files = Files(tree, outbox, changes, metadata, retries, window)
+        folders = self._folders = Folders(tree, outbox, changes, metadata, files, retries)
         locks = self.locks = Locks(tree, outbox, changes, files)
         self._decoder = protocol.FrameDecoder()
         self._handlers: dict[int, Handler] = {
@@ -106,7 +108,7 @@ class Server:
                 self.events.task_done()
                 self.outbox.batch_done()
             else:
-                self.handle(request, self._for_replays if kind == FromGuest.REPLAYED else {})
+                self._handle(request, self._for_replays if kind == FromGuest.REPLAYED else {})
 
     def flush(self) -> None:
         self.outbox.flush(self.events.next_task)
@@ -121,7 +123,7 @@ class Server:
         for node in self.tree.nodes.values():
             self.outbox.notify(protocol.invalidate_node(node.id, pages=False))
 
-    def handle(self, request: Request, special: Mapping[int, Handler]) -> None:
+    def _handle(self, request: Request, special: Mapping[int, Handler]) -> None:
         opcode = request.opcode
         handler = self._for_top.get(opcode) if request.node == ROOT else None
         handler = handler or special.get(opcode) or self._handlers.get(opcode)
@@ -137,6 +139,8 @@ class Server:
                 reply = protocol.reply(request, body)
         except OSError as error:
             reply = protocol.error_reply(request, error.errno)
+            if error.errno == errno.ESTALE:
+                self._retries.expect(request)
         except (struct.error, OverflowError):  # it is too short, or a number is out of range
             reply = protocol.error_reply(request, errno.EINVAL)
         if opcode not in protocol.UNANSWERED:

@@ -13,11 +13,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from smolpack.errors import GuestError
-from smolpack.limits import MAX_LOCK_WAITERS, MAX_VOLUME_DESCRIPTORS, MAX_VOLUME_NODES, MAX_VOLUMES
+from smolpack.limits import MAX_VOLUME_DESCRIPTORS, MAX_VOLUME_NODES, MAX_VOLUMES
 from smolpack.volumes import protocol, system
 from smolpack.volumes.files import ACCESS_MODES
-from smolpack.volumes.metadata import Override, disarm
-from smolpack.volumes.protocol import Request
+from smolpack.volumes.overrides import Override, disarm
 from smolpack.volumes.server import Server
 from smolpack.volumes.tree import Identity, Node, Stamp, Tree
 
@@ -46,7 +45,6 @@ class _State(Struct):
     names: Annotated[list[tuple[Number, bytes, Number]], Meta(max_length=MAX_VOLUME_NODES)]
     remembered: Annotated[list[tuple[Id, Identity, bytes]], Meta(max_length=MAX_VOLUME_NODES)]
     owners: str
-    waiting: Annotated[list[tuple[Id, Number, bytes]], Meta(max_length=MAX_LOCK_WAITERS)]
 
 
 def save(server: Server) -> bytes:
@@ -61,8 +59,7 @@ def save(server: Server) -> bytes:
             stamp=node.stamp,
             cached=node.cached,
             override=node.override.encode(),
-            # Only one of the copies can have a lock, and the others must not act as if they did.
-            birth="" if node in locked else _birth(tree, node),
+            birth=_birth_to_save(tree, node, locked),
         )
         for node in tree.nodes.values()
     ]
@@ -88,7 +85,6 @@ def save(server: Server) -> bytes:
             for identity, override in volume.remembered.items()
         ][-MAX_VOLUME_NODES:],
         owners=_owners(tree),
-        waiting=[(each.opcode, each.unique, each.body) for each in server.locks.waiting.values()],
     )
     return msgspec.msgpack.encode(state)
 
@@ -98,10 +94,16 @@ def _owners(tree: Tree) -> str:
     return repr([(each.export.uid, each.export.gid, each.host_owner) for each in tree.volumes])
 
 
-def _birth(tree: Tree, node: Node) -> str | None:
+def _birth_to_save(tree: Tree, node: Node, locked: set[Node]) -> str | None:
     """Identify what a process may hold on to. Any other node is only a cached name."""
-    if not (node.is_folder or node.descriptors):
-        return None
+    if (
+        node in locked
+    ):  # only one copy can have the lock, and the others must not act as if they did
+        return ""
+    return _birth(tree, node) if node.is_folder or node.descriptors else None
+
+
+def _birth(tree: Tree, node: Node) -> str:
     try:
         with tree.opened(node) as descriptor:
             return system.birth(descriptor)
@@ -146,9 +148,6 @@ class Saved:
             server.invalidate_owners()
         server.outbox.relay_is_paused = True
         server.outbox.resume()
-        for opcode, unique, body in state.waiting:
-            if opcode in (protocol.Op.SETLK, protocol.Op.SETLKW):
-                server.handle(Request(opcode, unique, 0, 0, 0, body), {})
 
     def _add_nodes(self, tree: Tree) -> list[tuple[Node, _Node]]:
         nodes = []
@@ -181,11 +180,7 @@ def _is_same(tree: Tree, node: Node, saved: _Node) -> bool:
     """Return whether a node is still the file that it was. Inode numbers are reused."""
     if saved.birth is None:
         return True
-    try:
-        with tree.opened(node) as descriptor:
-            return node.identity == saved.identity and system.birth(descriptor) == saved.birth
-    except OSError:
-        return False
+    return node.identity == saved.identity and _birth(tree, node) == (saved.birth or None)
 
 
 def _lose(server: Server, node: Node) -> None:
@@ -210,6 +205,6 @@ def _reopen(server: Server, node: Node, number: int, access: int) -> None:
             server.files.add(node, descriptor := tree.open(node, access), access, number)
             server.files.last_handle = max(server.files.last_handle, number)
             if access != os.O_RDONLY:
-                disarm(descriptor, os.fstat(descriptor))
+                disarm(descriptor)
     except OSError:
-        server.changes.refresh(node)
+        _lose(server, node)

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from smolpack.limits import MAX_VOLUME_DEPTH, MAX_VOLUME_DESCRIPTORS, MAX_VOLUME_NODES
-from smolpack.volumes import metadata, system
-from smolpack.volumes.metadata import NO_OVERRIDE, Override, Owner
+from smolpack.volumes import overrides, system
+from smolpack.volumes.overrides import NO_OVERRIDE, Override, Owner
 from smolpack.volumes.protocol import ROOT, Attributes, failure
 
 Identity = tuple[int, int, int]  # the device, or 0 for the volume's own; the inode; the type
@@ -61,7 +61,7 @@ class Node:
         self.lookups = 0
         self.descriptors: list[int] = []  # of its open files
         self.cached: Stamp | None = None  # when the guest's pages were last known to be right
-        self.kept: int | None = None  # for a deleted node that the guest uses without opening it
+        self.kept: int | None = None  # for a node that the guest uses without having opened it
 
     @property
     def kind(self) -> int:
@@ -75,25 +75,20 @@ class Node:
 class Volume:
     def __init__(self, number: int, export: Export) -> None:
         self.name, self.export = b"%d" % number, export
-        self.device, self.host_owner = 0, (os.geteuid(), os.getegid())
+        self.device, self.host_owner, inode = 0, (os.geteuid(), os.getegid()), 0
         if export.folder is not None:
             status = os.stat(export.file or ".", dir_fd=export.folder, follow_symlinks=False)
-            self.device = status.st_dev
+            self.device, inode = status.st_dev, status.st_ino
             if os.geteuid() == 0:  # under sudo, a project still belongs to its owner
                 self.host_owner = status.st_uid, status.st_gid
         self.by_identity: dict[Identity, Node] = {}
         self.remembered: dict[Identity, Override] = {}  # where the host can store no attribute
-        # For a single file, `folder` has no id, so that the guest cannot name it.
-        self.root = self.folder = Node(ROOT + 1 + number, self, (0, 0, stat.S_IFDIR))
-        if export.file:
-            self.folder = Node(0, self, self.folder.identity)
-            self.root.identity = (0, 0, stat.S_IFREG)
-            self.root.links, self.folder.children = (
-                [(self.folder, export.file)],
-                {export.file: self.root},
-            )
-        if export.folder is not None:
-            self.root.identity = (0, status.st_ino, self.root.kind)
+        kind = stat.S_IFREG if export.file else stat.S_IFDIR
+        self.root = self.folder = Node(ROOT + 1 + number, self, (0, inode, kind))
+        if export.file:  # its folder has no id, so that the guest cannot name it
+            self.folder = Node(0, self, (0, 0, stat.S_IFDIR))
+            self.folder.children[export.file] = self.root
+            self.root.links.append((self.folder, export.file))
 
     def check_writable(self) -> None:
         if self.export.read_only:
@@ -110,6 +105,11 @@ def open_at(folder: int, name: bytes, flags: int) -> int:
         return os.open(name, flags | SAFELY | system.NO_ATIME, dir_fd=folder)
     except PermissionError:  # only its owner may leave a file's access time alone
         return os.open(name, flags | SAFELY, dir_fd=folder)
+
+
+def list_names(folder: int) -> list[bytes]:
+    with closing(open_at(folder, b".", os.O_RDONLY)) as listable:
+        return list(map(os.fsencode, os.listdir(listable)))
 
 
 @contextmanager
@@ -289,13 +289,15 @@ class Tree:
         try:
             return self.open(node, access)
         except OSError as error:
-            if error.errno != errno.ESTALE or not node.descriptors:
+            if error.errno != errno.ESTALE or (held := self.held(node)) is None:
                 raise
         self.check_not_moved_out(node, access)
-        path, held = system.own_path(node.descriptors[0]), node.descriptors[0]
+        if held == node.kept and access == os.O_RDONLY and not system.IS_LINUX:
+            return os.dup(held)
+        path = system.own_path(held)
         if access == os.O_RDONLY:
             return os.open(path, access)
-        return metadata.as_if_writable(held, lambda: os.open(path, access))
+        return overrides.as_if_writable(held, lambda: os.open(path, access))
 
     def check_not_moved_out(self, node: Node, access: int | None) -> None:
         """Give no new access to an open file that may now be outside the volume.
@@ -334,13 +336,13 @@ class Tree:
             override = NO_OVERRIDE
             if stat.S_IFMT(status.st_mode) in _OPENABLE:
                 with suppress(OSError), closing(open_at(folder, name, os.O_RDONLY)) as descriptor:
-                    override = metadata.read_override(descriptor)
+                    override = overrides.read_override(descriptor)
         return self._found(volume, status, override)
 
     def examine_open(self, volume: Volume, descriptor: int, known: Node | None = None) -> Found:
         status = os.fstat(descriptor)
         override = self._known_override(volume, status, known)
-        return self._found(volume, status, override or metadata.read_override(descriptor))
+        return self._found(volume, status, override or overrides.read_override(descriptor))
 
     def _known_override(
         self, volume: Volume, status: os.stat_result, known: Node | None
@@ -354,7 +356,7 @@ class Tree:
         return None
 
     def _found(self, volume: Volume, status: os.stat_result, override: Override) -> Found:
-        mode = metadata.guest_mode(status, override)
+        mode = overrides.guest_mode(status, override)
         identity = self._identity(volume, status, stat.S_IFMT(mode))
         return Found(status, override, mode, identity, stamp_of(status))
 
@@ -393,4 +395,4 @@ def _open_as_owner(folder: int, name: bytes, access: int, status: os.stat_result
     if access == os.O_RDONLY or status.st_mode & stat.S_IWUSR or status.st_uid != os.geteuid():
         return open_at(folder, name, access)
     with closing(open_at(folder, name, os.O_RDONLY)) as reader:
-        return metadata.as_if_writable(reader, lambda: open_at(folder, name, access))
+        return overrides.as_if_writable(reader, lambda: open_at(folder, name, access))

@@ -49,7 +49,9 @@ class Inotify:
         self._limit = MAX_VOLUME_WATCHES
         with suppress(OSError):
             allowed = int(Path("/proc/sys/fs/inotify/max_user_watches").read_bytes())
-            self._limit = min(self._limit, allowed // 2)
+            self._limit = min(
+                self._limit, allowed // 8
+            )  # for other machines, and the user's editor
 
     def add(self, folder: int) -> int | None:
         """Watch an open folder. Return None if its changes would not all be reported."""
@@ -85,6 +87,7 @@ class TreeWatcher:
     """Reports the folders in which something changed, a little later. It is for macOS."""
 
     def __init__(self, paths: Sequence[str]) -> None:
+        self.has_failed = False
         self.descriptor, self._bell = os.pipe()
         os.set_blocking(self.descriptor, False)
         self._folders: queue.SimpleQueue[set[str]] = queue.SimpleQueue()
@@ -99,8 +102,15 @@ class TreeWatcher:
     def _watch(self, paths: Sequence[str]) -> None:
         import watchfiles
 
-        for changes in watchfiles.watch(
-            *paths, watch_filter=None, debounce=200, step=20, ignore_permission_denied=True
-        ):
-            self._folders.put({os.path.dirname(path) for _, path in changes})
-            os.write(self._bell, b"!")
+        try:
+            for changes in watchfiles.watch(
+                *paths, watch_filter=None, debounce=200, step=20, ignore_permission_denied=True
+            ):
+                self._report({os.path.dirname(path) for _, path in changes})
+        finally:
+            self.has_failed = True
+            self._report(set())
+
+    def _report(self, folders: set[str]) -> None:
+        self._folders.put(folders)
+        os.write(self._bell, b"!")

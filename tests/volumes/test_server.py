@@ -338,3 +338,18 @@ def test_a_lock_that_was_never_granted_costs_a_fork_no_handle():
         assert not relay.server.locks.locked_nodes()
         relay.call(Op.SETLK, 0, lock_body(handle, WRITE_LOCK))
         assert relay.server.locks.locked_nodes()
+
+
+def test_the_second_attempt_at_an_open_succeeds_even_if_the_file_is_replaced_again():
+    def replace(text):
+        Path("shared/inner/new").write_text(text)
+        os.rename("shared/inner/new", "shared/inner/file")
+
+    with Relay(export("shared")) as relay:
+        node = relay.find("0/inner/file")
+        replace("second")
+        assert relay.error(Op.OPEN, node, bytes(8)) == ESTALE
+        node = relay.find("0/inner/file")
+        replace("third")
+        assert relay.read(relay.open(node)) == b"second"
+        assert relay.read_file("0/inner/file") == b"third"

@@ -41,7 +41,7 @@ static long read_file(const char *path, char *buffer, long size, long offset) {
     return got < 0 ? got : total;
 }
 
-static long write_file(const char *path, long flags, long mode, const char *data, long size) {
+long write_file(const char *path, long flags, long mode, const char *data, long size) {
     long fd = open_path(path, O_WRONLY | O_NONBLOCK | flags, mode);
     if (fd < 0) return fd;
     long result = write_all(fd, data, size);

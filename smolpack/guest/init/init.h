@@ -49,4 +49,5 @@ _Noreturn void relay_agent(const char *path);
 long serve_volumes(struct request *request);
 
 /* init.c */
+long write_file(const char *path, long flags, long mode, const char *data, long size);
 _Noreturn void give_up(const char *what, const char *detail);

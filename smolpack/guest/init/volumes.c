@@ -20,7 +20,9 @@
 
 enum to_host { REQUEST, REPLAYED, DONE };
 enum to_guest { MESSAGE, TASKS };
-enum task { NOTIFY, CREATE, MODIFY, CLOSE_WRITE, TOUCH, DELETE, RENAME, FLUSH, PAUSE, CONTINUE, WRITE_PAGES };
+enum task {
+    NOTIFY, CREATE, MODIFY, CLOSE_WRITE, TOUCH, DELETE, RENAME, FLUSH, PAUSE, CONTINUE, WRITE_PAGES, DROP_CACHES,
+};
 
 struct frame {
     u32 size;
@@ -193,6 +195,7 @@ static _Noreturn void do_tasks(void) {
             if (task.kind == NOTIFY) sys(write, fuse, next, task.size);
             else if (task.kind == FLUSH) flush_requests();
             else if (task.kind == WRITE_PAGES) write_pages();
+            else if (task.kind == DROP_CACHES) write_file("/proc/sys/vm/drop_caches", 0, 0, "2", 1);
             else if (task.kind == PAUSE) lock_port(), is_paused = 1;
             else if (task.kind == CONTINUE) unlock_port(), is_paused = 0;
             else replay(task.kind, task.number, (struct request){.body = next});

@@ -20,7 +20,7 @@ from helpers.relay import (
     snapshot,
 )
 from smolpack.volumes import state
-from smolpack.volumes.metadata import Override
+from smolpack.volumes.overrides import Override
 from smolpack.volumes.protocol import FromGuest, Op
 
 _LARGEST = 1 << 22  # a guest may fill the disk, which the fuzzer must not
