@@ -1,7 +1,9 @@
 """When each side sees the other's changes, and what an open handle refers to."""
 
+import itertools
 import os
 import shutil
+import threading
 
 import pytest
 
@@ -117,3 +119,22 @@ def test_one_file_can_be_a_volume(machines, tmp_path):
     guest_shell(machine, "echo last > /etc/app/conf")
     contents = {path.name: path.read_text() for path in one.parent.iterdir()}
     assert contents == {"one": "last\n", "fixed": "fixed\n", "private": "private\n"}
+
+
+def test_a_file_that_the_host_keeps_replacing_can_always_be_read_whole(guest, folder):
+    path, stop = folder.host / "status", threading.Event()
+    save_by_rename(path, "a")
+
+    def keep_saving():
+        for text in itertools.cycle(["bb", "ccc", "a"]):
+            save_by_rename(path, text)
+            if stop.wait(0.002):
+                return
+
+    (saver := threading.Thread(target=keep_saving)).start()
+    try:
+        seen = guest("{Path('status').read_text() for _ in range(150)}")
+    finally:
+        stop.set()
+        saver.join()
+    assert seen == {"a", "bb", "ccc"}
