@@ -34,7 +34,9 @@ def test_git_works_from_both_sides(machines, python_bundle, folder, user):
     status = "cd clone; git status --porcelain"
     assert in_guest(f"git clone -q origin clone; {status}") == on_host(status) == ""
 
-    on_host("cd clone; echo 9 > src/1; rm src/2; chmod -x run; touch new")
+    # The size changes too. When two sides see different owners, git can miss an edit of the same
+    # size that is made within a second of the last one, even on a local disk.
+    on_host("cd clone; echo edited > src/1; rm src/2; chmod -x run; touch new")
     changes = " M run\n M src/1\n D src/2\n?? new\n"
     assert in_guest(status) == on_host(status) == changes
 

@@ -185,6 +185,7 @@ def _shown(argument):
 
 
 def main(roots, seed, users, sequences, length, most_failures):
+    os.setgroups([])  # or every user would be in root's group
     failures, trees, outcomes = {}, {}, Counter()
     for number in range(sequences):
         trial = Trial(roots)
