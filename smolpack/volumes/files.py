@@ -18,15 +18,17 @@ from smolpack.volumes.tree import Node, Tree, stamp_of
 ACCESS_MODES = (os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_RDWR)  # by Linux's numbers
 
 _SENT_WITH_OPEN = 32 * KIB  # most files that are opened are read, and this saves a request
+_MAX_UNSEEN = 256 * MIB  # of direct writes that wait; a kernel makes one at a time for each file
 _LONGEST_COPY = 64 * MIB  # at once, since other requests wait meanwhile
 _FROM_CACHE, _CLEAR_SET_ID = 1, 4  # flags of a write
 _SEEKS = {3: os.SEEK_DATA, 4: os.SEEK_HOLE}
 
 
 class Handle:
-    __slots__ = ("access", "appends", "descriptor", "identity", "node")
+    __slots__ = ("access", "appends", "descriptor", "identity", "is_direct", "node")
 
-    def __init__(self, node: Node, descriptor: int, access: int) -> None:
+    def __init__(self, node: Node, descriptor: int, access: int, is_direct: bool) -> None:
+        self.is_direct = is_direct
         self.node, self.descriptor, self.access = node, descriptor, access
         self.identity = node.identity  # a single file's node moves on when the file is replaced
         self.appends = False
@@ -46,6 +48,8 @@ class Files:
         self._metadata, self._retries, self._window = metadata, retries, window
         self.handles: dict[int, Handle] = {}
         self.last_handle = 0
+        self._unseen: dict[Node, tuple[bytes, int]] = {}  # direct writes, with their offsets
+        self._unseen_size = 0
 
     def handle(self, number: int) -> Handle:
         """Return an open file. A resumed guest may have handles that could not be opened again."""
@@ -53,10 +57,12 @@ class Files:
             raise failure(errno.ESTALE)
         return self.handles[number]
 
-    def add(self, node: Node, descriptor: int, access: int, number: int = 0) -> int:
+    def add(
+        self, node: Node, descriptor: int, access: int, *, is_direct: bool, number: int = 0
+    ) -> int:
         if not number:
             number = self.last_handle = self.last_handle + 1
-        self.handles[number] = Handle(node, self._tree.keep(descriptor), access)
+        self.handles[number] = Handle(node, self._tree.keep(descriptor), access, is_direct)
         node.descriptors.append(descriptor)
         return number
 
@@ -86,9 +92,20 @@ class Files:
                 self._wrote(node, descriptor, request, clears_set_id=bool(clears_set_id))
             is_cached = not truncates and self._revalidate(node, descriptor, access)
             on_failure.pop_all()
-        number = self.add(node, descriptor, access)
         self._retries.end(request.thread)
-        return protocol.open_body(number, protocol.KEEP_CACHE if is_cached else 0)
+        return self.opened(node, descriptor, access, is_cached=is_cached)
+
+    def opened(self, node: Node, descriptor: int, access: int, *, is_cached: bool = False) -> bytes:
+        """Add a handle, and return the reply that gives it to the guest.
+
+        A file that is only written, and so cannot be mapped, bypasses the guest's page cache. That
+        is twice as quick. It also bypasses the guest's removal of a file's capabilities.
+        """
+        is_direct = access == os.O_WRONLY and not node.descriptors
+        is_direct = is_direct and not overrides.has_capabilities(descriptor)
+        number = self.add(node, descriptor, access, is_direct=is_direct)
+        flags = protocol.DIRECT if is_direct else protocol.KEEP_CACHE if is_cached else 0
+        return protocol.open_body(number, flags)
 
     def read(self, request: Request) -> bytes | int:
         """Return the data, or its size if it is in the window."""
@@ -100,25 +117,51 @@ class Files:
             return os.preadv(handle.descriptor, [self._slot(request, size)], offset)
         return os.pread(handle.descriptor, size, offset)
 
-    def write(self, request: Request) -> bytes:
+    def write(self, request: Request) -> bytes | None:
         number, offset, size, how, flags = request.fields("<QQII8xI")
         handle = self._writable(number)
         node, descriptor = handle.node, handle.descriptor
         data = self._slot(request, size) if request.slot else request.body[40 : 40 + size]
+        if handle.is_direct and (node in self._unseen or self._unseen_size > _MAX_UNSEEN):
+            raise failure(errno.ENOMEM)
         appends = bool(flags & protocol.O_APPEND) and not how & _FROM_CACHE
         if appends != handle.appends:
             system.set_appending(descriptor, appends)
             handle.appends = appends
         written = os.write(descriptor, data) if appends else os.pwrite(descriptor, data, offset)
+        body = struct.pack("<I4x", written)
+        if handle.is_direct and flags & protocol.O_DSYNC:
+            os.fsync(descriptor)
         if handle.identity != node.identity:
             self._changes.refresh(node)
-            return struct.pack("<I4x", written)
+            return body
+        if how & _FROM_CACHE and (unseen := self._unseen.get(node)):
+            os.pwrite(descriptor, *unseen)
         status = self._wrote(node, descriptor, request, clears_set_id=bool(how & _CLEAR_SET_ID))
+        start = os.lseek(descriptor, 0, os.SEEK_CUR) - written if appends else offset
         if appends and status.st_size != offset + written:
-            self._changes.refresh(
-                node
-            )  # someone else has appended too, so the guest's page is wrong
-        return struct.pack("<I4x", written)
+            self._changes.refresh(node)  # someone else has appended, so the guest's page is wrong
+        if not (handle.is_direct and written and len(node.descriptors) > 1):
+            return body
+        self._show_to_readers(request, node, bytes(data[:written]), start, body)
+        return None
+
+    def _show_to_readers(
+        self, request: Request, node: Node, data: bytes, start: int, body: bytes
+    ) -> None:
+        """Finish a direct write once the guest has dropped the pages that it changed.
+
+        The guest first writes any of those that are dirty, so each time, the data is put back.
+        """
+
+        def finish() -> None:
+            self._unseen_size -= len(self._unseen.pop(node)[0])
+            self._outbox.send(protocol.reply(request, body), request.slot)
+
+        self._unseen[node] = data, start
+        self._unseen_size += len(data)
+        self._outbox.for_writes.notify(protocol.invalidate_range(node.id, start, len(data)))
+        self._outbox.for_writes.then(finish)
 
     def set_attributes(self, request: Request) -> bytes:
         valid, number, size = request.fields("<I4xQQ")

@@ -130,7 +130,7 @@ class Folders:
             on_failure.callback(os.close, descriptor)
             node, entry = self._adopt(request, folder, parent, name, descriptor, mode)
             on_failure.pop_all()
-        return entry + protocol.open_body(self._files.add(node, descriptor, access), 0)
+        return entry + self._files.opened(node, descriptor, access)
 
     def make_node(self, request: Request) -> bytes:
         folder, name, (mode,) = self._writable(request.node), request.name(16), request.fields("<I")

@@ -118,6 +118,12 @@ def get_attribute(descriptor: int, stored: bytes) -> bytes:
     return xattr.getxattr(descriptor, stored)
 
 
+def has_capabilities(descriptor: int) -> bool:
+    with suppress(OSError):
+        return bool(get_attribute(descriptor, stored_name(b"security.capability")))
+    return False
+
+
 def set_attribute(descriptor: int, stored: bytes, value: bytes, flags: int) -> None:
     exists = False
     with suppress(OSError):

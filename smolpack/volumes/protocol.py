@@ -16,6 +16,7 @@ from smolpack.limits import KIB, MIB
 # call for every 4 KiB. The guest chooses a slot of the window for each such request.
 SLOT_SIZE, SLOTS = MIB, 16
 WINDOW_SIZE = SLOT_SIZE * SLOTS
+LANES = 2  # threads of the relay that do tasks
 MAX_BATCH = 32 * KIB  # of tasks; the relay has room for one more task beyond it
 
 ROOT = 1
@@ -95,8 +96,8 @@ class Op(IntEnum):
 # The kernel expects no reply to the first three, and the relay has answered the others.
 UNANSWERED = frozenset({Op.FORGET, Op.BATCH_FORGET, Op.INTERRUPT, Op.FLUSH, Op.RELEASE})
 
-O_ACCMODE, O_EXCL, O_TRUNC, O_APPEND = 0o3, 0o200, 0o1000, 0o2000
-KEEP_CACHE, NO_FLUSH = 1 << 1, 1 << 5  # flags in the reply to an open
+O_ACCMODE, O_EXCL, O_TRUNC, O_APPEND, O_DSYNC = 0o3, 0o200, 0o1000, 0o2000, 0o10000
+DIRECT, KEEP_CACHE, NO_FLUSH = 1, 1 << 1, 1 << 5  # flags in the reply to an open
 
 # There is no write-back cache, so the guest writes only the bytes that a program wrote.
 _FEATURES = sum(
@@ -204,18 +205,20 @@ class FrameDecoder:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, Request | None]]:
-        """Yield the kind of each complete frame, with its request unless the kind is DONE."""
+    def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, Request | int]]:
+        """Yield the kind of each complete frame, with its request, or its lane for DONE."""
         buffer = self._buffer
         buffer += data
         while len(buffer) >= _FRAME.size:
             size, kind, slot = _FRAME.unpack_from(buffer)
             is_request = kind < FromGuest.DONE and _REQUEST.size <= size <= _MAX_FRAME
-            if slot > SLOTS or not (is_request or (kind, size) == (FromGuest.DONE, 0)):
+            if slot > SLOTS or not (
+                is_request or ((kind, size) == (FromGuest.DONE, 0) and slot < LANES)
+            ):
                 raise GuestError("the guest sent a malformed request for a volume")
             if len(buffer) < (end := _FRAME.size + size):
                 return
-            request = None
+            request: Request | int = slot
             if is_request:
                 _, opcode, unique, node, uid, gid, thread = _REQUEST.unpack_from(
                     buffer, _FRAME.size
@@ -238,8 +241,8 @@ def message_frame(message: bytes, slot: int = 0) -> bytes:
     return _FRAME.pack(len(message), 0, slot) + message
 
 
-def tasks_frame(tasks: bytes) -> bytes:
-    return _FRAME.pack(len(tasks), 1, 0) + tasks
+def tasks_frame(tasks: bytes, lane: int) -> bytes:
+    return _FRAME.pack(len(tasks), 1, lane) + tasks
 
 
 def task(kind: Task, data: bytes = b"", mode: int = 0) -> bytes:
@@ -305,6 +308,10 @@ def _notification(code: int, body: bytes) -> bytes:
 def invalidate_node(node: int, *, pages: bool) -> bytes:
     """Drop a node's attributes. Dropping its pages too writes the dirty ones, and may block."""
     return _notification(2, struct.pack("<Qqq", node, 0 if pages else -1, 0))
+
+
+def invalidate_range(node: int, start: int, size: int) -> bytes:
+    return _notification(2, struct.pack("<Qqq", node, start, size))
 
 
 def invalidate_name(folder: int, name: bytes, *, only_expire: bool = False) -> bytes:

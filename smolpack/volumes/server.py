@@ -104,9 +104,10 @@ class Server:
     def feed(self, data: bytes | memoryview) -> None:
         """Handle what the relay sent. Raise GuestError if it is not the relay's protocol."""
         for kind, request in self._decoder.feed(data):
-            if request is None:
-                self.events.task_done()
-                self.outbox.batch_done()
+            if isinstance(request, int):
+                if (lane := self.outbox.lanes[request]) is self.outbox:
+                    self.events.task_done()
+                lane.batch_done()
             else:
                 self._handle(request, self._for_replays if kind == FromGuest.REPLAYED else {})
 

@@ -41,7 +41,9 @@ class _State(Struct):
     last_id: Number
     last_handle: Number
     nodes: Annotated[list[_Node], Meta(max_length=MAX_VOLUME_NODES + 2)]
-    handles: Annotated[list[tuple[Number, Number, Id]], Meta(max_length=MAX_VOLUME_DESCRIPTORS)]
+    handles: Annotated[
+        list[tuple[Number, Number, Id, bool]], Meta(max_length=MAX_VOLUME_DESCRIPTORS)
+    ]
     names: Annotated[list[tuple[Number, bytes, Number]], Meta(max_length=MAX_VOLUME_NODES)]
     remembered: Annotated[list[tuple[Id, Identity, bytes]], Meta(max_length=MAX_VOLUME_NODES)]
     owners: str
@@ -70,7 +72,7 @@ def save(server: Server) -> bytes:
         last_handle=server.files.last_handle,
         nodes=nodes,
         handles=[
-            (number, each.node.id, each.access)
+            (number, each.node.id, each.access, each.is_direct)
             for number, each in server.files.handles.items()
             if each.identity == each.node.identity
         ],
@@ -131,9 +133,9 @@ class Saved:
         lost = {node for node, saved in nodes if not _is_same(tree, node, saved)}
         for node in lost:
             _lose(server, node)
-        for number, node_id, access in state.handles:
+        for number, node_id, access, is_direct in state.handles:
             if (opened := tree.nodes.get(node_id)) and opened not in lost:
-                _reopen(server, opened, number, access)
+                _reopen(server, opened, number, access, is_direct)
         folders = [each.folder for each in tree.volumes if each.export.file]
         folders += (each for each in tree.nodes.values() if each.is_folder)
         for folder in folders:
@@ -194,7 +196,7 @@ def _lose(server: Server, node: Node) -> None:
             server.tree.unlink(*place)
 
 
-def _reopen(server: Server, node: Node, number: int, access: int) -> None:
+def _reopen(server: Server, node: Node, number: int, access: int, is_direct: bool) -> None:
     tree = server.tree
     if not number or number in server.files.handles or access not in ACCESS_MODES:
         return
@@ -202,7 +204,8 @@ def _reopen(server: Server, node: Node, number: int, access: int) -> None:
         if access != os.O_RDONLY:
             node.volume.check_writable()
         if node.kind == stat.S_IFREG:
-            server.files.add(node, descriptor := tree.open(node, access), access, number)
+            descriptor = tree.open(node, access)
+            server.files.add(node, descriptor, access, is_direct=is_direct, number=number)
             server.files.last_handle = max(server.files.last_handle, number)
             if access != os.O_RDONLY:
                 disarm(descriptor)

@@ -22,7 +22,8 @@ def frame(opcode, node, body=b"", *, unique=2, uid=0, kind=FromGuest.REQUEST, sl
     return struct.pack("<IHH", len(request), kind, slot) + request
 
 
-DONE = struct.pack("<IHH", 0, FromGuest.DONE, 0)
+def done(lane):
+    return struct.pack("<IHH", 0, FromGuest.DONE, lane)
 
 
 def export(path, **options):
@@ -65,15 +66,15 @@ class Relay:
         self.server.changes.catch_up()
         while True:
             self.server.flush()
-            written, batches = bytes(self._written), 0
+            written, lanes = bytes(self._written), []
             self._written.clear()
-            for kind, _, data in pieces(written):
-                batches += kind
+            for kind, lane, data in pieces(written):
+                lanes += [lane] * kind
                 for task, _, message in pieces(data) if kind else [(Task.NOTIFY, 0, data)]:
                     self._take(task, message)
-            if not batches:
+            if not lanes:
                 return
-            self.server.feed(DONE)
+            self.server.feed(b"".join(map(done, lanes)))
 
     def _take(self, task, message):
         if task == Task.NOTIFY and message:

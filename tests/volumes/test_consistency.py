@@ -138,3 +138,13 @@ def test_a_file_that_the_host_keeps_replacing_can_always_be_read_whole(guest, fo
         stop.set()
         saver.join()
     assert seen == {"a", "bb", "ccc"}
+
+
+def test_a_write_that_bypasses_the_guests_cache_meets_its_readers_and_mappings(guest, folder):
+    guest("writer = os.open('file', os.O_WRONLY | os.O_CREAT); os.write(writer, b'0123456789')")
+    guest("fd = rw('file'); mapped = mmap.mmap(fd, 10); mapped[0:1] = b'M'")
+    guest("os.pwrite(writer, b'W', 5)")
+    assert guest("mapped[:], os.pread(fd, 10, 0)") == (b"M1234W6789",) * 2
+    assert guest("os.write(writer, b'tail'); os.pread(fd, 20, 0)") == b"M1234W6789tail"
+    guest("mapped.close()")
+    assert (folder.host / "file").read_bytes() == b"M1234W6789tail"

@@ -1,7 +1,7 @@
 /*
  * Relays /dev/fuse to the host's volume server. volumes/protocol.py describes each message.
  *
- * The relay is three threads of init, so nothing in the guest can kill it, and it outlives every
+ * The relay is threads of init, so nothing in the guest can kill it, and it outlives every
  * process that has files to write.
  */
 #include "init.h"
@@ -16,6 +16,7 @@
 #define SLOT_SIZE (1 << 20)
 #define SLOTS 16
 #define LARGE (32 << 10) /* smaller data is quicker through the port than through the window */
+#define LANES 2 /* volumes/outbox.py says why */
 #define MAX_TASKS (48 << 10)
 
 enum to_host { REQUEST, REPLAYED, DONE };
@@ -26,15 +27,15 @@ enum task {
 
 struct frame {
     u32 size;
-    unsigned short kind, number; /* a slot, counted from 1, or a task's file mode */
+    unsigned short kind, number; /* a slot, counted from 1, a lane, or a task's file mode */
 };
 
-static int fuse, port, window, top, tasks[2];
+static int fuse, port, window, top, tasks[LANES][2];
 static u32 worker, port_lock, busy_slots;
 static volatile u32 page_writes;
 static struct {
     char request[PAGE + SLOT_SIZE + PAGE], reply[PAGE + SLOT_SIZE];
-    char incoming[SLOT_SIZE * 3 / 2], batch[MAX_TASKS], stacks[3][PAGE];
+    char incoming[SLOT_SIZE * 3 / 2], batches[LANES][MAX_TASKS], stacks[2 + LANES][PAGE / 4];
 } *memory;
 _Static_assert(sizeof *memory <= 2 * HUGE_PAGE, "allocate() is too small");
 
@@ -117,7 +118,7 @@ static _Noreturn void receive_replies(void) {
         for (struct frame frame; end - start >= (long)sizeof frame; start += sizeof frame + frame.size) {
             memcpy(&frame, memory->incoming + start, sizeof frame);
             if (end - start < (long)sizeof frame + frame.size) break;
-            if (frame.kind == TASKS) write_all(tasks[1], memory->incoming + start, sizeof frame + frame.size);
+            if (frame.kind == TASKS) write_all(tasks[frame.number][1], memory->incoming + start, sizeof frame + frame.size);
             else deliver(frame, memory->incoming + start + sizeof frame);
         }
         if (start == end || start > SLOT_SIZE / 4) {
@@ -178,18 +179,19 @@ static void write_pages(void) {
     close_fd(&folder);
 }
 
-static void take_tasks(void *buffer, long size) {
+static void read_pipe(int pipe, void *buffer, long size) {
     for (long got; size > 0; size -= got, buffer = (char *)buffer + got)
-        if ((got = sys(read, tasks[0], buffer, size)) < 0) got = 0;
+        if ((got = sys(read, pipe, buffer, size)) < 0) got = 0;
 }
 
 /* Does what may block. The host sends no more tasks until it hears that these are done. */
-static _Noreturn void do_tasks(void) {
+static _Noreturn void do_tasks(int lane) {
+    char *first = memory->batches[lane];
     for (int is_paused = 0;;) {
-        struct frame batch, task, done = {0, DONE, 0};
-        take_tasks(&batch, sizeof batch);
-        take_tasks(memory->batch, batch.size);
-        for (char *next = memory->batch; next < memory->batch + batch.size; next += task.size) {
+        struct frame batch, task, done = {0, DONE, lane};
+        read_pipe(tasks[lane][0], &batch, sizeof batch);
+        read_pipe(tasks[lane][0], first, batch.size);
+        for (char *next = first; next < first + batch.size; next += task.size) {
             memcpy(&task, next, sizeof task);
             next += sizeof task;
             if (task.kind == NOTIFY) sys(write, fuse, next, task.size);
@@ -205,6 +207,9 @@ static _Noreturn void do_tasks(void) {
         if (!is_paused) unlock_port();
     }
 }
+
+static _Noreturn void do_any_tasks(void) { do_tasks(0); }
+static _Noreturn void do_page_tasks(void) { do_tasks(1); }
 
 /* In huge pages, a slot is one piece for the disk to move, not 256. */
 static long allocate(void) {
@@ -227,12 +232,15 @@ long serve_volumes(struct request *request) {
     if ((result = sys(dup3, fuse, request->numbers[0], O_CLOEXEC)) < 0) return result; /* as `options` says */
     result = sys(mount, "smolpack", target, "fuse.smolpack", MS_NODEV, options);
     sys(close, request->numbers[0]);
-    if (result < 0 || (result = sys(pipe2, tasks, O_CLOEXEC)) < 0) return result;
+    if (result < 0) return result;
+    for (int lane = 0; lane < LANES; lane++)
+        if ((result = sys(pipe2, tasks[lane], O_CLOEXEC)) < 0) return result;
     if ((top = open_path(target, O_PATH, 0)) < 0) return top;
     if ((result = allocate()) < 0) return result;
-    if ((result = start_thread(do_tasks, memory->stacks[0] + PAGE)) < 0) return result;
-    worker = result;
-    if ((result = start_thread(receive_replies, memory->stacks[1] + PAGE)) < 0) return result;
-    result = start_thread(forward_requests, memory->stacks[2] + PAGE);
-    return result < 0 ? result : 0;
+    void (*const threads[])(void) = {do_any_tasks, do_page_tasks, receive_replies, forward_requests};
+    for (int number = 0; number < 2 + LANES; number++) {
+        if ((result = start_thread(threads[number], memory->stacks[number] + sizeof *memory->stacks)) < 0) return result;
+        if (!number) worker = result;
+    }
+    return 0;
 }

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from fuzz.target import target
 from helpers.relay import (
-    DONE,
     READ_WRITE,
     Relay,
     changes,
     check_harmless,
+    done,
     export,
     fill,
     frame,
@@ -81,7 +81,8 @@ def _conversations():
         scripts = [make(*each) for each in _use(relay) for make in (changes, _reads)]
     return [
         b"".join(
-            frame(*request, kind=kind) + DONE * (at % 3 == 0) for at, request in enumerate(each)
+            frame(*request, kind=kind) + done(at % 2) * (at % 3 == 0)
+            for at, request in enumerate(each)
         )
         for each in scripts
         for kind in (FromGuest.REQUEST, FromGuest.REPLAYED)
