@@ -57,6 +57,7 @@ class Metadata:
             if chmod:
                 raise failure(errno.EPERM)
             self.record(volume, None, found.status, owner, old)
+            node.override = NO_OVERRIDE  # whatever differs is now in the volume's memory
             return tree.current(node)
         with tree.opened(node) as descriptor:
             if chmod or mode != found.mode:

@@ -353,3 +353,12 @@ def test_the_second_attempt_at_an_open_succeeds_even_if_the_file_is_replaced_aga
         replace("third")
         assert relay.read(relay.open(node)) == b"second"
         assert relay.read_file("0/inner/file") == b"third"
+
+
+def test_a_symlinks_owner_can_be_changed_and_changed_back():
+    os.symlink("file", "shared/link")
+    with Relay(export("shared")) as relay:
+        node = relay.find("0/link")
+        for owner in (5, 0):
+            relay.call(Op.SETATTR, node, setattr_body(6, owner=owner))
+            assert relay.attributes(node)[1:] == (owner, owner)
