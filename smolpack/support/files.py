@@ -17,7 +17,7 @@ RANDOM_NAME = "[0-9a-f]{24}"  # what `random_name` returns
 
 _ZEROS = bytes(64 << 10)
 # A Python built for an old Linux, such as conda-forge's 3.12.3, lacks these names.
-_SEEK_DATA, _SEEK_HOLE = getattr(os, "SEEK_DATA", 3), getattr(os, "SEEK_HOLE", 4)
+SEEK_DATA, SEEK_HOLE = getattr(os, "SEEK_DATA", 3), getattr(os, "SEEK_HOLE", 4)
 
 
 def own_entries(folder: Path, pattern: str) -> list[Path]:
@@ -77,12 +77,12 @@ def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
     end = 0
     while True:
         try:
-            start = os.lseek(descriptor, end, _SEEK_DATA)
+            start = os.lseek(descriptor, end, SEEK_DATA)
         except OSError as error:
             if error.errno == errno.ENXIO:
                 return
             raise
-        end = os.lseek(descriptor, start, _SEEK_HOLE)
+        end = os.lseek(descriptor, start, SEEK_HOLE)
         yield start, end
 
 
@@ -126,3 +126,16 @@ def disk_usage(folder: Path) -> int:
                 status = os.lstat(os.path.join(parent, name))
                 sizes[status.st_ino] = status.st_blocks * 512
     return sum(sizes.values())
+
+
+def open_without_symlinks(path: str) -> int:
+    """Open a folder by its absolute path. A guest that shares a parent could swap in a symlink."""
+    search = getattr(os, "O_PATH", os.O_RDONLY)  # with O_PATH, a folder need not be readable
+    descriptor = os.open("/", search)
+    for name in filter(None, path.split("/")):
+        try:
+            inner = os.open(name, search | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = inner
+    return descriptor

@@ -3,7 +3,6 @@
 import itertools
 import os
 import socket
-import stat
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from smolpack.errors import LaunchError, UsageError
 from smolpack.support import documents
+from smolpack.support.files import open_without_symlinks
 from smolpack.support.processes import NO_SIGNAL, bare_environment, hang_up, wide_pair
 from smolpack.volumes.control import Answer, Order, Share, Start
 from smolpack.volumes.protocol import WINDOW_SIZE
@@ -93,16 +93,11 @@ class VolumeServer:
 
 
 def _open_share(share: Share, stack: ExitStack) -> Share:
-    """Open a share's folder, or its file's. A guest may have swapped a symlink into the path."""
-    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-    *parents, last = share.path.split("/")
+    """Open a share's folder, or that of its file."""
+    is_file = os.path.isfile(share.path)
     try:
-        stack.callback(os.close, folder := os.open("/", flags))
-        for name in filter(None, parents):
-            stack.callback(os.close, folder := os.open(name, flags, dir_fd=folder))
-        if last and stat.S_ISREG(os.lstat(last, dir_fd=folder).st_mode):
-            return replace(share, folder=folder, is_file=True)
-        stack.callback(os.close, folder := os.open(last or ".", flags, dir_fd=folder))
+        folder = open_without_symlinks(os.path.dirname(share.path) if is_file else share.path)
     except OSError as error:
         raise UsageError(f"cannot open the volume {share.path}: {error.strerror}") from None
-    return replace(share, folder=folder)
+    stack.callback(os.close, folder)
+    return replace(share, folder=folder, is_file=is_file)

@@ -7,6 +7,7 @@ import struct
 from contextlib import ExitStack
 
 from smolpack.limits import KIB, MIB
+from smolpack.support.files import SEEK_DATA, SEEK_HOLE
 from smolpack.volumes import overrides, protocol, system
 from smolpack.volumes.changes import Changes, is_settled
 from smolpack.volumes.metadata import BY_HANDLE, SET_SIZE, Metadata
@@ -21,7 +22,7 @@ _SENT_WITH_OPEN = 32 * KIB  # most files that are opened are read, and this save
 _MAX_UNSEEN = 256 * MIB  # of direct writes that wait; a kernel makes one at a time for each file
 _LONGEST_COPY = 64 * MIB  # at once, since other requests wait meanwhile
 _FROM_CACHE, _CLEAR_SET_ID = 1, 4  # flags of a write
-_SEEKS = {3: os.SEEK_DATA, 4: os.SEEK_HOLE}
+_SEEKS = {3: SEEK_DATA, 4: SEEK_HOLE}
 
 
 class Handle:

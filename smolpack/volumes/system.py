@@ -67,7 +67,7 @@ def fallocate(descriptor: int, mode: int, offset: int, size: int) -> None:
 
 
 def copy_range(source: int, target: int, size: int, start: int, offset: int) -> int:
-    if sys.platform != "linux":
+    if not hasattr(os, "copy_file_range"):
         raise failure(errno.ENOSYS)  # the guest then reads and writes
     return os.copy_file_range(source, target, size, start, offset)
 

@@ -20,10 +20,10 @@ from smolpack.machine.host_paths import check_volume_path
 from smolpack.machine.setup import Mount
 from smolpack.machine.sync.merge import FOLDER, UNTOUCHABLE, Listing
 from smolpack.machine.sync.versions import DRAFT, Scope, version_of
+from smolpack.support.files import open_without_symlinks
 from smolpack.support.threads import batches, map_ordered
 
 _SYNCS_AT_ONCE = 16  # a filesystem commits these together
-_SEARCH = getattr(os, "O_PATH", os.O_RDONLY)  # with O_PATH, a parent need not be readable
 
 
 class HostFolder:
@@ -37,7 +37,11 @@ class HostFolder:
             self._start, name = os.path.split(mount.host)
             self._first = (name,)
         with naming(self._start):
-            top = _open_without_symlinks(self._start)
+            found = open_without_symlinks(self._start)
+            try:
+                top = os.open(".", os.O_RDONLY, dir_fd=found)
+            finally:
+                os.close(found)
         try:
             self._folders = Folders(self._start, top)
             self._writer = TreeWriter(self._start, top, DRAFT)
@@ -168,16 +172,3 @@ def _mode_for(entry: Entry, old: os.stat_result | None) -> int:
     if (mode ^ entry.mode) & 0o100:
         return mode | 0o100 | (mode & 0o044) >> 2 if entry.mode & 0o100 else mode & 0o666
     return mode
-
-
-def _open_without_symlinks(path: str) -> int:
-    """Open a folder. A guest that shares one of its parents could swap that for a symlink."""
-    descriptor = os.open("/", _SEARCH)
-    try:
-        for name in filter(None, path.split("/")):
-            inner = os.open(name, _SEARCH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
-            os.close(descriptor)
-            descriptor = inner
-        return os.open(".", os.O_RDONLY, dir_fd=descriptor)
-    finally:
-        os.close(descriptor)
