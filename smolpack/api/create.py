@@ -12,10 +12,7 @@ from smolpack.api.bundle import Bundle
 from smolpack.api.commands import Command, words_of
 from smolpack.api.machine import Machine
 from smolpack.api.machine_options import MachineOptions, parse_flags, read_smolfile
-from smolpack.api.recipes import Project, find_project, make_recipe
 from smolpack.api.resolve import BundleLike, Finder, OpenOptions, refuse_verify_key
-from smolpack.builder.bases import Bases
-from smolpack.builder.recipe import build_if_changed
 from smolpack.bundle.signatures.admission import Admitted, admit, may_resume
 from smolpack.errors import UsageError
 from smolpack.library.library import Library
@@ -127,33 +124,17 @@ def prepare(
 ) -> Prepared:
     """Find or build the bundle, and choose the setup. The caller must hold `library.in_use()`."""
     check_options(options, BootOptions)
-    image = options.get("image")
-    if bundle is not None and image is not None:
+    if bundle is not None and options.get("image") is not None:
         raise UsageError("give a bundle or an image, not both")
     if bundle is None:
         refuse_verify_key(options)
     workspace, workspace_key = options.get("workspace_from"), options.get("workspace_key")
     check_workspace_key(workspace, workspace_key)
-    path = options.get("smolfile")
-    project = (
-        Project(read_smolfile(path, needed=False))
-        if bundle is not None
-        else find_project(path, image)
-    )
-    choices, finder = (
-        Choices(library, project.smolfile, parse_flags(options)),
-        Finder(library, options),
-    )
     if bundle is None:
-        recipe = make_recipe(project, choices, {}, dev=True)._replace(
-            plain_http=options.get("plain_http", False),
-            supplied_kit=finder.supplied_kit,
-            bases=Bases(library, finder.options),
-        )
-        platform = options.get("platform")
-        architecture = parse_platform(platform) if platform else None
-        no_cache = options.get("pull") == "always"
-        bundle = Bundle(build_if_changed(library, recipe, architecture, no_cache=no_cache))
+        bundle, choices, finder = _build(library, options)
+    else:
+        file = read_smolfile(options.get("smolfile"), needed=False)
+        choices, finder = Choices(library, file, parse_flags(options)), Finder(library, options)
     admitted, resumes = admit(library, finder.one(bundle)), False
     if workspace is not None:
         source = find_workspace(finder, workspace, workspace_key)
@@ -169,6 +150,28 @@ def prepare(
         setup = replace(setup, settings=replace(setup.settings, cmd=words_of(command)))
     check_recordable(config, setup)
     return Prepared(admitted, setup, resumes, choices.commit)
+
+
+def _build(library: Library, options: BootOptions) -> tuple[Bundle, Choices, Finder]:
+    """Build the image or the Smolfile, unless it is unchanged."""
+    # A boot of a bundle need not import these.
+    from smolpack.api.recipes import find_project, make_recipe
+    from smolpack.builder.bases import Bases
+    from smolpack.builder.recipe import build_if_changed
+
+    project = find_project(options.get("smolfile"), options.get("image"))
+    choices = Choices(library, project.smolfile, parse_flags(options))
+    finder = Finder(library, options)
+    recipe = make_recipe(project, choices, {}, dev=True)._replace(
+        plain_http=options.get("plain_http", False),
+        supplied_kit=finder.supplied_kit,
+        bases=Bases(library, finder.options),
+    )
+    platform = options.get("platform")
+    architecture = parse_platform(platform) if platform else None
+    no_cache = options.get("pull") == "always"
+    built = build_if_changed(library, recipe, architecture, no_cache=no_cache)
+    return Bundle(built), choices, finder
 
 
 @translated_errors()

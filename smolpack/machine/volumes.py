@@ -1,6 +1,5 @@
 """Chooses how each volume is served, and mounts the volumes in the guest."""
 
-import mmap
 import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -49,6 +48,8 @@ def over_9p(mounts: Iterable[Mount], bundle: OpenedBundle) -> list[Mount]:
 def _has_fuse(bundle: OpenedBundle) -> bool:
     if "fuse" in bundle.config.kit.modules:
         return True
+    import mmap  # nearly every kit has the module
+
     with (
         part_file(bundle, "kernel").open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as kernel,
