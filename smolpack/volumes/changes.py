@@ -10,9 +10,10 @@ from functools import partial
 from smolpack.limits import MAX_VOLUME_EVENTS
 from smolpack.volumes import protocol, system, watch
 from smolpack.volumes.events import Event, Events, Place
+from smolpack.volumes.nodes import Found, Node, Stamp
 from smolpack.volumes.outbox import Outbox
 from smolpack.volumes.protocol import Task
-from smolpack.volumes.tree import Found, Node, Stamp, Tree, closing, list_names
+from smolpack.volumes.tree import Tree, closing, list_names
 from smolpack.volumes.watch import ARRIVED, CLOSED, CREATED, LEFT, MODIFIED, Hint, Inotify
 
 _FINE_TICK, _COARSE_TICK = 50 * 10**6, 2 * 10**9  # of a filesystem's clock, in nanoseconds

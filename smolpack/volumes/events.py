@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from smolpack.limits import MAX_VOLUME_EVENTS
 from smolpack.volumes import protocol
+from smolpack.volumes.nodes import Node
 from smolpack.volumes.protocol import Attributes, Task, failure
-from smolpack.volumes.tree import Node, Tree
+from smolpack.volumes.tree import Tree
 
 Place = tuple[Node, bytes]
 

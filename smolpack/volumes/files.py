@@ -11,10 +11,11 @@ from smolpack.support.files import SEEK_DATA, SEEK_HOLE
 from smolpack.volumes import overrides, protocol, system
 from smolpack.volumes.changes import Changes, is_settled
 from smolpack.volumes.metadata import BY_HANDLE, SET_SIZE, Metadata
+from smolpack.volumes.nodes import Node
 from smolpack.volumes.outbox import Outbox
 from smolpack.volumes.protocol import SLOT_SIZE, Request, failure
 from smolpack.volumes.retries import Retries
-from smolpack.volumes.tree import Node, Tree, stamp_of
+from smolpack.volumes.tree import Tree, stamp_of
 
 ACCESS_MODES = (os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_RDWR)  # by Linux's numbers
 

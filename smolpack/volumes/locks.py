@@ -18,10 +18,11 @@ from smolpack.limits import MAX_LOCK_WAITERS, MAX_VOLUME_DESCRIPTORS
 from smolpack.volumes import protocol, system
 from smolpack.volumes.changes import Changes
 from smolpack.volumes.files import Files, Handle
+from smolpack.volumes.nodes import Identity, Node
 from smolpack.volumes.outbox import Callback, Outbox
 from smolpack.volumes.protocol import Op, Request, Task, failure
 from smolpack.volumes.system import LAST_OFFSET, UNLOCK, WRITE_LOCK, Range
-from smolpack.volumes.tree import Identity, Node, Tree
+from smolpack.volumes.tree import Tree
 
 _LAYOUT = "<QQQQIII"
 _MAX_QUEUED = 8 * MAX_VOLUME_DESCRIPTORS  # far beyond what a kernel sends during one flush

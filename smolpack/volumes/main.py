@@ -19,9 +19,9 @@ from smolpack.limits import KIB, MAX_VOLUME_DESCRIPTORS
 from smolpack.support import documents
 from smolpack.volumes import state, system
 from smolpack.volumes.control import Answer, Order, Start
+from smolpack.volumes.nodes import Export, Node
 from smolpack.volumes.protocol import WINDOW_SIZE, Task
 from smolpack.volumes.server import Server
-from smolpack.volumes.tree import Export, Node
 from smolpack.volumes.watch import Inotify, TreeWatcher
 
 _OWN_DESCRIPTORS = 64

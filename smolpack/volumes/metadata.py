@@ -10,9 +10,10 @@ from contextlib import suppress
 from smolpack.limits import MAX_VOLUME_NODES
 from smolpack.volumes import overrides, protocol
 from smolpack.volumes.changes import Changes
+from smolpack.volumes.nodes import Found, Node, Volume
 from smolpack.volumes.overrides import NO_OVERRIDE, Override, Owner
 from smolpack.volumes.protocol import Request, failure
-from smolpack.volumes.tree import Found, Node, Tree, Volume
+from smolpack.volumes.tree import Tree
 
 _MODE, _UID, _GID, SET_SIZE, _ATIME, _MTIME, BY_HANDLE = (1 << bit for bit in range(7))
 _ATIME_NOW, _MTIME_NOW, _CLEAR_SET_ID = 1 << 7, 1 << 8, 1 << 11

@@ -9,8 +9,9 @@ import os
 import stat
 import time
 
+from smolpack.volumes.nodes import Node
 from smolpack.volumes.protocol import Request
-from smolpack.volumes.tree import Node, Tree
+from smolpack.volumes.tree import Tree
 
 _MOST = 64
 _SECONDS = 2.0

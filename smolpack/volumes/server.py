@@ -15,12 +15,14 @@ from smolpack.volumes.events import Events
 from smolpack.volumes.files import Files
 from smolpack.volumes.folders import Folders, renamed
 from smolpack.volumes.locks import Locks
+from smolpack.volumes.lookups import Lookups
 from smolpack.volumes.metadata import Metadata
+from smolpack.volumes.nodes import Export
 from smolpack.volumes.outbox import Outbox
 from smolpack.volumes.overrides import Owner
 from smolpack.volumes.protocol import ROOT, Attributes, FromGuest, Op, Request, failure
 from smolpack.volumes.retries import Retries
-from smolpack.volumes.tree import Export, Tree
+from smolpack.volumes.tree import Tree
 from smolpack.volumes.watch import Inotify
 
 # It returns the reply's body, or the size of the data in the window, or None to reply later.
@@ -42,15 +44,16 @@ class Server:
         metadata = Metadata(tree, changes)
         retries = self._retries = Retries(tree)
         files = self.files = Files(tree, outbox, changes, metadata, retries, window)
-        folders = self._folders = Folders(tree, outbox, changes, metadata, files, retries)
+        lookups = self._lookups = Lookups(tree, outbox, changes, retries)
+        folders = Folders(tree, changes, lookups, metadata, files)
         locks = self.locks = Locks(tree, outbox, changes, files)
         self._decoder = protocol.FrameDecoder()
         self._handlers: dict[int, Handler] = {
             Op.INIT: lambda request: protocol.init_body(request.fields("<12xI")[0]),
-            Op.LOOKUP: folders.look_up,
-            Op.FORGET: folders.forget,
-            Op.BATCH_FORGET: folders.forget,
-            Op.READDIRPLUS: folders.read,
+            Op.LOOKUP: lookups.look_up,
+            Op.FORGET: lookups.forget,
+            Op.BATCH_FORGET: lookups.forget,
+            Op.READDIRPLUS: lookups.read_folder,
             Op.FSYNCDIR: folders.sync,
             Op.CREATE: folders.create,
             Op.TMPFILE: folders.create,
@@ -93,9 +96,9 @@ class Server:
             Op.LOOKUP: self._replayed_lookup,
             Op.OPEN: lambda _: protocol.open_body(0, protocol.KEEP_CACHE | protocol.NO_FLUSH),
             Op.SETATTR: metadata.get,
-            Op.MKNOD: lambda request: folders.look_up_created(request, request.name(16)),
-            Op.MKDIR: lambda request: folders.look_up_created(request, request.name(8)),
-            Op.SYMLINK: lambda request: folders.look_up_created(request, request.name()),
+            Op.MKNOD: lambda request: lookups.look_up_created(request, request.name(16)),
+            Op.MKDIR: lambda request: lookups.look_up_created(request, request.name(8)),
+            Op.SYMLINK: lambda request: lookups.look_up_created(request, request.name()),
             Op.UNLINK: self._replayed_removal,
             Op.RMDIR: self._replayed_removal,
             Op.RENAME: self._replayed_rename,
@@ -162,7 +165,7 @@ class Server:
 
     def _replayed_lookup(self, request: Request) -> bytes:
         place = self.tree.folder(request.node), request.name()
-        return self.events.look_up(place) or self._folders.look_up(request)
+        return self.events.look_up(place) or self._lookups.look_up(request)
 
     def _replayed_removal(self, request: Request) -> bytes:
         self.events.check_removal((self.tree.folder(request.node), request.name()))

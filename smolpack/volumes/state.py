@@ -16,9 +16,10 @@ from smolpack.errors import GuestError
 from smolpack.limits import MAX_VOLUME_DESCRIPTORS, MAX_VOLUME_NODES, MAX_VOLUMES
 from smolpack.volumes import protocol, system
 from smolpack.volumes.files import ACCESS_MODES
+from smolpack.volumes.nodes import Identity, Node, Stamp
 from smolpack.volumes.overrides import Override, disarm
 from smolpack.volumes.server import Server
-from smolpack.volumes.tree import Identity, Node, Stamp, Tree
+from smolpack.volumes.tree import Tree
 
 Number = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Id = Annotated[int, Meta(ge=0, lt=1 << 32)]

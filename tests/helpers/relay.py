@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from smolpack.volumes import protocol
+from smolpack.volumes.nodes import Export
 from smolpack.volumes.protocol import FromGuest, Op, Task
 from smolpack.volumes.server import Server
-from smolpack.volumes.tree import Export
 from smolpack.volumes.watch import Inotify
 
 ESTALE = 116  # Linux's

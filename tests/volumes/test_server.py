@@ -28,9 +28,9 @@ from helpers.relay import (
 )
 from smolpack import GuestError
 from smolpack.volumes import protocol, state, tree
+from smolpack.volumes.nodes import Export
 from smolpack.volumes.protocol import FromGuest, Op, Task
 from smolpack.volumes.system import UNLOCK, WRITE_LOCK
-from smolpack.volumes.tree import Export
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_PATH"), reason="it expects Linux's errors")
 
