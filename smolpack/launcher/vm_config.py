@@ -88,7 +88,7 @@ class Memory(NamedTuple):
 
     def mismatch(self, offered: Mapping[str, str]) -> str | None:
         needs = self.needs
-        if RELAY_NEED not in needs:
+        if RELAY_NEED in offered and RELAY_NEED not in needs:
             # The first release hashed its init too. That init serves a machine with no volumes.
             needs = {**needs, RELAY_NEED: "absent", LAUNCHER_NEED: offered[LAUNCHER_NEED]}
         for key in {**offered, **needs}:

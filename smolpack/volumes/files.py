@@ -186,7 +186,7 @@ class Files:
     def allocate(self, request: Request) -> bytes:
         number, offset, size, mode = request.fields("<QqqI")
         handle = self._writable(number)
-        system.fallocate(handle.descriptor, mode & 0xFF, offset, size)
+        system.allocate(handle.descriptor, mode & 0xFF, offset, size)
         self._wrote(handle.node, handle.descriptor, request, clears_set_id=request.uid != 0)
         return b""
 

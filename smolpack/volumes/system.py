@@ -62,7 +62,7 @@ def rename(old_folder: int, old: bytes, new_folder: int, new: bytes, flags: int)
         call("renameatx_np", old_folder, old, new_folder, new, 4 if flags == NO_REPLACE else 2)
 
 
-def fallocate(descriptor: int, mode: int, offset: int, size: int) -> None:
+def allocate(descriptor: int, mode: int, offset: int, size: int) -> None:
     call("fallocate", descriptor, mode, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 

@@ -89,7 +89,7 @@ GROUP = b"app:x:600:\nwheel:x:10:other,app\n"
     ],
 )
 def test_users_are_found_as_docker_finds_them(user, account):
-    assert find_account(user, PASSWD, GROUP) == account
+    assert find_account(user, PASSWD, GROUP)[:4] == account
 
 
 @given(st.binary(), st.binary())

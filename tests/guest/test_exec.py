@@ -69,7 +69,7 @@ def test_user_folder_and_environment(machine):
         workdir="/tmp",
         env={"A": "b"},
     )
-    assert seen.stdout == b"5:6 /tmp b /\n"
+    assert seen.stdout == b"5:6 /tmp b /home/user5\n"
     with pytest.raises(smolpack.LaunchError, match="cannot change directory to /absent"):
         machine.exec(["true"], workdir="/absent")
 
@@ -200,7 +200,7 @@ def test_an_image_with_no_shell_no_passwd_and_no_tmp(throwaway):
         seen = bare.exec(
             [*bare.workload(), "echo $A $PWD > /tmp/t; /busybox cat /tmp/t; /busybox id"]
         )
-        assert seen.stdout == b"1 /a/b\nuid=7 gid=8 groups=8\n"
+        assert seen.stdout == b"1 /a/b\nuid=7(user7) gid=8(group8) groups=8(group8)\n"
         assert bare.exec("true").exit_code == 127
 
 

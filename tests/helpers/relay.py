@@ -47,18 +47,20 @@ class Relay:
         self._inotify = Inotify() if inotify and hasattr(os, "O_PATH") else None
         window = memoryview(bytearray(2 * protocol.SLOT_SIZE))
         self.server = Server(list(exports), self._written.extend, window, self._inotify)
+        # A test may end in the middle of a message, when the guest could no longer close them.
+        self._kept, tree = set(), self.server.tree
+        keep, release = tree.keep, tree.release
+        tree.keep = lambda descriptor: self._kept.add(descriptor) or keep(descriptor)
+        tree.release = lambda descriptor: self._kept.remove(descriptor) or release(descriptor)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        server = self.server
-        for number in list(server.files.handles):
-            self.send(Op.RELEASE, 0, struct.pack("<Q16x", number))
-        for node in server.tree.nodes.values():
-            server.tree.let_go(node)
         watcher = self._inotify and self._inotify.descriptor
-        for descriptor in filter(None, [watcher, *(each.folder for each in self.exports)]):
+        for descriptor in filter(
+            None, [watcher, *self._kept, *(each.folder for each in self.exports)]
+        ):
             os.close(descriptor)
 
     def settle(self):

@@ -35,7 +35,7 @@ def test_a_machine_lives_its_whole_life_on_q35(build, caplog):
     bundle = build("amd64")
     findings = {each.subject: each for each in smolpack.doctor()}
     assert "machine type q35" in findings["amd64 QEMU"].detail
-    assert findings["amd64 volumes"].status == "warning"
+    assert findings["amd64 9p volumes"].status == "warning"
     port = free_port()
     machine = smolpack.boot(bundle, name="a", cpus=2, ports=[f"{port}:80"], accel="emulate")
     try:

@@ -27,6 +27,7 @@ from helpers.relay import (
     snapshot,
 )
 from smolpack import GuestError
+from smolpack.limits import MAX_VOLUME_DESCRIPTORS
 from smolpack.volumes import protocol, state, tree
 from smolpack.volumes.nodes import Export
 from smolpack.volumes.protocol import FromGuest, Op, Task
@@ -229,6 +230,8 @@ def test_a_waiting_lock_is_granted_or_interrupted_and_every_descriptor_is_closed
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         relay.call(Op.SETLK, 0, lock_body(handle, UNLOCK, owner=2))
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        relay.send(Op.RELEASE, 0, struct.pack("<Q16x", handle))
+        assert relay.server.tree.spare_descriptors == MAX_VOLUME_DESCRIPTORS
     assert len(os.listdir("/proc/self/fd")) == count
 
 
@@ -252,8 +255,9 @@ def test_a_resumed_handle_is_the_same_file_or_an_error(now):
             Path("shared/inner/file").write_text("another")
     if now == "copied":
         shutil.copytree("shared", "copy")
-    granted = export("copy" if now == "copied" else "shared", read_only=now == "read-only")
-    with Relay(Export("shared", None) if now == "not granted" else granted) as relay:
+    path, is_read_only = "copy" if now == "copied" else "shared", now == "read-only"
+    granted = Export(path, None) if now == "not granted" else export(path, read_only=is_read_only)
+    with Relay(granted) as relay:
         saved.restore(relay.server)
         if now == "same":
             assert relay.read(handle) == b"in shared/inner"

@@ -1,7 +1,6 @@
 """How the server learns of the host's changes: from inotify, by scanning, and from watchfiles."""
 
 import os
-import select
 import struct
 import time
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from helpers.relay import READ_WRITE, Relay, changes, export, fill
+from smolpack.guest.channel import wait_readable
 from smolpack.volumes import changes as noticing
 from smolpack.volumes.protocol import Op
 from smolpack.volumes.watch import TreeWatcher
@@ -82,7 +82,7 @@ def test_a_folder_that_the_host_renames_stays_usable_and_an_overflow_loses_nothi
 def test_the_watcher_for_macos_names_the_folder_that_changed():
     folder = fill("shared/inner").absolute()
     watcher = TreeWatcher([str(folder.parent)])
-    while not select.select([watcher.descriptor], [], [], 0.1)[0]:
+    while not wait_readable([watcher.descriptor], 0.1):
         (folder / "file").write_text("edited")
     assert str(folder) in watcher.read()
 
