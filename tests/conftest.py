@@ -30,7 +30,7 @@ from smolpack.platforms import ARCHITECTURES
 from smolpack_registry.durable import locked
 
 pytest_plugins = ["helpers.markers"]
-collect_ignore = ["hosts"]  # scripts/test-hosts runs these
+collect_ignore = ["hosts", "workloads"]  # scripts/test-hosts and scripts/test-guest run these
 
 # These start first, so that no worker is left to run a long file alone at the end.
 LONGEST = [

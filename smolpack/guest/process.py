@@ -33,6 +33,7 @@ class Call(Struct, frozen=True):
     terminal: tuple[int, int] | None = None  # rows and columns
     timeout: float | None = None
     program: Program = Program.COMMAND
+    tag: int = 0  # 32 bits by which a resumed guest finds the command again
 
 
 class Output(NamedTuple):

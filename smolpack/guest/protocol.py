@@ -32,7 +32,7 @@ class Ask(IntEnum):
     WRITE = 8  # mode to create it with, or 0; path; data
     IOCTL = 9  # command; path, or nothing for a socket; argument
     ENTER_ROOT = 10  # ; path
-    # program, checksum, terminal, rows, columns, uid, gid, counts of the three lists, groups;
+    # program, tag, terminal, rows, columns, uid, gid, counts of the three lists, groups;
     # folder, paths to try, arguments, environment. The request's id names the process.
     SPAWN = 11
     INPUT = 12  # process; ; data. The reply comes once all the data is delivered.
@@ -45,18 +45,25 @@ class Ask(IntEnum):
     SYNC = 19
     REMOVE = 20  # ; path
     HOLD = 21  # Init then sends nothing until its next request.
-    DETACH_ALL = 22  # Processes lose their input, and their output is dropped.
-    ATTACH = 23  # checksum. If the detached workload matches, the request's id now names it.
+    # Processes lose their input. A tagged one's output and exit are held, and others' are dropped.
+    DETACH_ALL = 22
+    ATTACH = (
+        23  # tag. If a held or detached process has it, the request's id now names that process.
+    )
     SERVE_VOLUMES = 24  # descriptor for /dev/fuse; the window's disk, mount point, mount options
+    RELEASE = 25  # a tag to spare. Other held processes are detached.
+    IS_CURRENT = 26  # 0. Like each request after ATTACH, it fails in the first release's init.
 
 
 class Program(IntEnum):
-    """What a new process runs. The last two programs are built into init."""
+    """What a new process runs. The programs after TAGGED are built into init."""
 
     COMMAND = 0
-    WORKLOAD = 1
+    TAGGED = 1  # a command that can be attached to in a copy of the guest
     FILE_SERVER = 2
     AGENT_RELAY = 3
+    CONNECT = 4
+    LISTEN = 5
 
 
 class Told(IntEnum):
@@ -114,6 +121,7 @@ def spawn_request(
     environment: Sequence[str] = (),
     *,
     program: Program = Program.COMMAND,
+    tag: int = 0,
     folder: str = "/",
     terminal: tuple[int, int] | None = None,
     user: tuple[int, int] = (0, 0),
@@ -121,16 +129,12 @@ def spawn_request(
 ) -> Request:
     counts = map(len, (paths, arguments, environment))
     screen = (terminal is not None, *(terminal or (0, 0)))
-    numbers = (program, _checksum(arguments), *screen, *user, *counts, *groups)
+    numbers = (Program.TAGGED if tag else program, tag, *screen, *user, *counts, *groups)
     return Request(Ask.SPAWN, numbers, (folder, *paths, *arguments, *environment))
 
 
-def attach_request(arguments: Sequence[str]) -> Request:
-    return Request(Ask.ATTACH, (_checksum(arguments),))
-
-
-def _checksum(arguments: Sequence[str]) -> int:
-    """Identify a workload by its arguments. The result is never 0, which means no workload."""
+def workload_tag(arguments: Sequence[str]) -> int:
+    """Identify a workload by its arguments. The result is never 0, which means no tag."""
     return zlib.crc32(ascii(tuple(arguments)).encode()) or 1
 
 

@@ -4,7 +4,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 
-from smolpack.errors import GuestError, LaunchError
+from smolpack.errors import GuestError, LaunchError, NotFoundError
 from smolpack.guest.accounts import Account
 from smolpack.guest.channel import Channel, Inbox
 from smolpack.guest.process import KILL, TIMED_OUT, Call, Process
@@ -14,7 +14,6 @@ from smolpack.guest.protocol import (
     Ask,
     Event,
     Request,
-    attach_request,
     describe_errno,
     spawn_request,
 )
@@ -27,22 +26,18 @@ _MAX_IDLE_RETRIES = 40  # if none of our commands is running, the guest is out o
 
 class GuestProcess(Process):
     def __init__(
-        self,
-        channel: Channel,
-        call: Call,
-        account: Account,
-        after: Callable[[], None],
-        *,
-        may_be_running: bool,
+        self, channel: Channel, call: Call, account: Account | None, after: Callable[[], None]
     ) -> None:
         """Start `call`, which must already have its defaults filled in.
 
-        `after` runs when the command ends, and may raise to report a failure on the host's side.
+        With no `account`, attach to a restored guest's process with the call's tag, or raise
+        NotFoundError. `after` runs when the command ends, and may raise to report a failure on the
+        host's side.
         """
         self._channel, self._call, self._after = channel, call, after
         self._inbox = Inbox()
         self._has_reported_failure = False
-        reply = (may_be_running and self._attach()) or self._start(_request_for(call, account))
+        reply = self._start(_request_for(call, account)) if account else self._attach()
         if reply.status:
             raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
         self._id = reply.id
@@ -80,10 +75,11 @@ class GuestProcess(Process):
             self._tell(Ask.CONSUMED, sum(map(len, output)))
         return output
 
-    def _attach(self) -> Event | None:
-        """Attach to a restored machine's workload, if the workload is this command."""
-        (reply,) = self._channel.call([attach_request(self._call.command)], self._inbox)
-        return None if reply.status else reply
+    def _attach(self) -> Event:
+        (reply,) = self._channel.call([Request(Ask.ATTACH, (self._call.tag,))], self._inbox)
+        if reply.status:
+            raise NotFoundError("the command is no longer running")
+        return reply
 
     def _start(self, request: Request) -> Event:
         channel, tries = self._channel, 0
@@ -136,6 +132,7 @@ def _request_for(call: Call, account: Account) -> Request:
         call.command,
         [f"{key}={value}" for key, value in call.env.items()],
         program=call.program,
+        tag=call.tag,
         folder=call.workdir or "/",
         terminal=call.terminal,
         user=(account.uid, account.gid),

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from smolpack.bundle.disk_cache import part_file
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.errors import NotFoundError
+from smolpack.errors import NotFoundError, UnsupportedError
 from smolpack.guest import lifecycle
 from smolpack.guest.accounts import Account, add_account, find_account
 from smolpack.guest.process import Call, Process
-from smolpack.guest.protocol import Program
+from smolpack.guest.protocol import Ask, Program, Request, workload_tag
 from smolpack.guest.setup import configure_guest
 from smolpack.guest.spawn import GuestProcess, program_paths
 from smolpack.guest.steps import make_folders, perform, set_clock
@@ -157,7 +157,7 @@ class RunningMachine:
         hooks: SupervisorHooks | None = None,
     ) -> None:
         """Start the machine. If the start succeeds, the machine takes ownership of `lazy`."""
-        hooks = hooks or SupervisorHooks()
+        is_supervised, hooks = hooks is not None, hooks or SupervisorHooks()
         credentials = without_withheld(credentials, bundle.config.smolfile)
         self._explain_failures = lazy.raise_failure if lazy else lambda: None
         self.bundle, self.setup, self.credentials = bundle, setup, credentials
@@ -208,6 +208,8 @@ class RunningMachine:
             inherited = self.restored and memory is not None and memory.held_secrets
             self.has_held_secrets = inherited or bool(credentials.secrets)
             self._clock_offset = time.time() - time.monotonic()
+            if self.restored and not is_supervised:
+                self.release_unattached()
             self._connect_guest()
             self._resources = stack.pop_all()
 
@@ -235,6 +237,10 @@ class RunningMachine:
             self._agent_relay = None
 
     def spawn(self, call: Call) -> Process:
+        if call.program > Program.AGENT_RELAY:
+            self._check_init()
+        if call.program == Program.COMMAND and call.command == self.settings.workload():
+            call = replace(call, tag=call.tag or workload_tag(call.command))
         self.correct_clock()
         self._make_workdir()
         account = self._account_for(call)
@@ -251,21 +257,29 @@ class RunningMachine:
             **call.env,
         }
         folder = posixpath.join("/", self.settings.workdir or "", call.workdir or "")
-        is_workload = call.program == Program.COMMAND and call.command == self.settings.workload()
-        program = Program.WORKLOAD if is_workload else call.program
-        complete = replace(call, env=environment, workdir=folder, program=program)
-        process = GuestProcess(
-            self.channel,
-            complete,
-            account,
-            self._after_command,
-            may_be_running=is_workload and self.restored,
+        complete = replace(call, env=environment, workdir=folder)
+        process = self.attach(complete) or GuestProcess(
+            self.channel, complete, account, self._after_command
         )
         if self.volumes:
             self.volumes.started(process, account)
         on_cancel(process.kill)
         self._note_first_program(call)
         return process
+
+    def attach(self, call: Call) -> Process | None:
+        """Return the process with the call's tag, if it was running when the memory was saved."""
+        if self.restored and call.tag:
+            with suppress(NotFoundError):
+                process = GuestProcess(self.channel, call, None, self._after_command)
+                on_cancel(process.kill)
+                return process
+        return None
+
+    def release_unattached(self, *, but_workload: bool = False) -> None:
+        """Drop the output of the tagged processes that were not attached, or they would block."""
+        spared = workload_tag(self.settings.workload()) if but_workload else 0
+        self.channel.call([Request(Ask.RELEASE, (spared,))])
 
     def run_logged(self, process: Process, write: Callable[[bytes], None]) -> int:
         """Pass the process's stdout and stderr to `write`, redacted, and return its exit code."""
@@ -287,6 +301,13 @@ class RunningMachine:
         if abs(offset - self._clock_offset) > _CLOCK_SLACK:
             self._clock_offset = offset
             perform(self.channel, [set_clock()])
+
+    def _check_init(self) -> None:
+        if self.restored and self.channel.call([Request(Ask.IS_CURRENT, (0,))])[0].status:
+            raise UnsupportedError(
+                "the machine was resumed from memory that an older smolpack saved",
+                "Stop the machine, and try again.",
+            )
 
     def _account_for(self, call: Call) -> Account:
         """Return a command's account, and keep the volumes' owner in step with the machine's."""

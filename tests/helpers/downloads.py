@@ -13,6 +13,7 @@ from pathlib import Path
 
 from smolpack.builder import debian
 from smolpack.platforms import ARCHITECTURES, host_architecture
+from smolpack_registry.durable import locked
 
 PROJECT = Path(__file__).parents[2]
 CACHE = PROJECT / ".cache" / "downloads"
@@ -86,6 +87,15 @@ def bootstrap(tar, *options, suite="bookworm"):
     with tar.open("wb") as file:
         command = ["mmdebstrap", "--quiet", "--format=tar", *options, suite, "-"]
         subprocess.run(command, stdout=file, check=True)
+
+
+def debian_image(name, packages, suite="bookworm"):
+    """Returns a Debian tar with these packages, for the tests that scripts/test-guest runs."""
+    include = f"--include={','.join(packages)}"
+    tar = CACHE / f"{name}-{zlib.crc32(f'{suite}{include}'.encode()):08x}-{NATIVE}.tar"
+    with locked(CACHE):
+        once(tar, lambda path: bootstrap(path, "--variant=apt", include, suite=suite))
+    return tar
 
 
 def _extract(names, folder, suite="bookworm"):

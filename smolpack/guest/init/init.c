@@ -88,6 +88,7 @@ static long handle(struct request *request) {
     switch (request->kind) {
     case PING:
     case HOLD:
+    case IS_CURRENT:
         return 0;
     case SET_CLOCK:
         return sys(clock_settime, CLOCK_REALTIME, numbers);

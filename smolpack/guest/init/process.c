@@ -3,11 +3,12 @@
 
 #define MAX_STRINGS (1 << 18)
 #define DETACHED (~0U) /* the id of a process that nobody is listening to */
+#define HELD (~1U)     /* the id of a tagged process whose output and exit wait for a new listener */
 
 enum stream { IN, OUT, ERR };
 enum start_step { STEP_USER = 1, STEP_WORKDIR, STEP_EXEC };
-enum program { COMMAND, WORKLOAD, FILE_SERVER, AGENT_RELAY };
-enum spawn_number { PROGRAM, CHECKSUM, TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
+enum program { COMMAND, TAGGED, FILE_SERVER, AGENT_RELAY, CONNECT, LISTEN };
+enum spawn_number { PROGRAM, TAG, TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
 
 struct process {
     u32 id;   /* the host's name for it; 0 marks a free slot */
@@ -15,7 +16,8 @@ struct process {
     int streams[3];
     int failure; /* a pipe on which the child says why it could not start */
     int terminal;
-    u32 workload; /* a checksum of its arguments, if it is the workload */
+    u32 tag;
+    int has_held_exit, exit_status;
     long unconsumed; /* output that the host has yet to hand on */
     u32 input_request;
     long input_start, input_end;
@@ -102,7 +104,7 @@ static _Noreturn void become(struct request *request, const int ends[3], int fai
     char **paths = take_strings(request, numbers[PATH_COUNT]);
     char **arguments = take_strings(request, numbers[ARG_COUNT]);
     char **environment = take_strings(request, numbers[ENV_COUNT]);
-    if (numbers[PROGRAM] > WORKLOAD) {
+    if (numbers[PROGRAM] > TAGGED) {
         sys(close_range, ERR + 1, ~0U); /* as an exec would */
         if (numbers[PROGRAM] == FILE_SERVER) serve_files();
         relay_agent(arguments[0]);
@@ -156,7 +158,7 @@ static long spawn(struct request *request) {
     process->id = request->id;
     process->pid = result;
     process->failure = failure[0];
-    process->workload = numbers[PROGRAM] == WORKLOAD ? numbers[CHECKSUM] : 0;
+    process->tag = numbers[PROGRAM] == TAGGED ? numbers[TAG] : 0;
     return 0;
 }
 
@@ -203,6 +205,8 @@ static long forward_output(struct process *process, int stream) {
 }
 
 static void report_exit(struct process *process, int status) {
+    process->exit_status = status;
+    if ((process->has_held_exit = process->id == HELD)) return;
     /* Bounded by the most that a pipe holds, since a child left behind may write for ever. */
     for (int stream = OUT; stream <= ERR; stream++)
         for (long left = OUTPUT_WINDOW, got = 1; left > 0 && got && process->streams[stream] >= 0; left -= got)
@@ -219,32 +223,45 @@ void reap_children(int wait_flags) {
     int status;
     for (long pid; (pid = sys(wait4, -1, &status, wait_flags | __WALL)) > 0;)
         for (int slot = 0; slot < MAX_PROCESSES; slot++)
-            if (processes[slot].pid == pid) report_exit(&processes[slot], status);
+            if (processes[slot].pid == pid && !processes[slot].has_held_exit) report_exit(&processes[slot], status);
 }
 
 static long detach_all(void) {
     for (struct process *process = processes; process < processes + MAX_PROCESSES; process++)
         if (process->id) {
-            process->id = DETACHED;
+            process->id = process->tag && process->pid ? HELD : DETACHED;
             process->input_request = process->unconsumed = 0;
             close_stream(process, IN);
         }
     return 0;
 }
 
-static long attach_workload(u32 id, u32 checksum) {
+static void unhold(struct process *process, u32 id) {
+    process->id = id;
+    if (process->has_held_exit) report_exit(process, process->exit_status);
+}
+
+static long attach(u32 id, u32 tag) {
     for (struct process *process = processes; process < processes + MAX_PROCESSES; process++)
-        if (process->id == DETACHED && process->pid && process->workload == checksum) {
-            process->id = id;
-            return 0;
+        if (process->id >= HELD && process->pid && process->tag == tag) {
+            send_event(REPLY, id, 0, 0);
+            unhold(process, id);
+            return REPLY_DEFERRED;
         }
     return -ESRCH;
+}
+
+static long release(u32 spared_tag) {
+    for (struct process *process = processes; process < processes + MAX_PROCESSES; process++)
+        if (process->id == HELD && process->tag != spared_tag) unhold(process, DETACHED);
+    return 0;
 }
 
 long handle_process_request(struct request *request) {
     if (request->kind == SPAWN) return spawn(request);
     if (request->kind == DETACH_ALL) return detach_all();
-    if (request->kind == ATTACH) return attach_workload(request->id, request->numbers[0]);
+    if (request->kind == ATTACH) return attach(request->id, request->numbers[0]);
+    if (request->kind == RELEASE) return release(request->numbers[0]);
     const i64 *numbers = request->numbers;
     struct process *process = find_process(numbers[0]);
     if (!process || !process->pid) return -ESRCH;
@@ -271,7 +288,7 @@ int watch_processes(struct pollfd *watches) {
     int count = MAX_PROCESSES;
     while (count && !processes[count - 1].id) count--;
     for (struct process *process = processes; process < processes + count; process++) {
-        int may_send = process->id && process->unconsumed < OUTPUT_WINDOW;
+        int may_send = process->id && process->id != HELD && process->unconsumed < OUTPUT_WINDOW;
         *watches++ = (struct pollfd){process->input_request ? process->streams[IN] : -1, POLLOUT, 0};
         *watches++ = (struct pollfd){may_send ? process->streams[OUT] : -1, POLLIN, 0};
         *watches++ = (struct pollfd){may_send ? process->streams[ERR] : -1, POLLIN, 0};

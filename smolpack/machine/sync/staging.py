@@ -57,7 +57,7 @@ def copy_of(mount: Mount) -> str:
 def files_in(channel: Channel, folder: str, account: Account = ROOT) -> Iterator[FileClient]:
     """Serve the files in one of init's folders, which need not be visible in the machine."""
     call = Call(workdir=folder, program=Program.FILE_SERVER)
-    with GuestProcess(channel, call, account, lambda: None, may_be_running=False) as process:
+    with GuestProcess(channel, call, account, lambda: None) as process:
         yield FileClient(process)
 
 
