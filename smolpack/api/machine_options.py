@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_args, get_origin
 
 import msgspec
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from smolpack.smolfile.settings import (
     Requests,
     Settings,
     parse_secret,
+    value_type,
 )
 from smolpack.support import report
 from smolpack.support.text import one_line
@@ -42,6 +43,10 @@ class SettingOptions(TypedDict, total=False):
     """The space for changes outside /workspace, in GiB."""
     idle_timeout: float | str | None
     """Stop a named machine after it has been idle this long, such as 10m. 0 is never."""
+    pid1: bool | None
+    """Run the workload as PID 1, as an init system such as systemd needs."""
+    idle_action: str | None
+    """Whether to stop or to suspend a named machine after its idle timeout."""
 
 
 class MachineOptions(SettingOptions, total=False):
@@ -55,6 +60,10 @@ class MachineOptions(SettingOptions, total=False):
     """Environment variables to add or override."""
     env_file: EnvFiles | None
     """One or more files of variables on this host, in Docker's format. `env` overrides them."""
+    on_start: Sequence[str]
+    """Shell commands to run as root at every start. They replace the bundle's."""
+    labels: Mapping[str, str] | None
+    """Labels to add or override."""
     volumes: Sequence[str]
     """Host folders or files, each as `HOST:/GUEST[:ro|staged][:9p][:uid=N[,gid=N]]` or `/GUEST`."""
     ports: Sequence[str]
@@ -105,20 +114,32 @@ def _as_written(parse: Callable[[str], object], texts: Sequence[str] | None) -> 
     return parsed(str, texts)
 
 
+def _checked_labels(labels: Mapping[str, str]) -> tuple[str, ...]:
+    if not isinstance(labels, Mapping) or any("=" in key for key in labels):
+        raise UsageError("labels must map keys to values, and a key cannot have an equals sign")
+    return parsed(syntax.check_label, [f"{key}={value}" for key, value in labels.items()])
+
+
 def _flag_settings(options: MachineOptions) -> Settings:
     given: Mapping[str, Any] = options
-    values = {}
+    values: dict[str, Any] = {}
     for name, setting in DECLARED.items():
         if setting.flags and (value := given.get(name)) is not None:
             if isinstance(value, str):
                 check_utf8(f"the {name}", value)
                 (value,) = parsed(setting.parse or str, value)
             values[name] = value
+    values["on_start"] = steps = parsed(str, options.get("on_start"))
+    check_utf8("an on_start command", *steps)
+    values["labels"] = _checked_labels(options.get("labels") or {})
     try:
         checked = msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).partition(" - at ")
-        raise UsageError(f"{name.strip('`$.')}: {problem.replace('`int`', 'a number')}") from None
+        name = name.strip("`$.")
+        if name in DECLARED and get_origin(kind := value_type(name)) is Literal:
+            problem = f"{values[name]!r} is not one of {', '.join(get_args(kind))}"
+        raise UsageError(f"{name}: {problem.replace('`int`', 'a number')}") from None
     requests = Requests(
         _as_written(syntax.parse_volume, options.get("volumes")),
         _as_written(syntax.parse_ports, options.get("ports")),

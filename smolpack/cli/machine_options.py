@@ -26,6 +26,13 @@ def _variable(text: str) -> tuple[str, str]:
     return name, value if equals else os.environ[name]
 
 
+def _labels(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise UsageError(f"the label {text!r} has no value", "Write KEY=value.")
+    return dict(each.split("=", 1) for each in texts)
+
+
 def _setting_option(name: str) -> Callable[[Function], Function]:
     setting, kind = DECLARED[name], plain_type(name)
     text = (
@@ -85,6 +92,15 @@ _MACHINE_FLAGS = [
         _setting_option(name)
         for name, setting in DECLARED.items()
         if setting.flags and name not in _PER_COMMAND
+    ),
+    repeatable(
+        "--on-start",
+        metavar="COMMAND",
+        help="Run this shell command as root at every start, in place of the bundle's on_start "
+        "steps.",
+    ),
+    repeatable(
+        "--label", "labels", metavar="K=V", callback=_labels, help="Give the machine a label."
     ),
     *_COMMAND_FLAGS,
     repeatable(

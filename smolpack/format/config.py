@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.format.index import Extent
@@ -14,7 +15,8 @@ from smolpack_registry import oci
 
 FORMAT = 1
 KINDS = ("machine", "checkpoint")
-FEATURES: frozenset[str] = frozenset()
+PID1 = "pid1"
+FEATURES = frozenset({PID1})
 
 KIT_PARTS = ("kernel", "initramfs")
 WRITABLE_DISKS = ("delta", "workspace")
@@ -96,7 +98,9 @@ class Config(Struct, frozen=True, omit_defaults=True):
 
 
 def encode_config(config: Config) -> bytes:
-    data = oci.encode(config)
+    # A reader that ignored `pid1` would start an init system as an ordinary process.
+    features = {*config.requires, PID1} if config.settings.pid1 else {*config.requires} - {PID1}
+    data = oci.encode(replace(config, requires=tuple(sorted(features))))
     try:
         decode_config(data)
     except DamagedError as error:

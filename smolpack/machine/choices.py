@@ -115,7 +115,8 @@ class Choices:
         if withheld:
             kept = tuple(each for each in grants.secrets if each.name not in withheld)
             grants, settings = replace(grants, secrets=kept), _without_secrets(settings, withheld)
-        return Setup(settings, grants, flags.accel or setup.accel), withheld
+        accel = flags.accel or setup.accel
+        return replace(setup, settings=settings, grants=grants, accel=accel), withheld
 
     def _with_rules(self, network: Network | None, private: Sequence[str]) -> Network | None:
         """Add the flags' network rules to `network`.

@@ -1,7 +1,7 @@
 """The settings and grants that a user has chosen for a machine, on top of its bundle's."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -64,8 +64,10 @@ class Setup(Value, frozen=True):
     settings: Settings = Settings()
     grants: Grants = Grants()
     accel: Accel = "auto"
+    removed_labels: Texts = ()  # by key; the bundle may still have them
 
     def over(self, lower: Settings) -> Settings:
+        lower = without_labels(lower, self.removed_labels)
         return replace(overlay_settings(lower, self.settings), network=self.settings.network)
 
     def fixed_changes(self, new: "Setup", lower: Settings) -> Iterator[str]:
@@ -87,6 +89,11 @@ class Setup(Value, frozen=True):
     def needs_nic(self) -> bool:
         grants = self.grants
         return self.settings.network is not None or bool(grants.ports or grants.loopback_ports)
+
+
+def without_labels(settings: Settings, keys: Collection[str]) -> Settings:
+    kept = tuple(each for each in settings.labels if each.partition("=")[0] not in keys)
+    return replace(settings, labels=kept)
 
 
 def common_start(steps: tuple[str, ...], done: tuple[str, ...]) -> tuple[str, ...]:

@@ -14,7 +14,14 @@ from smolpack.machine.choices import Choices
 from smolpack.machine.host_paths import check_volume_path, record_exposure
 from smolpack.machine.layers import wanted_size
 from smolpack.machine.record import Record
-from smolpack.machine.setup import Grants, Setup, check_recordable, common_start, config_size
+from smolpack.machine.setup import (
+    Grants,
+    Setup,
+    check_recordable,
+    common_start,
+    config_size,
+    without_labels,
+)
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.network.addresses import parse_cidr
 from smolpack.network.policy import Policy
@@ -35,6 +42,7 @@ class Removals(NamedTuple):
     ports: tuple[str, ...]
     secrets: tuple[str, ...]
     discard_edits: bool = False
+    labels: tuple[str, ...] = ()  # by key
 
 
 class Update:
@@ -99,7 +107,7 @@ class Update:
 
     def _edit(self, record: Record, config: Config) -> Record:
         old, choices = record.setup, self._choices
-        setup = choices.apply(_apply_removals(old, self._removals), config)
+        setup = choices.apply(_apply_removals(old, self._removals, config), config)
         for volume in set(setup.grants.volumes).difference(old.grants.volumes):
             check_volume_path(volume)
         if config_size(config, setup) > config_size(config, old):  # so that it can always shrink
@@ -156,9 +164,15 @@ def _note_surprises(before: Network | None, after: Network | None, removals: Rem
             report.note(f"another rule still allows some of {cidr}")
 
 
-def _apply_removals(setup: Setup, removals: Removals) -> Setup:
+def _apply_removals(setup: Setup, removals: Removals, config: Config) -> Setup:
+    _keep_test("label", removals.labels, setup.over(config.settings).labels_by_key)
     settings = replace(setup.settings, network=_without_rules(setup.settings.network, removals))
-    return replace(setup, settings=settings, grants=_without_grants(setup.grants, removals))
+    return replace(
+        setup,
+        settings=without_labels(settings, removals.labels),
+        grants=_without_grants(setup.grants, removals),
+        removed_labels=tuple(dict.fromkeys(setup.removed_labels + removals.labels)),
+    )
 
 
 def _without_rules(network: Network | None, removals: Removals) -> Network | None:
@@ -180,7 +194,7 @@ def _without_rules(network: Network | None, removals: Removals) -> Network | Non
 
 
 def _without_grants(grants: Grants, removals: Removals) -> Grants:
-    _, _, loopback, paths, ports, names, _ = removals
+    _, _, loopback, paths, ports, names, *_ = removals
     volume_stays = _keep_test("volume at", paths, (each.guest for each in grants.volumes))
     secret_stays = _keep_test("secret", names, (each.name for each in grants.secrets))
     loopback_stays = _keep_test("loopback port", loopback, grants.loopback_ports)

@@ -105,6 +105,8 @@ def _rule_for(setting: Setting, kind: Any) -> Rule:
         return _text(setting.parse or str)
     if isinstance(kind, inspect.BoolType):
         return _flag
+    if isinstance(kind, inspect.LiteralType):
+        return _one_of(*map(str, kind.values))
     lowest, highest = kind.ge or 0, _I64 if kind.le is None else kind.le
     return _integer(lowest, highest, setting.unit and f" of {setting.unit}")
 

@@ -10,6 +10,7 @@ from smolpack.limits import MAX_DISK_GIB
 from smolpack.smolfile.syntax import (
     check_absolute,
     check_assignment,
+    check_label,
     check_user,
     check_variable_name,
     parse_signal,
@@ -34,6 +35,7 @@ StopTimeout = Annotated[int, Meta(ge=0, le=300)]
 SignalNumber = Annotated[int, Meta(ge=1, le=64)]
 Seconds = Annotated[float, Meta(ge=0)]
 RestartPolicy = Literal["never", "always", "on-failure", "unless-stopped"]
+IdleAction = Literal["stop", "suspend"]
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
@@ -183,6 +185,9 @@ class Settings(Value, frozen=True):
         health: The health check.
         restart: The restart policy.
         requests: The host access that is requested.
+        pid1: Whether the workload runs as PID 1, as an init system such as systemd must.
+        idle_action: What happens to a named machine after `idle_timeout`. None means `stop`.
+        labels: The machine's labels, each as `KEY=value`. They do not change how it runs.
     """
 
     entrypoint: Annotated[
@@ -304,6 +309,28 @@ class Settings(Value, frozen=True):
     health: Annotated[Health | None, Setting()] = None
     restart: Annotated[Restart | None, Setting(needs_restart=False)] = None
     requests: Annotated[Requests, Setting(needs_restart=False, exported_to=_EXPORTS)] = NO_REQUESTS
+    pid1: Annotated[
+        bool | None,
+        Setting(
+            "smolpack.pid1",
+            flags=("--pid1/--no-pid1",),
+            help="Run the workload as PID 1, as an init system such as systemd needs.",
+        ),
+    ] = None
+    idle_action: Annotated[
+        IdleAction | None,
+        Setting(
+            "smolpack.idle_action",
+            flags=("--idle-action",),
+            metavar="stop|suspend",
+            help="Whether to stop or to suspend a named machine after its idle timeout.",
+            default="stop",
+            needs_restart=False,
+        ),
+    ] = None
+    labels: Annotated[
+        tuple[Assignment, ...], Setting("smolpack.labels", check_label, needs_restart=False)
+    ] = ()
 
     @property
     def signal_to_stop(self) -> int:
@@ -316,6 +343,11 @@ class Settings(Value, frozen=True):
     @property
     def variables(self) -> dict[str, str]:
         return dict(each.split("=", 1) for each in self.env)
+
+    @property
+    def labels_by_key(self) -> dict[str, str]:
+        """The labels, as a value for each key."""
+        return dict(each.split("=", 1) for each in self.labels)
 
     @property
     def search_path(self) -> str:
@@ -339,6 +371,8 @@ def value_type(name: str) -> Any:
 
 def plain_type(name: str) -> Any:
     kind = value_type(name)
+    if get_origin(kind) is Literal:
+        return str
     return get_args(kind)[0] if get_origin(kind) is Annotated else kind
 
 
@@ -353,7 +387,8 @@ def overlay_settings(lower: Settings, upper: Settings) -> Settings:
         fields["cmd"] = upper.cmd
     secrets = {each.name: each for each in lower.requests.secrets + upper.requests.secrets}
     fields.update(
-        env=tuple({each.partition("=")[0]: each for each in lower.env + upper.env}.values()),
+        env=_latest(lower.env + upper.env),
+        labels=_latest(lower.labels + upper.labels),
         requests=Requests(
             tuple(dict.fromkeys(lower.requests.volumes + upper.requests.volumes)),
             tuple(dict.fromkeys(lower.requests.ports + upper.requests.ports)),
@@ -364,6 +399,10 @@ def overlay_settings(lower: Settings, upper: Settings) -> Settings:
     if fields["requests"] == NO_REQUESTS:
         del fields["requests"]  # a config leaves out only the default itself, not its equal
     return Settings(**fields)
+
+
+def _latest(assignments: Sequence[str]) -> tuple[str, ...]:
+    return tuple({each.partition("=")[0]: each for each in assignments}.values())
 
 
 def parse_secret(text: str) -> Secret:

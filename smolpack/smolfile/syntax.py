@@ -82,6 +82,12 @@ def check_assignment(text: str) -> str:
     return text
 
 
+def check_label(text: str) -> str:
+    if not re.fullmatch(r"[^=\s]+=.*", text) or not text.isprintable():
+        raise ValueError(f"{text!r} is not KEY=value in printable text, with no space in the key")
+    return text
+
+
 def check_variable_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
         raise ValueError(f"{text!r} is not a valid environment variable name")
