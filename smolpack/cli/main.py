@@ -5,13 +5,14 @@ import importlib
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import click
 
 from smolpack.cli.completion import VARIABLE, add_completions
 from smolpack.cli.options import Invocation, debug_option
-from smolpack.cli.output import OWN_FAILURE, TerminalReporter, print_error
+from smolpack.cli.output import OWN_FAILURE, TerminalReporter, print_error, print_json
 from smolpack.errors import Error, GuestError, UsageError
 from smolpack.support.report import reporting
 from smolpack.version import VERSION
@@ -81,9 +82,11 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in MODULES:
             return None
-        ctx.ensure_object(Invocation).command = cmd_name
+        invocation = ctx.ensure_object(Invocation)
+        invocation.name = cmd_name
         module = importlib.import_module(f"smolpack.cli.{MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
+        invocation.command = command
         if VARIABLE in os.environ:
             add_completions(command)
         return command
@@ -124,6 +127,12 @@ def _terminate(*_: Any) -> NoReturn:
 
 def run(arguments: list[str]) -> int:
     invocation, reporter = Invocation(), TerminalReporter()
+
+    def report_as_json(kind: str, message: str, hint: str | None = None) -> None:
+        with suppress(OSError):  # the exit code still says it, even if stdout is closed
+            if invocation.wants_json(arguments) and not invocation.has_printed_json:
+                print_json({"error": {"type": kind, "message": message, "hint": hint}})
+
     try:
         with reporting(reporter):
             code = smolpack.main(
@@ -134,8 +143,11 @@ def run(arguments: list[str]) -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return UsageError.exit_code
-    except click.Abort as error:
-        return 128 + (signal.SIGTERM if isinstance(error.__cause__, _Terminated) else signal.SIGINT)
+    except (click.Abort, KeyboardInterrupt) as error:
+        cause = error.__cause__ if isinstance(error, click.Abort) else error
+        number = signal.SIGTERM if isinstance(cause, _Terminated) else signal.SIGINT
+        report_as_json("Interrupted", f"interrupted by {number.name}")
+        return 128 + number
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except SystemExit:  # click exits after a completion, or on a closed pipe
@@ -143,18 +155,27 @@ def run(arguments: list[str]) -> int:
             raise
         return 128 + signal.SIGPIPE
     except Exception as error:
+        failure = _as_failure(error)
+        with suppress(OSError):
+            sys.stdout.flush()  # what was printed before the failure, such as a list of conflicts
+        report_as_json(_public_name(failure), failure.message, failure.hint)
         if invocation.debug:
             import traceback
 
             traceback.print_exc()
         reporter.end_line()
-        failure = _as_failure(error)
         print_error(
             failure.message,
             failure.hint,
             failure.console if isinstance(failure, GuestError) else "",
         )
-        return OWN_FAILURE if invocation.command in _RUN_GUEST_COMMANDS else failure.exit_code
+        runs_guest_command = invocation.name in _RUN_GUEST_COMMANDS
+        return OWN_FAILURE if runs_guest_command else failure.exit_code
+
+
+def _public_name(failure: Error) -> str:
+    kinds = type(failure).__mro__
+    return next(kind.__name__ for kind in kinds if kind.__module__ == Error.__module__)
 
 
 def _as_failure(error: Exception) -> Error:

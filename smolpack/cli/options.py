@@ -1,7 +1,8 @@
 """Options that several commands take."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import click
@@ -14,8 +15,28 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Invocation:
     """The state that `main` needs to report a command's failure."""
 
-    command: str | None = None
+    name: str | None = None
+    command: click.Command | None = None
     debug = False
+    has_printed_json = False
+
+    def wants_json(self, arguments: Iterable[str]) -> bool:
+        """Look for smolpack's own `--json`. The parser may have failed before it got that far."""
+        group = self.command.commands.values() if isinstance(self.command, click.Group) else ()
+        with_values = {
+            flag
+            for command in filter(None, (self.command, *group))
+            for option in command.params
+            if isinstance(option, click.Option) and not option.is_flag
+            for flag in option.opts
+        }
+        words = takewhile(lambda word: word != "--", arguments)
+        for word in words:
+            if word == "--json":
+                return True
+            if word in with_values:
+                next(words, None)
+        return False
 
 
 def _note_debug(context: click.Context, _: click.Parameter, value: bool) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 import msgspec
 
+from smolpack.cli.options import Invocation
 from smolpack.support.report import Advance, Reporter
 from smolpack.support.text import format_size, printable
 
@@ -26,7 +27,10 @@ _COLOURS = r"\x1b\[[0-9;]*[mK]"
 def print_json(value: object) -> None:
     import json  # unlike msgspec, json escapes every terminal control character
 
-    print(json.dumps(msgspec.to_builtins(value), indent=2))
+    text = json.dumps(msgspec.to_builtins(value), indent=2)
+    if context := click.get_current_context(silent=True):
+        context.ensure_object(Invocation).has_printed_json = True
+    print(text, flush=True)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
