@@ -108,6 +108,9 @@ MAX_ENV_FILE = 512 * KIB  # its variables must fit in a checkpoint's config
 MAX_ENV_LINE = 64 * KIB  # Docker stops here too; Linux allows a variable 128 KiB
 MAX_VOLUMES = 16  # each is a device, and an x86 guest has room for 24
 MAX_LOG = 16 * MIB  # per machine log; the previous log file is kept too
+MAX_RUNNING_JOBS = 64  # the guest runs 256 commands at once, and other calls need some of those
+MAX_ENDED_JOBS = 100  # kept for each machine, each with its log
+MAX_ROOTLESS_USERS = 64  # each takes two mounts for its containers' data
 MAX_REQUEST = 4 * MIB  # a command with its environment; guest/init/init.h has the same
 CONSOLE_TAIL = 16 * KIB  # a panic's trace fits
 

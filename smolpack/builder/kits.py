@@ -14,29 +14,25 @@ import msgspec
 
 from smolpack.builder import debian
 from smolpack.builder.images import elf_architecture
+from smolpack.builder.modules import pack_modules
 from smolpack.builder.spool import Spool, decompressed
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.view import open_view
-from smolpack.errors import BuildError, DamagedError, NotFoundError, UnsupportedError
+from smolpack.errors import BuildError, DamagedError, Error, NotFoundError, UnsupportedError
 from smolpack.format.config import KIT_PARTS, KitInfo, PartRef
 from smolpack.fs.cpio import write_cpio
 from smolpack.fs.layers import add_entries
 from smolpack.fs.tree import Node, blocks_of, new_folder, walk
-from smolpack.launcher.initramfs import BOOT_MODULES, NIC_MODULES, OPTIONAL_MODULES, SHARE_MODULES
 from smolpack.library.ingest import kit_spans, store_part
 from smolpack.library.kits import Kit, is_whole, keep_kit, library_kits
 from smolpack.library.library import Library
 from smolpack.limits import MAX_KIT_PART, MIB
 from smolpack.platforms import platform_name
+from smolpack.support import report
 
 # The ELF note that lets QEMU boot directly, skipping the firmware and the decompressor.
 _PVH_NOTE = rb"\x04\0\0\0[\x04\x08]\0\0\0\x12\0\0\0Xen\0"
 
-# A bundle's kit never changes, so it also includes modules that a future launcher may need.
-_MODULES = (
-    *(*BOOT_MODULES, *OPTIONAL_MODULES, *NIC_MODULES, *SHARE_MODULES),
-    *("virtio_pci", "virtio_balloon"),
-)
 _DEB_MAGIC = b"!<arch>\n"
 _AR_HEADER = 60
 _PT_INTERP = (3).to_bytes(4, "little")  # the program header that names a dynamic linker
@@ -93,17 +89,30 @@ def _release(data: bytes) -> str:
 
 
 def default_kit_name(architecture: str) -> str:
+    return f"{_first_kit_name(architecture)}-containers"
+
+
+def _first_kit_name(architecture: str) -> str:
+    """Return the name of the first release's kit, which has no modules for containers."""
     return f"debian-{debian.KERNEL_VERSION}-{architecture}"
 
 
 def default_kit(library: Library, architecture: str) -> Kit:
-    kit = library_kits(library).get(default_kit_name(architecture))
-    if kit is None or not is_whole(library, kit):
-        with library.scratch() as scratch:
-            kit = install_default_kit(
-                library, architecture, debian.fetch_packages(architecture, scratch)
+    kits = library_kits(library)
+    if (kit := kits.get(default_kit_name(architecture))) and is_whole(library, kit):
+        return kit
+    with library.scratch() as scratch:
+        try:
+            packages = debian.fetch_packages(architecture, scratch)
+        except Error as error:
+            # A library that could build with no network must still be able to.
+            if not ((kit := kits.get(_first_kit_name(architecture))) and is_whole(library, kit)):
+                raise
+            report.note(
+                f"using the library's older kit, which cannot run containers: {error.message}"
             )
-    return kit
+            return kit
+        return install_default_kit(library, architecture, packages)
 
 
 def install_default_kit(library: Library, architecture: str, packages: debian.Packages) -> Kit:
@@ -195,44 +204,27 @@ def _from_package(library: Library, path: Path, architecture: str) -> Kit:
     with _open_package(library, path) as files:
         image = _only_file(files, rb"boot/vmlinu[xz]-.*", path)
         kernel = _kernel_for(architecture, _blocks(image, f"the kernel in {path}"), path)
-        modules = _required_modules(files)
-    initramfs = write_cpio(
-        {"modules": None, **{f"modules/{name}.ko": modules[name] for name in sorted(modules)}}
-    )
-    info = KitInfo(
-        kernel.release, {name: _dependencies(module) for name, module in modules.items()}
-    )
-    return Kit(_store(library, kernel.data), _store(library, initramfs), info)
+        archive, dependencies = pack_modules(partial(_module, _modules_by_name(files)))
+    info = KitInfo(kernel.release, dependencies)
+    return Kit(_store(library, kernel.data), _store(library, archive), info)
 
 
-def _required_modules(files: dict[bytes, Node]) -> dict[str, bytes]:
-    """Return the modules that a kit needs and their dependencies, by name."""
-    available = {
+def _modules_by_name(files: dict[bytes, Node]) -> dict[str, Node]:
+    return {
         match[1].decode().replace("-", "_"): node
         for name, node in files.items()
         if (match := re.search(rb"/([\w-]+)\.ko(\.xz|\.zst|\.gz)?\Z", name))
     }
-    modules: dict[str, bytes] = {}
-    pending = list(_MODULES)
-    while pending:
-        name = pending.pop()
-        if name in available and name not in modules:
-            what = f"the module {name}"
-            modules[name] = expand_whole(_blocks(available[name], what), what)
-            check_kit_size(sum(map(len, modules.values())), "the set of modules")
-            pending += _dependencies(modules[name])
-    return modules
+
+
+def _module(available: dict[str, Node], name: str) -> bytes | None:
+    what = f"the module {name}"
+    return expand_whole(_blocks(available[name], what), what) if name in available else None
 
 
 def _blocks(file: Node, what: str) -> Iterator[bytes]:
     check_kit_size(file.size, what)
     return blocks_of(file)
-
-
-def _dependencies(module: bytes) -> tuple[str, ...]:
-    stated = re.search(rb"(?:\A|\0)depends=([\w,-]*)\0", module)
-    names = stated[1].decode().replace("-", "_").split(",") if stated else []
-    return tuple(filter(None, names))
 
 
 def _store(library: Library, data: bytes) -> PartRef:

@@ -20,7 +20,7 @@ from smolpack.bundle.view import (
 from smolpack.fs.content import Sparse
 from smolpack.fs.inode_read import BLOCK, Inode
 from smolpack.fs.kinds import Kind, kind_of
-from smolpack.fs.overlay import STAGED, File, prefetch_folders
+from smolpack.fs.overlay import CONTAINERS, STAGED, File, prefetch_folders
 from smolpack.fs.tree import TreePath
 from smolpack.support.files import is_zero
 
@@ -197,7 +197,15 @@ def changes(old: OpenedBundle, new: OpenedBundle, path: str = "/") -> Iterator[C
     )
 
 
-def staged_copies_differ(old: OpenedBundle, new: OpenedBundle) -> bool:
-    """Compare the copies of staged volumes. A sync that only rewrites a base changes none."""
-    found = compare(beside_workspace(old, STAGED), beside_workspace(new, STAGED))
-    return any(each.path.split("/")[3:4] == ["copy"] for each in found)
+def differ_beside_workspace(old: OpenedBundle, new: OpenedBundle) -> bool:
+    """Compare what `changes` does not show: containers' data, and the copies of staged volumes."""
+
+    def changes_in(name: bytes) -> Iterator[Change]:
+        return compare(beside_workspace(old, name), beside_workspace(new, name))
+
+    # A sync that only rewrites a base changes no copy.
+    has_edit = any(each.path.split("/")[3:4] == ["copy"] for each in changes_in(STAGED))
+    return has_edit or any(changes_in(CONTAINERS))
+
+
+staged_copies_differ = differ_beside_workspace

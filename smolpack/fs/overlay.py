@@ -14,7 +14,7 @@ OVERLAY_XATTRS = b"trusted.overlay."
 OPAQUE, REDIRECT = OVERLAY_XATTRS + b"opaque", OVERLAY_XATTRS + b"redirect"
 WORKSPACE = b"workspace"
 # The other folders of the workspace disk, which the view does not show.
-STAGED, SENT = b"staged", b"sent"
+STAGED, SENT, CONTAINERS = b"staged", b"sent", b"containers"
 # The launcher's mount points, with their permissions. Only the workspace is persistent.
 _MOUNTS = {
     b"proc": 0o555,

@@ -1,5 +1,6 @@
 """Look up a user in the guest's account files, and add one that they lack."""
 
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from smolpack.errors import NotFoundError
@@ -18,6 +19,8 @@ class Account(NamedTuple):
     groups: tuple[int, ...]
     home: str
     is_listed: bool = True  # in /etc/passwd
+    name: str = ""
+    shell: str = "/bin/sh"
 
 
 def find_account(user: str, passwd: bytes, group: bytes) -> Account:
@@ -31,6 +34,7 @@ def find_account(user: str, passwd: bytes, group: bytes) -> Account:
             f"the machine has no user {name!r}", "Choose another user, or pass a numeric uid."
         )
     home = entry[5] if entry and entry[5] else "/root" if uid == 0 else "/"
+    login = (entry[0], "".join(entry[6:7]) or "/bin/sh") if entry else ("" if uid else "root",)
 
     groups = _rows(group, 4)
     if group_name:
@@ -38,10 +42,19 @@ def find_account(user: str, passwd: bytes, group: bytes) -> Account:
         gid = _number(found[2]) if found else 0 if group_name == "root" else _number(group_name)
         if gid is None:
             raise NotFoundError(f"the machine has no group {group_name!r}")
-        return Account(uid, gid, (gid,), home, bool(entry))
+        return Account(uid, gid, (gid,), home, bool(entry), *login)
     gid = int(entry[3]) if entry else 0
     others = [int(row[2]) for row in groups if entry and entry[0] in row[3].split(",")]
-    return Account(uid, gid, tuple(dict.fromkeys([gid, *others]))[:_MAX_GROUPS], home, bool(entry))
+    return Account(
+        uid, gid, tuple(dict.fromkeys([gid, *others]))[:_MAX_GROUPS], home, bool(entry), *login
+    )
+
+
+def accounts_among(names: Collection[str], passwd: bytes) -> Iterator[Account]:
+    """Yield the accounts that have one of the names or uids, without their other groups."""
+    for name, _, uid, gid, _, home, *_ in _rows(passwd, 6):
+        if (name in names or uid in names) and _number(gid) is not None:
+            yield Account(int(uid), int(gid), (), home)
 
 
 def add_account(channel: Channel, account: Account) -> None:

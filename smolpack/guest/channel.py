@@ -80,6 +80,7 @@ class Channel:
     ) -> None:
         self.timeout = timeout
         self.is_excused: Callable[[], bool] = lambda: False
+        self.on_new_files: Callable[[bytes], None] = lambda _: None  # it must not block
         self._socket = connection
         self._explain, self._disks = explain, disks
         self._ids = itertools.count(_HEARTBEAT_ID + 1)
@@ -221,6 +222,8 @@ class Channel:
             inbox.output[event.kind] += event.data
             if len(inbox.output[event.kind]) > _MAX_UNREAD:
                 raise GuestError("the guest sent more output than flow control allows")
+        elif event.kind == Told.APPEARED:
+            self.on_new_files(event.data)
         elif event.id != _HEARTBEAT_ID:
             raise GuestError("the guest sent an unexpected message")
 

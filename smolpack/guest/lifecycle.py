@@ -12,6 +12,7 @@ from smolpack.guest.steps import (
     INERT,
     Step,
     ioctl,
+    look_for,
     make_folder,
     mount,
     perform,
@@ -28,6 +29,10 @@ CGROUPS = "sys/fs/cgroup"
 OUR_CGROUP = f"{CGROUPS}/machine"
 BARE_ROOT = "disks/root"  # the machine's root with nothing mounted on it, as init sees it
 VOLUMES = "volumes"  # where init mounts the volume server
+CONTAINERS = "disks/workspace/containers"  # the data of container engines
+ENGINES = ("podman", "dockerd", "containerd")
+ENGINE_FOLDERS = ("/usr/bin", "/usr/sbin", "/usr/local/bin")
+SIGNS_OF_ENGINES = (CONTAINERS, *(f"{at}/{name}" for name in ENGINES for at in ENGINE_FOLDERS))
 WINDOW = "window"  # the volume server's disk
 
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
@@ -115,6 +120,7 @@ def prewarm_files(channel: Channel, program_paths: Sequence[str]) -> None:
     code, and QEMU cannot save translations. A cached file needs none of the code that reads a disk.
     """
     read_files(channel, [*COMMON_FILES, *program_paths], _PREWARM_READ_LIMIT)
+    channel.call(list(map(look_for, SIGNS_OF_ENGINES)))
     sync(channel)
     # Start a second init, which waits for EOF on its input, re-executes itself and exits.
     perform(channel, [Step("prewarm exec", spawn_request(["/proc/self/exe"], ["init"]))])

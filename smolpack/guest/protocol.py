@@ -53,10 +53,14 @@ class Ask(IntEnum):
     SERVE_VOLUMES = 24  # descriptor for /dev/fuse; the window's disk, mount point, mount options
     RELEASE = 25  # a tag to spare. Other held processes are detached.
     IS_CURRENT = 26  # 0. Like each request after ATTACH, it fails in the first release's init.
+    MAKE_DEVICE = 27  # mode, device number; path. It sets the mode of one that exists.
+    WATCH = 28  # ; folder. Its new entries are then reported.
+    FREEZE_CGROUPS = 29  # ; 1 or 0. Applies to every cgroup in the root one.
+    HAS_STARTED = 30  # process. Fails with EAGAIN until its program has been executed.
 
 
 class Program(IntEnum):
-    """What a new process runs. The programs after TAGGED are built into init."""
+    """What a new process runs. All but COMMAND, TAGGED and PID1 are built into init."""
 
     COMMAND = 0
     TAGGED = 1  # a command that can be attached to in a copy of the guest
@@ -64,6 +68,7 @@ class Program(IntEnum):
     AGENT_RELAY = 3
     CONNECT = 4
     LISTEN = 5
+    PID1 = 6  # a command in new namespaces, which later processes join, even those of this kind
 
 
 class Told(IntEnum):
@@ -72,6 +77,7 @@ class Told(IntEnum):
     STDERR = 3
     # the status is from wait(); if the process never started, the data is step and errno
     EXITED = 4
+    APPEARED = 5  # the data is inotify's events, for the watched folders
 
 
 class Request(NamedTuple):
@@ -89,7 +95,7 @@ class Event(NamedTuple):
 
 
 # Linux errno values, which may differ from the host's `errno` module.
-ENOENT, ENOEXEC, EAGAIN, EEXIST, ENODEV, EINVAL = 2, 8, 11, 17, 19, 22
+ENOENT, ENOEXEC, EAGAIN, EEXIST, ENODEV, ENOTDIR, EINVAL = 2, 8, 11, 17, 19, 20, 22
 _ERRORS = {
     1: "Operation not permitted",
     ENOENT: "No such file or directory",
@@ -101,7 +107,7 @@ _ERRORS = {
     13: "Permission denied",
     EEXIST: "File exists",
     ENODEV: "No such device or filesystem",
-    20: "Not a directory",
+    ENOTDIR: "Not a directory",
     21: "Is a directory",
     EINVAL: "Invalid argument",
     28: "No space left on device",
@@ -129,7 +135,14 @@ def spawn_request(
 ) -> Request:
     counts = map(len, (paths, arguments, environment))
     screen = (terminal is not None, *(terminal or (0, 0)))
-    numbers = (Program.TAGGED if tag else program, tag, *screen, *user, *counts, *groups)
+    numbers = (
+        program or (Program.TAGGED if tag else Program.COMMAND),
+        tag,
+        *screen,
+        *user,
+        *counts,
+        *groups,
+    )
     return Request(Ask.SPAWN, numbers, (folder, *paths, *arguments, *environment))
 
 
@@ -162,7 +175,7 @@ class EventDecoder:
         self._buffer += data
         while len(self._buffer) >= _EVENT.size:
             size, kind, event_id, status = _EVENT.unpack_from(self._buffer)
-            if size > MAX_BLOCK or not Told.REPLY <= kind <= Told.EXITED:
+            if size > MAX_BLOCK or not Told.REPLY <= kind <= Told.APPEARED:
                 raise GuestError("the guest sent a malformed message")
             end = _EVENT.size + size
             if len(self._buffer) < end:

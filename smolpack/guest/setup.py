@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from smolpack.errors import GuestError
 from smolpack.format.config import WRITABLE_DISKS
+from smolpack.guest import defaults
 from smolpack.guest.channel import Channel
 from smolpack.guest.lifecycle import BARE_ROOT, DISKS, WORKSPACE
 from smolpack.guest.protocol import EEXIST, EINVAL, ENODEV, ENOENT, MAX_BLOCK, Ask, Request
@@ -47,10 +48,7 @@ _SYSTEM_MOUNTS = (
     ("/tmp", "tmpfs", NOSUID | NODEV, "mode=1777"),
     ("/run", "tmpfs", NOSUID | NODEV, "mode=0755"),
 )
-_DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost\n"
-# With their defaults, these settings wake an idle guest three times a second.
-_IDLE_SYSCTLS = (("compaction_proactiveness", b"0"), ("stat_interval", b"30"))
 _GROWTH_STAGE = 32 * GIB
 _ITABLE_WAIT_FACTOR = (
     100_000  # ext4 waits this many times as long as it took to zero one inode table
@@ -139,11 +137,7 @@ def _system_setup() -> Iterator[Step]:
     yield make_folder("/run/lock", 0o1777)
     yield make_folder(WORKSPACE)
     yield mount("disks/workspace/workspace", WORKSPACE, "", BIND)
-    for name, descriptor in _DEVICE_LINKS.items():
-        target, link = f"/proc/self/fd{descriptor}", f"/dev/{name}"
-        yield Step(f"link {link}", Request(Ask.MAKE_LINK, (), (target, link)))
-    for key, value in _IDLE_SYSCTLS:
-        yield write(f"/proc/sys/vm/{key}", value).optional()
+    yield from defaults.steps()
     loopback = struct.pack("<16sH22x", b"lo", _UP_LOOPBACK_RUNNING)
     yield ioctl("bring up loopback", "", _SET_INTERFACE_FLAGS, loopback)
 

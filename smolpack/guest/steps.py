@@ -11,7 +11,7 @@ from smolpack.guest.protocol import EEXIST, Ask, Request, describe_errno
 
 # Linux mount flags.
 READ_ONLY, NOSUID, NODEV, NOEXEC, REMOUNT, NOATIME, BIND = 1, 2, 4, 8, 32, 1024, 4096
-MOVE = 8192
+MOVE, RECURSIVE, SHARED = 8192, 1 << 14, 1 << 20
 INERT = NOSUID | NODEV | NOEXEC
 
 
@@ -62,6 +62,20 @@ def make_folders(path: str) -> list[Step]:
     first, *names = path.split("/")
     paths = itertools.accumulate([first, *(f"/{name}" for name in names if name)])
     return [make_folder(each) for each in paths if each]
+
+
+def make_link(target: str, path: str) -> Step:
+    return Step(f"link {path}", Request(Ask.MAKE_LINK, (), (target, path)))
+
+
+def look_for(path: str) -> Request:
+    """Return a request whose status is 0 if `path` is a file, without reading any of it."""
+    return read(path, 1 << 40).request
+
+
+def share_mounts() -> Step:
+    """Let new mounts spread to other mount namespaces, as on a host that runs systemd."""
+    return mount("", "/", "", RECURSIVE | SHARED)
 
 
 def adopt(path: str, uid: int, gid: int) -> Step:

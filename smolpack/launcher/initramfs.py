@@ -12,7 +12,7 @@ BOOT_MODULES = (
     *("virtio_mmio", "virtio_console", "virtio_blk"),
     *("crc32c_generic", "ext4", "erofs", "overlay"),
 )
-# Common features of Linux. They are loaded at boot because the guest cannot modprobe them later.
+# Common features of Linux. They are loaded at boot, as an older kit cannot load them later.
 OPTIONAL_MODULES = ("binfmt_misc", "fuse", "loop", "tun")
 NIC_MODULES = ("virtio_net",)
 PCI_MODULES = ("virtio_pci",)
@@ -52,10 +52,13 @@ def launcher_archive(
     order = load_order(modules, [*BOOT_MODULES, *OPTIONAL_MODULES, *extra])
     paths = "".join(f"/modules/{name}.ko\0" for name in order)
     folders = ("dev", "sys", "machine", "disks", *(f"disks/{name}" for name in DISKS), BARE_ROOT)
+    program = init_program(architecture)
     return write_cpio(
         {
             **dict.fromkeys(folders),
-            "init": init_program(architecture),
+            "init": program,
+            "modules": None,
+            "modules/modprobe": program,
             "modules.load": paths.encode(),
         }
     )

@@ -13,9 +13,11 @@ from msgspec.structs import replace
 
 from smolpack.bundle.disk_cache import part_file
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.errors import NotFoundError, UnsupportedError
-from smolpack.guest import lifecycle
+from smolpack.errors import LaunchError, NotFoundError, UnsupportedError
+from smolpack.guest import lifecycle, pid1
 from smolpack.guest.accounts import Account, add_account, find_account
+from smolpack.guest.containers import ContainerStorage
+from smolpack.guest.defaults import login_variables
 from smolpack.guest.process import Call, Process
 from smolpack.guest.protocol import Ask, Program, Request, workload_tag
 from smolpack.guest.setup import configure_guest
@@ -57,6 +59,7 @@ _LEAST_MEMORY_MIB = 160  # with less, Debian's kernel cannot unpack its initramf
 
 AGENT_SOCKET = "/run/ssh-agent.sock"
 _CLOCK_SLACK = 1.0
+_PID1_TIMEOUT = 10  # it passes only if the workload cannot be started at all
 # The first word of a command may be `KEY=secret` or a whole shell line, which must not be stored.
 _PLAIN_PROGRAM = r"[\w./+-]{1,255}"
 
@@ -155,9 +158,13 @@ class RunningMachine:
         lazy: "LazyBundle | None" = None,
         memory: Memory | None = None,
         hooks: SupervisorHooks | None = None,
+        keeps_workspace: bool = True,
     ) -> None:
-        """Start the machine. If the start succeeds, the machine takes ownership of `lazy`."""
-        is_supervised, hooks = hooks is not None, hooks or SupervisorHooks()
+        """Start the machine. If the start succeeds, the machine takes ownership of `lazy`.
+
+        `keeps_workspace` is false for a Dockerfile's step, whose result is only the root disk.
+        """
+        hooks = hooks or SupervisorHooks()
         credentials = without_withheld(credentials, bundle.config.smolfile)
         self._explain_failures = lazy.raise_failure if lazy else lambda: None
         self.bundle, self.setup, self.credentials = bundle, setup, credentials
@@ -165,6 +172,10 @@ class RunningMachine:
         self._made_workdir: str | None = None
         self._grants = setup.grants  # kept up to date by `reconfigure`
         self._agent_relay: Process | None = None
+        self._host_name, self._keeps_workspace = hooks.host_name, keeps_workspace
+        self._pid1: GuestProcess | None = None
+        self._has_started_pid1 = threading.Event()
+        self._containers: ContainerStorage | None = None
         self._naming_user = threading.Lock()
         library, volumes = bundle.library, setup.grants.volumes
         for volume in volumes:
@@ -208,7 +219,7 @@ class RunningMachine:
             inherited = self.restored and memory is not None and memory.held_secrets
             self.has_held_secrets = inherited or bool(credentials.secrets)
             self._clock_offset = time.time() - time.monotonic()
-            if self.restored and not is_supervised:
+            if self.restored and not hooks.locks:  # only a supervisor attaches to processes
                 self.release_unattached()
             self._connect_guest()
             self._resources = stack.pop_all()
@@ -236,38 +247,58 @@ class RunningMachine:
             self._agent_relay.kill()
             self._agent_relay = None
 
-    def spawn(self, call: Call) -> Process:
-        if call.program > Program.AGENT_RELAY:
+    def spawn(self, call: Call) -> GuestProcess:
+        is_plain = call.program == Program.COMMAND and not call.tag
+        is_workload = is_plain and call.command == self.settings.workload()
+        is_pid1 = is_workload and bool(self.setup.over(self.bundle.config.settings).pid1)
+        if is_pid1 or call.program > Program.AGENT_RELAY:
             self._check_init()
-        if call.program == Program.COMMAND and call.command == self.settings.workload():
-            call = replace(call, tag=call.tag or workload_tag(call.command))
         self.correct_clock()
         self._make_workdir()
         account = self._account_for(call)
         if self.volumes:
             self.volumes.before_command(account)
-        granted = {each.name for each in self._grants.secrets}
-        environment = {
-            "PATH": self.settings.search_path,
-            "HOME": account.home,
-            **({"TERM": "xterm"} if call.terminal else {}),
-            **self.settings.variables,
-            **({"SSH_AUTH_SOCK": AGENT_SOCKET} if self._agent_relay else {}),
-            **{name: value for name, value in self.credentials.secrets.items() if name in granted},
-            **call.env,
-        }
-        folder = posixpath.join("/", self.settings.workdir or "", call.workdir or "")
-        complete = replace(call, env=environment, workdir=folder)
-        process = self.attach(complete) or GuestProcess(
-            self.channel, complete, account, self._after_command
+        complete = replace(
+            call,
+            env=(pid1.VARIABLES if is_pid1 else {}) | self._environment(call, account, is_workload),
+            workdir=posixpath.join("/", self.settings.workdir or "", call.workdir or ""),
+            program=Program.PID1 if is_pid1 else call.program,
+            tag=workload_tag(call.command) if is_workload else call.tag,
         )
+        process = self.attach(complete)
+        if process is None:
+            if is_pid1:
+                pid1.prepare(self.channel, self._host_name)
+            process = GuestProcess(self.channel, complete, account, self._after_command)
+        if is_pid1:
+            self._pid1 = process
+            self._has_started_pid1.set()
         if self.volumes:
             self.volumes.started(process, account)
         on_cancel(process.kill)
         self._note_first_program(call)
         return process
 
-    def attach(self, call: Call) -> Process | None:
+    def await_workload(self) -> None:
+        """Wait until commands can join PID 1, which another thread is starting, and talk to it."""
+        settings = self.settings
+        if settings.pid1 and settings.workload() and self._has_started_pid1.wait(_PID1_TIMEOUT):
+            paths = program_paths(settings.workload(), settings.search_path)
+            pid1.await_systemd(self.channel, paths, lambda: not self._pid1 or self._pid1.has_exited)
+
+    def how_to_stop(self) -> tuple[int, int]:
+        """Return the signal that stops the workload, and the seconds that it has to exit."""
+        settings = self.settings
+        with suppress(LaunchError):
+            if self._pid1 and pid1.is_systemd_running(self.channel):
+                timeout = settings.stop_timeout
+                return (
+                    settings.stop_signal or pid1.SYSTEMD_STOP_SIGNAL,
+                    pid1.SYSTEMD_STOP_TIMEOUT if timeout is None else timeout,
+                )
+        return settings.signal_to_stop, settings.time_to_stop
+
+    def attach(self, call: Call) -> GuestProcess | None:
         """Return the process with the call's tag, if it was running when the memory was saved."""
         if self.restored and call.tag:
             with suppress(NotFoundError):
@@ -302,6 +333,22 @@ class RunningMachine:
             self._clock_offset = offset
             perform(self.channel, [set_clock()])
 
+    def _environment(self, call: Call, account: Account, is_workload: bool) -> dict[str, str]:
+        granted = {each.name for each in self._grants.secrets}
+        has_terminal = call.terminal is not None
+        is_login = has_terminal or (self.is_initialised and not is_workload)
+        return {
+            "PATH": self.settings.search_path,
+            "HOME": account.home,
+            **({"HOSTNAME": self._host_name} if self.is_initialised else {}),
+            **({"TERM": "xterm"} if has_terminal else {}),
+            **(login_variables(account, has_terminal=has_terminal) if is_login else {}),
+            **self.settings.variables,
+            **({"SSH_AUTH_SOCK": AGENT_SOCKET} if self._agent_relay else {}),
+            **{name: value for name, value in self.credentials.secrets.items() if name in granted},
+            **call.env,
+        }
+
     def _check_init(self) -> None:
         if self.restored and self.channel.call([Request(Ask.IS_CURRENT, (0,))])[0].status:
             raise UnsupportedError(
@@ -326,6 +373,8 @@ class RunningMachine:
         return account
 
     def _after_command(self) -> None:
+        if self._containers:
+            self._containers.settle()
         if self.volumes:
             self.volumes.after_command()
         self._explain_failures()
@@ -356,6 +405,8 @@ class RunningMachine:
             mount_volumes(self.channel, self.setup.grants.volumes, self.kept_folders, self.volumes)
             if self.volumes:
                 self.volumes.read_ahead()
+        if self._keeps_workspace:
+            self._containers = ContainerStorage(self.channel)
         if self.credentials.ssh_agent and self._grants.ssh_agent:
             from smolpack.guest.ssh_agent import forward_agent
 

@@ -11,6 +11,9 @@
 
 __asm__(ENTRY_POINT);
 
+enum { HOST, EXITS, FOLDERS, FIRST_PROCESS };
+static struct pollfd watches[FIRST_PROCESS + WATCHES_PER_PROCESS * MAX_PROCESSES];
+
 void *memcpy(void *to, const void *from, unsigned long size) {
     for (unsigned long at = 0; at < size; at++) ((char *)to)[at] = ((const char *)from)[at];
     return to;
@@ -21,7 +24,7 @@ void *memset(void *to, int byte, unsigned long size) {
     return to;
 }
 
-static void complain(const char *what, const char *detail) {
+void complain(const char *what, const char *detail) {
     const char *pieces[] = {"smolpack init: ", what, ": ", detail, "\n"};
     for (int piece = 0; piece < 5; piece++) write_all(2, pieces[piece], text_length(pieces[piece]));
 }
@@ -32,7 +35,7 @@ _Noreturn void give_up(const char *what, const char *detail) {
     for (;;) sys(reboot, LINUX_REBOOT_MAGIC1, LINUX_REBOOT_MAGIC2, LINUX_REBOOT_CMD_RESTART);
 }
 
-static long read_file(const char *path, char *buffer, long size, long offset) {
+long read_file(const char *path, char *buffer, long size, long offset) {
     long fd = open_path(path, O_RDONLY | O_NONBLOCK, 0), total = 0, got = 0;
     if (fd < 0) return fd;
     while (total < size && (got = sys(pread64, fd, buffer + total, size - total, offset + total)) > 0)
@@ -47,17 +50,6 @@ long write_file(const char *path, long flags, long mode, const char *data, long 
     long result = write_all(fd, data, size);
     sys(close, fd);
     return result;
-}
-
-/* /modules.load holds paths, each ending in NUL, with every module after those that it needs. */
-static void load_modules(void) {
-    static char paths[1 << 16];
-    long size = read_file("/modules.load", paths, sizeof paths - 1, 0);
-    for (char *path = paths; path < paths + size; path += text_length(path) + 1) {
-        long fd = open_path(path, O_RDONLY, 0);
-        if (sys(finit_module, fd, "", 0) < 0) complain("cannot load", path);
-        sys(close, fd);
-    }
 }
 
 static long enter_root(const char *path) {
@@ -132,6 +124,17 @@ static long handle(struct request *request) {
         return sys(sync);
     case REMOVE:
         return sys(unlinkat, AT_FDCWD, next_string(request));
+    case MAKE_DEVICE: {
+        char *path = next_string(request);
+        sys(mknodat, AT_FDCWD, path, S_IFCHR, numbers[1]);
+        return sys(fchmodat, AT_FDCWD, path, numbers[0]);
+    }
+    case WATCH: {
+        long result = sys(inotify_add_watch, watches[FOLDERS].fd, next_string(request), IN_CREATE | IN_MOVED_TO);
+        return result < 0 ? result : 0;
+    }
+    case FREEZE_CGROUPS:
+        return freeze_cgroups(next_string(request));
     case SERVE_VOLUMES:
         return serve_volumes(request);
     }
@@ -139,16 +142,17 @@ static long handle(struct request *request) {
 }
 
 static void prepare(void) {
-    struct rlimit64 open_files = {1 << 16, 1 << 20};
+    struct rlimit64 open_files = {1 << 16, 1 << 20}, unlimited = {RLIM64_INFINITY, RLIM64_INFINITY};
     sys(umask, 0);
     sys(prctl, PR_SET_THP_DISABLE, 1); /* each command's start would clear and copy huge pages */
     /* However busy the workload is, the host must hear from us, or it takes the guest to have hung. */
     sys(setpriority, PRIO_PROCESS, 0, -20);
     sys(prlimit64, 0, RLIMIT_NOFILE, &open_files);
+    sys(prlimit64, 0, RLIMIT_NPROC, &unlimited);
     if (sys(mount, "devtmpfs", "/dev", "devtmpfs", MS_NOSUID, "mode=0755") < 0 ||
         sys(mount, "sysfs", "/sys", "sysfs", MS_NOSUID | MS_NODEV | MS_NOEXEC) < 0)
         give_up("cannot mount /dev and /sys", "the kernel needs DEVTMPFS and SYSFS");
-    load_modules();
+    load_boot_modules();
     open_channel();
 }
 
@@ -159,27 +163,31 @@ static _Noreturn void rehearse(void) {
     for (;;) sys(exit, 0);
 }
 
-__attribute__((used)) _Noreturn void run_init(void) {
-    static struct pollfd watches[2 + WATCHES_PER_PROCESS * MAX_PROCESSES];
-    long child_signal = 1L << (SIGCHLD - 1);
+__attribute__((used)) _Noreturn void run_init(char **stack) {
+    long child_signal = 1L << (SIGCHLD - 1), argument_count = (long)stack[0];
 
-    if (sys(getpid) != 1) rehearse();
+    if (sys(getpid) != 1) argument_count > 1 ? modprobe(stack + 1) : rehearse();
     prepare();
     sys(rt_sigprocmask, SIG_BLOCK, &child_signal, 0, sizeof child_signal);
     int exits = sys(signalfd4, -1, &child_signal, sizeof child_signal, SFD_CLOEXEC | SFD_NONBLOCK);
-    watches[0] = (struct pollfd){channel, POLLIN, 0};
-    watches[1] = (struct pollfd){exits, POLLIN, 0};
+    watches[HOST] = (struct pollfd){channel, POLLIN, 0};
+    watches[EXITS] = (struct pollfd){exits, POLLIN, 0};
+    watches[FOLDERS] = (struct pollfd){sys(inotify_init1, IN_CLOEXEC | IN_NONBLOCK), POLLIN, 0};
 
     for (;;) {
-        int count = watch_processes(watches + 2);
-        if (sys(ppoll, watches, 2 + WATCHES_PER_PROCESS * count) < 0) continue;
-        serve_processes(watches + 2, count);
-        if (watches[1].revents) {
+        int count = watch_processes(watches + FIRST_PROCESS);
+        if (sys(ppoll, watches, FIRST_PROCESS + WATCHES_PER_PROCESS * count) < 0) continue;
+        serve_processes(watches + FIRST_PROCESS, count);
+        if (watches[FOLDERS].revents) { /* before the exit of the command that made the files */
+            long size = sys(read, watches[FOLDERS].fd, event_data, MAX_BLOCK);
+            if (size > 0) send_event(APPEARED, 0, 0, size);
+        }
+        if (watches[EXITS].revents) {
             struct signalfd_siginfo ignored;
             sys(read, exits, &ignored, sizeof ignored);
             reap_children(WNOHANG);
         }
-        for (int is_awaited = watches[0].revents; is_awaited;) {
+        for (int is_awaited = watches[HOST].revents; is_awaited;) {
             struct request request = receive_request();
             is_awaited = request.kind == HOLD;
             long status = handle(&request);

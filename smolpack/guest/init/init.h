@@ -7,8 +7,9 @@ enum request_kind {
     PING = 1, SET_CLOCK, MOUNT, MAKE_FOLDER, MAKE_LINK, ADOPT, READ, WRITE, IOCTL, ENTER_ROOT,
     SPAWN, INPUT, CLOSE_STREAM, SIGNAL, RESIZE, CONSUMED, END_ALL, SIGNAL_ALL, SYNC, REMOVE,
     HOLD, DETACH_ALL, ATTACH, SERVE_VOLUMES, RELEASE, IS_CURRENT,
+    MAKE_DEVICE, WATCH, FREEZE_CGROUPS, HAS_STARTED,
 };
-enum event_kind { REPLY = 1, STDOUT, STDERR, EXITED };
+enum event_kind { REPLY = 1, STDOUT, STDERR, EXITED, APPEARED };
 
 #define MAX_REQUEST (4 << 20)
 #define MAX_BLOCK (128 << 10)
@@ -41,13 +42,27 @@ int watch_processes(struct pollfd *watches);
 void serve_processes(const struct pollfd *watches, int count);
 void reap_children(int wait_flags);
 
-/* files.c, agent.c: what a child runs in place of a command */
+/* files.c, agent.c, sockets.c: what a child runs in place of a command */
 _Noreturn void serve_files(void);
 _Noreturn void relay_agent(const char *path);
+_Noreturn void connect_socket(const char *hex);
+_Noreturn void listen_socket(const char *hex);
+
+/* modules.c */
+void load_boot_modules(void);
+_Noreturn void modprobe(char **arguments);
+
+/* pid1.c */
+extern int pid1;
+long fork_pid1(void);
+long fork_command(int is_in_machine);
+long freeze_cgroups(const char *value);
 
 /* volumes.c */
 long serve_volumes(struct request *request);
 
 /* init.c */
+long read_file(const char *path, char *buffer, long size, long offset);
+void complain(const char *what, const char *detail);
 long write_file(const char *path, long flags, long mode, const char *data, long size);
 _Noreturn void give_up(const char *what, const char *detail);

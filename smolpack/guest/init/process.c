@@ -7,7 +7,7 @@
 
 enum stream { IN, OUT, ERR };
 enum start_step { STEP_USER = 1, STEP_WORKDIR, STEP_EXEC };
-enum program { COMMAND, TAGGED, FILE_SERVER, AGENT_RELAY, CONNECT, LISTEN };
+enum program { COMMAND, TAGGED, FILE_SERVER, AGENT_RELAY, CONNECT, LISTEN, PID1 };
 enum spawn_number { PROGRAM, TAG, TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT, ARG_COUNT, ENV_COUNT, GROUPS };
 
 struct process {
@@ -42,6 +42,10 @@ static long open_terminal(struct process *process, int child_ends[3]) {
     long master = process->streams[OUT] = open_path("/dev/ptmx", O_RDWR, 0);
     if (master < 0) return master;
     sys(ioctl, master, TIOCSPTLCK, &unlocked);
+    struct termios modes;
+    sys(ioctl, master, TCGETS, &modes);
+    modes.c_iflag |= IUTF8; /* so that a backspace erases a whole character */
+    sys(ioctl, master, TCSETS, &modes);
     long copy = process->streams[IN] = sys(fcntl, master, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) return copy;
     for (int stream = IN; stream <= ERR; stream++) {
@@ -104,9 +108,11 @@ static _Noreturn void become(struct request *request, const int ends[3], int fai
     char **paths = take_strings(request, numbers[PATH_COUNT]);
     char **arguments = take_strings(request, numbers[ARG_COUNT]);
     char **environment = take_strings(request, numbers[ENV_COUNT]);
-    if (numbers[PROGRAM] > TAGGED) {
+    if (numbers[PROGRAM] > TAGGED && numbers[PROGRAM] != PID1) {
         sys(close_range, ERR + 1, ~0U); /* as an exec would */
         if (numbers[PROGRAM] == FILE_SERVER) serve_files();
+        if (numbers[PROGRAM] == CONNECT) connect_socket(arguments[0]);
+        if (numbers[PROGRAM] == LISTEN) listen_socket(arguments[0]);
         relay_agent(arguments[0]);
     }
     sys(prctl, PR_SET_THP_DISABLE, 0);
@@ -143,7 +149,11 @@ static long spawn(struct request *request) {
     long result = (process->terminal ? open_terminal : open_pipes)(process, child_ends);
     if (result == 0 && process->terminal) resize_terminal(process, numbers[ROWS], numbers[COLUMNS]);
     if (result == 0) result = sys(pipe2, failure, O_CLOEXEC | O_NONBLOCK);
-    if (result == 0 && (result = sys(clone, SIGCHLD)) == 0) become(request, child_ends, failure[1]);
+    if (result == 0) {
+        int is_in_machine = request->body[0] == '/'; /* a relative folder is one of init's own */
+        result = numbers[PROGRAM] == PID1 && !pid1 ? fork_pid1() : fork_command(is_in_machine);
+        if (result == 0) become(request, child_ends, failure[1]);
+    }
 
     close_fd(&failure[1]);
     for (int stream = IN; stream <= ERR; stream++) {
@@ -158,7 +168,7 @@ static long spawn(struct request *request) {
     process->id = request->id;
     process->pid = result;
     process->failure = failure[0];
-    process->tag = numbers[PROGRAM] == TAGGED ? numbers[TAG] : 0;
+    process->tag = numbers[TAG];
     return 0;
 }
 
@@ -221,9 +231,14 @@ static void report_exit(struct process *process, int status) {
 
 void reap_children(int wait_flags) {
     int status;
-    for (long pid; (pid = sys(wait4, -1, &status, wait_flags | __WALL)) > 0;)
+    for (long pid; (pid = sys(wait4, -1, &status, wait_flags | __WALL)) > 0;) {
+        if (pid == pid1) {
+            pid1 = 0;
+            if (status == SIGINT) status = 0; /* how the kernel reports that it has powered off */
+        }
         for (int slot = 0; slot < MAX_PROCESSES; slot++)
             if (processes[slot].pid == pid && !processes[slot].has_held_exit) report_exit(&processes[slot], status);
+    }
 }
 
 static long detach_all(void) {
@@ -272,6 +287,7 @@ long handle_process_request(struct request *request) {
         close_stream(process, numbers[1]);
         return 0;
     case SIGNAL: /* The child has no group of its own until it has called setsid. */
+        if (process->pid == pid1) return sys(kill, pid1, numbers[1]); /* it stops its children in order */
         return sys(kill, -process->pid, numbers[1]) == 0 ? 0 : sys(kill, process->pid, numbers[1]);
     case RESIZE:
         resize_terminal(process, numbers[1], numbers[2]);
@@ -279,6 +295,12 @@ long handle_process_request(struct request *request) {
     case CONSUMED:
         process->unconsumed -= numbers[1];
         return 0;
+    case HAS_STARTED: { /* An exec closes the pipe, and a failure writes to it. */
+        struct pollfd failure = {process->failure, POLLIN, 0};
+        long no_wait[2] = {0, 0};
+        sys(ppoll, &failure, 1, no_wait);
+        return failure.revents == POLLHUP ? 0 : -EAGAIN;
+    }
     }
     return -ENOSYS;
 }

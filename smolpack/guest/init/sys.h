@@ -8,6 +8,7 @@
 #include <asm/unistd.h>
 #include <linux/errno.h>
 #include <linux/fcntl.h>
+#include <linux/inotify.h>
 #include <linux/mount.h>
 #include <linux/prctl.h>
 #include <linux/reboot.h>
@@ -48,7 +49,7 @@ static inline long start_thread(void (*run)(void), char *stack_top) {
                      : "rcx", "r11", "memory");
     return result;
 }
-#define ENTRY_POINT ".globl _start\n_start: and $-16, %rsp\ncall run_init"
+#define ENTRY_POINT ".globl _start\n_start: mov %rsp, %rdi\nand $-16, %rsp\ncall run_init"
 #elif defined(__aarch64__)
 static inline long system_call(long number, long a, long b, long c, long d, long e) {
     register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b,
@@ -64,7 +65,7 @@ static inline long start_thread(void (*run)(void), char *stack_top) {
     __asm__ volatile("svc 0\ncbnz x0, 1f\nblr x9\n1:" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x9) : "memory");
     return x0;
 }
-#define ENTRY_POINT ".globl _start\n_start: bl run_init"
+#define ENTRY_POINT ".globl _start\n_start: mov x0, sp\nbl run_init"
 #endif
 
 static inline long open_path(const char *path, long flags, long mode) {

@@ -1,0 +1,105 @@
+"""Keeps the data of Docker and Podman on the workspace disk, since overlayfs cannot be nested."""
+
+import posixpath
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+from smolpack.errors import Error
+from smolpack.guest.accounts import Account, accounts_among
+from smolpack.guest.channel import Channel
+from smolpack.guest.lifecycle import CONTAINERS, ENGINES, SIGNS_OF_ENGINES, read_files
+from smolpack.guest.protocol import ENOENT, ENOTDIR
+from smolpack.guest.steps import (
+    BIND,
+    adopt,
+    look_for,
+    make_folder,
+    make_folders,
+    mount,
+    perform,
+    share_mounts,
+)
+from smolpack.limits import MAX_ACCOUNT_FILE, MAX_ROOTLESS_USERS
+
+_ROOT = Account(0, 0, (), "/")
+# Each folder, with an entry that its engine always creates there.
+_ROOT_FOLDERS = {
+    "/var/lib/docker": "volumes",
+    "/var/lib/containerd": "tmpmounts",
+    "/var/lib/containers": "storage",
+}
+_ROOTLESS_FOLDERS = {".local/share/containers": "storage", ".local/share/docker": "volumes"}
+_ENGINE_NAMES = [name.encode() + b"\0" for name in ENGINES]
+
+
+class ContainerStorage:
+    """Mounts the engines' folders once an engine is installed, and leaves other machines alone."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.has_engine = False
+        self._mounting = threading.Lock()
+        self._is_due = False
+        channel.on_new_files = self._notice
+        self._mount_all()
+
+    def settle(self) -> None:
+        """Finish the mounts for a command that has installed an engine or added a user."""
+        with self._mounting, suppress(Error):
+            if self._is_due:
+                self._is_due = False
+                self._mount_all()
+
+    def _notice(self, events: bytes) -> None:
+        if not self._is_due and (self.has_engine or any(name in events for name in _ENGINE_NAMES)):
+            self._is_due = True
+            threading.Thread(target=self.settle, daemon=True).start()
+
+    def _mount_all(self) -> None:
+        self.has_engine = any(self._exist(*SIGNS_OF_ENGINES))
+        if not self.has_engine:
+            return
+        paths = ["/proc/1/mountinfo", "/etc/passwd", "/etc/subuid"]
+        table, passwd, subuid = read_files(self._channel, paths, MAX_ACCOUNT_FILE)
+        mounted = _mount_points(table)
+        steps = [share_mounts()]
+        for owner, folder, entry in _folders(passwd, subuid):
+            path = posixpath.join(owner.home, folder)
+            if any(f"{path}/".startswith(f"{each}/") for each in mounted):
+                continue
+            has_home, is_kept, has_data = self._exist(
+                owner.home, CONTAINERS + path, f"{path}/{entry}"
+            )
+            # Data that an engine has already put on the root disk stays in use.
+            if has_home and (is_kept or not has_data):
+                steps += [make_folder(CONTAINERS, 0o700), *make_folders(CONTAINERS + path)]
+                for step in make_folders(path):
+                    steps.append(step)
+                    if owner.uid and (made := step.request.strings[0]).startswith(f"{owner.home}/"):
+                        steps.append(adopt(made, owner.uid, owner.gid))
+                steps.append(adopt(CONTAINERS + path, owner.uid, owner.gid))
+                steps.append(mount(CONTAINERS + path, path, "", BIND))
+        perform(self._channel, [step.optional() for step in steps])
+
+    def _exist(self, *paths: str) -> list[bool]:
+        replies = self._channel.call(list(map(look_for, paths)))
+        return [-reply.status not in (ENOENT, ENOTDIR) for reply in replies]
+
+
+def _folders(passwd: bytes, subuid: bytes) -> Iterator[tuple[Account, str, str]]:
+    """Yield the owner, the folder and its usual entry. A rootless engine needs subordinate uids."""
+    for folder, entry in _ROOT_FOLDERS.items():
+        yield _ROOT, folder, entry
+    names = {line.partition(":")[0] for line in subuid.decode(errors="replace").split("\n")}
+    users = [each for each in accounts_among(names, passwd) if each.uid and each.home[1:]]
+    for user in users[:MAX_ROOTLESS_USERS]:
+        for folder, entry in _ROOTLESS_FOLDERS.items():
+            yield user._replace(home=posixpath.normpath(f"/{user.home.lstrip('/')}")), folder, entry
+
+
+def _mount_points(table: bytes) -> set[str]:
+    """Return the mount points other than the root, under which overlayfs is no obstacle."""
+    rows = (line.split(b" ") for line in table.split(b"\n"))
+    points = (row[4].replace(b"\\040", b" ") for row in rows if len(row) > 4)
+    return {each.decode(errors="surrogateescape") for each in points} - {"/"}
