@@ -75,6 +75,7 @@ class Features(NamedTuple):
     user_network: bool = True
     # Whether HVF defaults to Apple's interrupt controller on a macOS that has none.
     wants_missing_gic: bool = False
+    balloon: bool = True
 
 
 class Hardware(NamedTuple):
@@ -85,6 +86,7 @@ class Hardware(NamedTuple):
     memory_mib: int
     tsc_khz: int | None = None  # the rate of an emulated x86's clock, if known
     features: Features = Features()
+    balloon: bool = False  # the device through which a guest reports its free pages
 
     @property
     def row(self) -> Row:
@@ -187,6 +189,9 @@ def qemu_arguments(
         options += _nic_options(row, devices.nic)
     for number, share in enumerate(devices.shares):
         options += _share_options(row, share_tag(number), share)
+    if hardware.balloon:
+        # A dropped page reverts to the saved RAM, so the guest must not expect it to be zeroed.
+        options.append(_virtio(row, "balloon", "free-page-reporting=on,page-poison=off"))
     # The RAM backend always has the same id, so that any guest can be migrated into a file.
     backend = {"qom-type": "memory-backend-ram", "id": "ram", "size": hardware.memory_mib << 20}
     if ram:
@@ -261,7 +266,9 @@ def _block_node(drive: Drive, depth: int = 0) -> dict[str, Any]:
     if not drive.layers:
         return {"driver": "null-co", "read-only": read_only, "read-zeroes": True}
     layer = drive.layers[depth]
-    common = {"read-only": read_only, "cache": {"no-flush": not drive.durable}}
+    common: dict[str, object] = {"read-only": read_only, "cache": {"no-flush": not drive.durable}}
+    if layer.format == "qcow2" and not read_only:
+        common["discard"] = "unmap"
     file = {"driver": "file", "filename": layer.path, "locking": "off", **common}
     if layer.nbd_socket is not None:
         file = {"driver": "nbd", "server": {"type": "fd", "str": str(layer.nbd_socket)}, **common}

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from smolpack.errors import LaunchError
 from smolpack.format.config import WRITABLE_DISKS
-from smolpack.guest import lifecycle, setup
+from smolpack.guest import lifecycle, reclaim, setup
 from smolpack.guest.channel import Channel
-from smolpack.launcher import argv, host
+from smolpack.launcher import argv, host, ram_guard
 from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, RamFile
 from smolpack.launcher.host import fingerprint
 from smolpack.launcher.initramfs import NIC_MODULES, PCI_MODULES, SHARE_MODULES, launcher_archive
@@ -18,6 +18,7 @@ from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.timeouts import extended
 from smolpack.launcher.vm import Vm, closed_on_failure
 from smolpack.launcher.vm_config import (
+    BALLOON_NEED,
     DEVICES,
     LAUNCHER_NEED,
     NIC_NEED,
@@ -34,6 +35,7 @@ from smolpack.support.files import copy_sparse
 
 Callback = Callable[[Channel], None]
 
+_BALLOON_MODULES = ("virtio_balloon",)
 _RESUME_TIMEOUT = 15
 _CONFIGURATION = b"\x07"  # the first section of a migration stream
 
@@ -59,10 +61,12 @@ class BootModes:
         )
         wiring = self._wiring = vm_config.wiring
         self._extra_devices = len(wiring.shares) + bool(wiring.plug) + bool(wiring.relay)
+        self._extra_devices += hardware.balloon
         self._serials = (*lifecycle.DISKS, *([lifecycle.WINDOW] if wiring.relay else []))
         self._boot_timeout, self._timeout = boot_timeout, timeout
         drivers = (NIC_MODULES if wiring.plug else ()) + (SHARE_MODULES if wiring.shares else ())
         drivers += PCI_MODULES if hardware.row.uses_pci else ()
+        drivers += _BALLOON_MODULES if hardware.balloon else ()
         self._archive = launcher_archive(hardware.target.guest, vm_config.kit.modules, drivers)
 
     def cold(self) -> Vm:
@@ -75,6 +79,7 @@ class BootModes:
         """Boot a guest that has no disks, and save it."""
         with self._boot(self._placeholders(), RamFile(str(folder / RAM), shared=True)) as vm:
             setup.release_disks(vm.channel, self._extra_devices)
+            reclaim.stop_reporting(vm.channel)  # or every warm start would pay for a report
             (folder / DEVICES).write_bytes(vm.save_devices())
 
     def resume_booted(self, booted: Path) -> Vm:
@@ -101,6 +106,9 @@ class BootModes:
         if not (reason := memory.mismatch(self.needs())):
             try:
                 ram, devices = memory.files()
+                if self._hardware.balloon and not ram_guard.is_available():
+                    copy_sparse(ram, self._folder / RAM)  # QEMU will punch holes in it
+                    ram = self._folder / RAM
                 mapping = RamFile(str(ram), shared=False, is_direct_copy=_is_direct_copy(devices))
                 # A failed warm start costs only time, but giving up here loses the processes.
                 timeout = max(self._timeout, _RESUME_TIMEOUT)
@@ -131,6 +139,7 @@ class BootModes:
             "count of volumes": str(len(self._wiring.shares)),
             NIC_NEED: "present" if self._wiring.plug else "absent",
             RELAY_NEED: "present" if self._wiring.relay else "absent",
+            BALLOON_NEED: "present" if hardware.balloon else "absent",
             LAUNCHER_NEED: fingerprint(self._bare_arguments(None), self._archive)[:12],
         }
 

@@ -118,12 +118,14 @@ def _probe(guest: str, path: str, identity: tuple[int, int]) -> Qemu:
     if machine_type is None:
         wanted = " or ".join(MACHINE_TYPES[guest])
         raise LaunchError(f"{path} has no {wanted} machine type", advice.install_qemu(guest))
+    devices = listed("-device")
     features = Features(
         microvm=machine_type == "microvm",
         neoverse_n1=not is_amd64 and "neoverse-n1" in listed("-cpu"),
-        shares=any(name.startswith("virtio-9p") for name in listed("-device")),
+        shares=any(name.startswith("virtio-9p") for name in devices),
         user_network="user" in listed("-netdev"),
         wants_missing_gic=not is_amd64 and version >= (11, 1) and _is_mac_without_gic(),
+        balloon=any(name.startswith("virtio-balloon") for name in devices),
     )
     # Every build's help lists -sandbox, so the only way to know is to run with it.
     has_sandbox = "QMP" in _output_of(path, "-sandbox", SANDBOX, *bare, "-qmp", "stdio")

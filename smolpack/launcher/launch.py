@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.errors import LaunchError
-from smolpack.launcher import host
+from smolpack.launcher import host, ram_guard
 from smolpack.launcher.argv import EMULATION, Hardware, Target
 from smolpack.launcher.boot_modes import BootModes
 from smolpack.launcher.host import HostCache, fingerprint
 from smolpack.launcher.timeouts import chosen_or
-from smolpack.launcher.vm_config import VmConfig
+from smolpack.launcher.vm_config import BALLOON_NEED, VmConfig
 from smolpack.launcher.warm import SavedGuests, Started, WarmStart
 from smolpack.platforms import host_architecture
 from smolpack.support import report
@@ -47,13 +47,20 @@ def launch(
         needs_rate = (vm_config.architecture, accelerator) == ("amd64", EMULATION)
         tsc_khz = host.emulated_tsc_khz() if needs_rate else None
         hardware = Hardware(target, vm_config.cpus, vm_config.memory_mib, tsc_khz, qemu.features)
-        modes = BootModes(
-            qemu, hardware, vm_config, folder, boot_timeout=boot_timeout, timeout=timeout
-        )
+
+        def boot_modes(balloon: bool) -> BootModes:
+            fitted = hardware._replace(balloon=balloon and qemu.features.balloon)
+            return BootModes(
+                qemu, fitted, vm_config, folder, boot_timeout=boot_timeout, timeout=timeout
+            )
+
+        if (memory := vm_config.memory) and not vm_config.cold:
+            modes = boot_modes(memory.needs.get(BALLOON_NEED) == "present")
+            if restored := modes.restore(memory):
+                return Launched(Started(restored, warm=True, restored=True), modes.needs())
+        modes = boot_modes(ram_guard.is_available())
         if vm_config.cold:
             started = Started(modes.cold())
-        elif vm_config.memory and (restored := modes.restore(vm_config.memory)):
-            started = Started(restored, warm=True, restored=True)
         else:
             started = WarmStart(modes, vm_config, saved, host_cache).start()
         return Launched(started, modes.needs())

@@ -3,11 +3,13 @@
 Overlays never name a backing file. The launcher tells QEMU which layer is underneath.
 """
 
-import itertools
 import os
+import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from smolpack.errors import DamagedError
 from smolpack.limits import MAX_PART
@@ -22,6 +24,21 @@ _COUNTS = CLUSTER // 2  # in a block of reference counts
 _HEADER = struct.Struct(">4sIQIIQIIQQIIQQQQII")
 _ADDRESS, _READS_AS_ZERO, _COMPRESSED, _UNSHARED = (1 << 56) - 512, 1, 1 << 62, 1 << 63
 _ZEROS = bytes(CLUSTER)
+_AS_DIGIT = b"0" + b"1" * 255
+_LOW_BIT_AS_DIGIT = b"01" * 128
+
+
+class Contents(NamedTuple):
+    """What one L2 table maps, as masks with a bit for each cluster."""
+
+    data: int = 0  # has space in the file
+    zeros: int = 0  # has none, but hides the layers below. A trim can leave millions of these.
+
+
+def runs(table: int, mask: int) -> Iterator[range]:
+    """Yield the numbers of the clusters in a table's mask."""
+    for match in re.finditer("1+", f"{mask:b}"[::-1]):
+        yield range(table * _ENTRIES + match.start(), table * _ENTRIES + match.end())
 
 
 def create_overlay(
@@ -69,8 +86,32 @@ def _pack(entries: Sequence[int]) -> bytes:
     return struct.pack(f">{len(entries)}Q", *entries)
 
 
+def seen_through(overlays: Sequence["Overlay"], table: int) -> Contents:
+    """Return what a stack of overlays, top first, shows of a table."""
+    data = zeros = 0
+    for overlay in overlays:
+        own = overlay.contents(table)
+        data, zeros = data | own.data & ~zeros, zeros | own.zeros & ~data
+    return Contents(data, zeros)
+
+
+def visible(overlays: Sequence["Overlay"]) -> Iterator[tuple[int, Contents]]:
+    """Yield the number of each table in a stack of overlays, and what the stack shows of it."""
+    for table in sorted({table for overlay in overlays for table in overlay.tables()}):
+        yield table, seen_through(overlays, table)
+
+
+@contextmanager
+def open_overlays(paths: Iterable[Path]) -> Iterator[list["Overlay"]]:
+    with ExitStack() as stack:
+        yield [Overlay(stack.enter_context(path.open("rb", 0)).fileno()) for path in paths]
+
+
 class Overlay:
-    """A thread-safe reader for an overlay that is no longer being written."""
+    """A thread-safe reader for an overlay that is no longer being written.
+
+    `contents` also works while QEMU writes, since QEMU never unmaps a cluster or moves a table.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -87,13 +128,23 @@ class Overlay:
             raise DamagedError("one of a machine's overlays uses a table twice")
         self._tables: dict[int, tuple[int, ...]] = {}
 
-    def clusters(self) -> Iterator[int]:
-        """Yield the numbers of the clusters that this overlay contains."""
-        for index in range(len(self._l1)):
-            table = self._table(index)
-            for within in itertools.compress(itertools.count(), table):
-                if table[within] & (_ADDRESS | _READS_AS_ZERO):
-                    yield index * _ENTRIES + within
+    def tables(self) -> list[int]:
+        return [index for index, entry in enumerate(self._l1) if entry & _ADDRESS]
+
+    def contents(self, table: int) -> Contents:
+        if table >= len(self._l1) or not (address := self._l1[table] & _ADDRESS):
+            return Contents()
+        # Reversed, the entries are little-endian, and the last cluster is the first digit.
+        entries = self._bytes(address, CLUSTER)[::-1]
+        data = 0
+        for byte in range(2, 7):  # of a cluster's address
+            data |= int(entries[byte::8].translate(_AS_DIGIT), 2)
+        return Contents(data, int(entries[::8].translate(_LOW_BIT_AS_DIGIT), 2) & ~data)
+
+    def places(self, table: int, mask: int) -> list[int]:
+        """Return where in the file the clusters of a table's mask are. All must have data."""
+        entries = self._entries(self._l1[table] & _ADDRESS, _ENTRIES)
+        return [entries[each] & _ADDRESS for run in runs(0, mask) for each in run]
 
     def read(self, cluster: int, start: int, size: int) -> bytes | None:
         """Read from a cluster. Return None if this overlay does not contain the cluster."""

@@ -2,16 +2,19 @@
 
 import itertools
 import os
+import re
 import subprocess
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
 from smolpack.errors import GuestError, LaunchError
 from smolpack.guest.channel import Channel, wait_readable
+from smolpack.launcher import ram_guard
 from smolpack.launcher.argv import (
     BootFiles,
     Devices,
@@ -40,7 +43,8 @@ Outcome = TypeVar("Outcome")
 _WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
 _CONSOLE_LINES = 40
 _PANIC = b"Kernel panic"
-_NOISE = b"hub 0 with no nics"  # QEMU always warns about the hub in `argv._nic_options`
+# QEMU always warns about the hub in `argv._nic_options`, and about what `ram_guard` prevents.
+_NOISE = rb"hub 0 with no nics|Discarding RAM in private file mappings"
 _EXIT_WAIT = 5
 
 _watchdogs: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
@@ -54,10 +58,16 @@ class LiveLayers:
         self._nodes = {drive.serial: [drive.serial] for drive in drives}
         self._numbers = itertools.count()
         writable = (drive for drive in drives if drive.layers and not drive.read_only)
-        self._tops = {drive.serial: Path(drive.layers[0].path) for drive in writable}
+        self._files = {
+            drive.serial: [Path(layer.path) for layer in drive.layers] for drive in writable
+        }
 
     def written_files(self) -> list[Path]:
-        return list(self._tops.values())
+        return [files[0] for files in self._files.values()]
+
+    def overlays(self, serial: str) -> list[Path]:
+        """Return a writable disk's overlays, top first."""
+        return self._files[serial][:-1]
 
     def first_overlay(self, serial: str) -> Path:
         """Return the overlay that the disk started with."""
@@ -79,8 +89,8 @@ class LiveLayers:
                 for serial, new in nodes.items()
             ]
             self._execute("transaction", actions=actions)
-            self._tops.update(overlays)
             for serial, new in nodes.items():
+                self._files[serial].insert(0, overlays[serial])
                 self._nodes[serial].insert(0, new)
 
         return switch
@@ -92,7 +102,10 @@ class LiveLayers:
         lower = self._add(serial, layers, read_only=True)
         cache = {"no-flush": not self._drives[serial].durable}
         options = {"driver": "qcow2", "node-name": top, "file": file_node(top), "cache": cache}
-        self._execute("blockdev-reopen", options=[{**options, "backing": lower}])
+        self._execute(
+            "blockdev-reopen", options=[{**options, "discard": "unmap", "backing": lower}]
+        )
+        self._files[serial][1:] = [*overlays, base]
         self._nodes[serial] = [top, lower]
         for node in old:
             with suppress(LaunchError):  # a failure only keeps a file open until the VM stops
@@ -164,7 +177,8 @@ class Vm:
                 stack.enter_context(watchdog)
                 stack.callback(watchdog.kill)
                 _watchdogs.add(watchdog)
-                self._process = subprocess.Popen(
+                start = partial(
+                    subprocess.Popen,
                     [qemu.path, *arguments],
                     stdin=quiet,
                     stdout=stderr,
@@ -173,6 +187,10 @@ class Vm:
                     env=bare_environment(),
                     process_group=watchdog.pid,
                 )
+                if hardware.balloon and self.ram_file is not None and ram_guard.is_available():
+                    self._process = ram_guard.start_guarded(start, self.ram_file, stack)
+                else:
+                    self._process = start()
             self.pid = self._process.pid
             writers = {
                 console.fileno(): [self._console.write, on_console],
@@ -203,6 +221,11 @@ class Vm:
             yield
         finally:
             self._with_monitor(self._monitor.resume)
+
+    def flush_disks(self) -> None:
+        """Make QEMU write out the overlays' tables, which it does whenever it pauses a guest."""
+        with self.paused():
+            pass
 
     def close(self) -> None:
         """Kill QEMU, without shutting the guest down."""
@@ -238,7 +261,9 @@ class Vm:
         self._end()
         if reason is None and status != 0:
             lines = self._stderr.value().splitlines()
-            stderr = printable(b"\n".join([each for each in lines if _NOISE not in each][-3:]))
+            stderr = printable(
+                b"\n".join([each for each in lines if not re.search(_NOISE, each)][-3:])
+            )
             how = f"was killed by signal {-status}" if status and status < 0 else "failed"
             return LaunchError(
                 f"QEMU {how}: {stderr}".removesuffix(": "),

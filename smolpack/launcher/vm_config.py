@@ -11,6 +11,7 @@ Accel = Literal["auto", "hardware", "emulate"]
 
 RAM, DEVICES = "ram", "devices"  # the files of a guest that has been saved
 NIC_NEED, RELAY_NEED, LAUNCHER_NEED = "network device", "volume device", "launcher"
+BALLOON_NEED = "balloon device"
 
 
 class Share(NamedTuple):
@@ -88,6 +89,8 @@ class Memory(NamedTuple):
 
     def mismatch(self, offered: Mapping[str, str]) -> str | None:
         needs = self.needs
+        if BALLOON_NEED in offered:
+            needs = {BALLOON_NEED: "absent", **needs}  # the first release had none
         if RELAY_NEED in offered and RELAY_NEED not in needs:
             # The first release hashed its init too. That init serves a machine with no volumes.
             needs = {**needs, RELAY_NEED: "absent", LAUNCHER_NEED: offered[LAUNCHER_NEED]}

@@ -1,7 +1,7 @@
 """Stores a frozen machine's disks and memory as a bundle."""
 
 import os
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -57,20 +57,27 @@ class DiskStorer:
                 # The layers have all the data, so if the earlier part is unusable, store the whole
                 # disk.
                 with suppress(DamagedError, MisfitError):
-                    return self._store_changes(stack, chain, earlier)
+                    return self._store_changes(stack, chain, chain.stored, earlier)
             disk = ScrubbedDisk(stack.read, chain.size, for_resume=self._for_resume)
             changes = self._chunks(disk, stack.clusters_above(None))
             root = build_index(_with_holes(changes, chain.size), self._store_page)
             return PartRef.of(root), disk.watched
 
     def _store_changes(
-        self, stack: Stack, chain: Chain, earlier: PartRef
+        self, stack: Stack, chain: Chain, stored: str, earlier: PartRef
     ) -> tuple[PartRef, Watched]:
-        written, old = stack.clusters_above(chain.stored), Part(earlier.root, self._read)
+        written, old = stack.clusters_above(stored), Part(earlier.root, self._read)
+        zeroed = stack.zeros_above(stored)
+
+        def was_written(block: int) -> bool:
+            cluster = block // _BLOCKS
+            after = bisect_right(zeroed, cluster, key=lambda run: run.start)
+            return cluster in written or (after > 0 and cluster in zeroed[after - 1])
+
         disk = ScrubbedDisk(
             stack.read,
             chain.size,
-            was_written=lambda block: block // _BLOCKS in written,
+            was_written=was_written,
             watched=chain.watched,
             for_resume=self._for_resume,
         )
@@ -79,7 +86,9 @@ class DiskStorer:
         for start, count in disk.revived:
             first, end = start // _BLOCKS, -(-(start + count) // _BLOCKS)
             stale.update(held[bisect_left(held, first) : bisect_left(held, end)])
-        for start, count in disk.dropped_since(old.read):
+        # Most zeroed clusters are free space that was trimmed, and never had data to replace.
+        emptied = [(run.start * _BLOCKS, len(run) * _BLOCKS) for run in zeroed]
+        for start, count in (*emptied, *disk.dropped_since(old.read)):
             for offset, extent in old.extents(start * BLOCK, (start + count) * BLOCK):
                 stale.update(range(offset // DISK_CHUNK, -(-(offset + extent.size) // DISK_CHUNK)))
         changes = self._chunks(disk, stale)

@@ -1,13 +1,15 @@
 """Reads a disk through its frozen layers, and merges layers to keep the chain short."""
 
+import fcntl
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from msgspec.structs import replace
 
-from smolpack.launcher.qcow2 import CLUSTER, Overlay
+from smolpack.launcher.qcow2 import CLUSTER, Contents, Overlay, runs, visible
 from smolpack.machine.layers import new_overlay
 from smolpack.machine.record import Chain
 from smolpack.support.files import data_ranges
@@ -25,6 +27,8 @@ class Stack:
                 stack.enter_context((folder / name).open("rb", 0)).fileno()
                 for name in (*chain.overlays, chain.base)
             )
+            for overlay in overlays:  # which stops `dead_clusters` from changing them
+                fcntl.flock(overlay, fcntl.LOCK_SH)
             self._overlays = list(map(Overlay, overlays))
             self._files = stack.pop_all()
 
@@ -37,12 +41,21 @@ class Stack:
         return os.pread(self._base, size, offset).ljust(size, b"\0")
 
     def clusters_above(self, layer: str | None) -> set[int]:
-        """Return the clusters in the layers above `layer`, or in all layers if it is None."""
-        names = (*self._chain.overlays, self._chain.base, None)
-        clusters = {each for one in self._overlays[: names.index(layer)] for each in one.clusters()}
+        """Return the clusters with data in the layers above `layer`, or in all if it is None."""
+        clusters: set[int] = set()
+        for table, contents in self._above(layer):
+            clusters.update(*runs(table, contents.data))
         for start, end in data_ranges(self._base) if layer is None else ():
             clusters.update(range(start // CLUSTER, -(-end // CLUSTER)))
         return clusters
+
+    def zeros_above(self, layer: str) -> list[range]:
+        """Return, in order, the clusters that the layers above `layer` have zeroed or discarded."""
+        return [run for table, each in self._above(layer) for run in runs(table, each.zeros)]
+
+    def _above(self, layer: str | None) -> Iterator[tuple[int, Contents]]:
+        names = (*self._chain.overlays, self._chain.base, None)
+        return visible(self._overlays[: names.index(layer)])
 
     def __enter__(self) -> Self:
         return self
@@ -77,8 +90,15 @@ def _merged(folder: Path, disk: str, chain: Chain, run: list[str]) -> list[str]:
     if count < 2:
         return run
     with Stack(folder, replace(chain, overlays=tuple(run[:count]))) as stack:
-        clusters = sorted(stack.clusters_above(chain.base))
-        merged = new_overlay(
-            folder, disk, chain.size, clusters, lambda number: stack.read(number * CLUSTER, CLUSTER)
-        )
+        data, zeros = stack.clusters_above(chain.base), stack.zeros_above(chain.base)
+        marks = {number for each in zeros for number in each}
+        # Zeros that hide nothing can go, unless the next checkpoint has yet to learn of them.
+        if marks and run[0] == chain.stored:
+            with Stack(folder, replace(chain, overlays=tuple(run[count:]))) as below:
+                marks &= below.clusters_above(None)
+
+        def read(number: int) -> bytes:
+            return stack.read(number * CLUSTER, CLUSTER) if number in data else b""
+
+        merged = new_overlay(folder, disk, chain.size, sorted(data | marks), read)
     return [merged, *run[count:]]

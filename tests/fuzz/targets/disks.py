@@ -213,7 +213,13 @@ def overlay(data):
         b"".join(each.ljust(qcow2.CLUSTER, b"\0") for each in sections(data, 9))
     ) as file:
         reader = qcow2.Overlay(file)
-        for cluster in itertools.islice(reader.clusters(), 20):
+        held = (
+            cluster
+            for table, contents in qcow2.visible([reader])
+            for run in qcow2.runs(table, contents.data | contents.zeros)
+            for cluster in run
+        )
+        for cluster in itertools.islice(held, 20):
             assert len(reader.read(cluster, 7, 100)) == 100
 
 

@@ -74,7 +74,8 @@ def test_we_read_what_qemu_writes_and_qemu_reads_what_we_write(tmp_path):
     writes = ["write -P 7 64k 64k", "write -z 128k 64k", f"write -P 9 {far * CLUSTER} 64k"]
     run("qemu-io", "-f", "qcow2", *(word for each in writes for word in ("-c", each)), "top")
     with Stack(tmp_path, Chain(("top",), "base", size, size)) as stack:
-        assert stack.clusters_above("base") == {1, 2, far}
+        assert stack.clusters_above("base") == {1, far}
+        assert stack.zeros_above("base") == [range(2, 3)]
         assert [stack.read(n * CLUSTER + 5, 2) for n in (0, 1, 2, 5, far)] == [
             b"bb",
             b"\7\7",
@@ -122,5 +123,6 @@ def test_merging_keeps_the_bytes_and_what_is_unstored_and_keeps_chains_short(rou
             )
             with Stack(folder, chain) as stack:
                 assert [stack.read(n * CLUSTER, CLUSTER) for n in range(12)] == truth
-                assert stack.clusters_above(chain.stored) == unstored
+                zeros = stack.zeros_above(chain.stored)
+                assert stack.clusters_above(chain.stored).union(*zeros) == unstored
             assert len(chain.overlays) <= 6
