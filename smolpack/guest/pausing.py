@@ -39,7 +39,8 @@ def processes_frozen(channel: Channel) -> Iterator[None]:
     with channel.exclusive():
         try:
             leave = write(f"{lifecycle.CGROUPS}/cgroup.procs", b"1")
-            perform(channel, [leave, write(f"{lifecycle.OUR_CGROUP}/cgroup.freeze", b"1")])
+            # A process that is not frozen yet may make a new cgroup, so go round twice.
+            perform(channel, [leave, *_freezing("1"), *_freezing("1")])
             yield
         finally:
             with suppress(LaunchError):
@@ -48,8 +49,13 @@ def processes_frozen(channel: Channel) -> Iterator[None]:
 
 
 def thaw_processes(channel: Channel) -> None:
-    thaw = write(f"{lifecycle.OUR_CGROUP}/cgroup.freeze", b"0")
-    perform(channel, [thaw, write(f"{lifecycle.OUR_CGROUP}/cgroup.procs", b"1")])
+    perform(channel, [*_freezing("0"), write(f"{lifecycle.OUR_CGROUP}/cgroup.procs", b"1")])
+
+
+def _freezing(value: str) -> list[Step]:
+    # The first release's init cannot list the other cgroups.
+    others = Step("freeze its cgroups", Request(Ask.FREEZE_CGROUPS, (0,), (value,))).optional()
+    return [write(f"{lifecycle.OUR_CGROUP}/cgroup.freeze", value.encode()), others]
 
 
 @contextmanager
