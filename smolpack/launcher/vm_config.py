@@ -82,6 +82,7 @@ class Memory(NamedTuple):
     needs: Mapping[str, str]  # what the VM that resumes it must match
     files: Callable[[], tuple[Path, Path]]  # the RAM and the devices' state
     held_secrets: bool = False
+    is_original: bool = False  # it is a suspended machine's own, so no copy competes for its locks
 
     @classmethod
     def in_folder(cls, folder: Path, needs: Mapping[str, str], held_secrets: bool) -> "Memory":
