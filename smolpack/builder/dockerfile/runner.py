@@ -104,7 +104,9 @@ class BuildMachine:
             # The machine is granted no secret, so it uses the values only to mask its output.
             values = {mount.id: os.fsdecode(data.strip()) for mount, data in self._secrets.items()}
             setup = _setup_for(host.setup, first, has_agent=bool(agent))
-            machine = RunningMachine(kit_only, setup, Credentials(values, agent), disks)
+            machine = RunningMachine(
+                kit_only, setup, Credentials(values, agent), disks, keeps_workspace=False
+            )
             self._machine = stack.enter_context(machine)
             steps.perform(machine.channel, list(self._mount_steps()))
             self._resources = stack.pop_all()

@@ -15,7 +15,7 @@ from smolpack.bundle.view import PartDisk, beside_workspace
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.format.config import MEMORY, Config, PartRef
 from smolpack.fs.ext4.read import Ext4
-from smolpack.fs.overlay import SENT, STAGED, WORKSPACE
+from smolpack.fs.overlay import CONTAINERS, SENT, STAGED, WORKSPACE
 from smolpack.fs.tree import Node, TreePath, new_folder
 from smolpack.fs.upper_tree import read_tree
 from smolpack.library.machines import bundle_of_head
@@ -53,7 +53,7 @@ def rebase_workspace(
     own, merge = _files(source), Merge(conflicts, knows_ancestor=old is not None)
     merge.run(path, own, old or shipped.list_tree(new_folder()), new, incoming)
     folders = {WORKSPACE: own, shipped.FOLDER: stamped_folder(new, source)}
-    folders |= _folders(source, STAGED, SENT)
+    folders |= _folders(source, STAGED, SENT, CONTAINERS)
     size = max(
         each.config.parts[_PART].size for each in (base, source) if _PART in each.config.parts
     )
@@ -71,7 +71,7 @@ def without_staged_copies(bundle: OpenedBundle) -> Config:
     config = bundle.config
     if beside_workspace(bundle, STAGED) is None:
         return config
-    folders = _folders(bundle, WORKSPACE, shipped.FOLDER)
+    folders = _folders(bundle, WORKSPACE, shipped.FOLDER, CONTAINERS)
     part = store_tree(bundle.library, _PART, folders, config.parts[_PART].size)
     return replace(config, parts=config.parts | {_PART: part})
 
