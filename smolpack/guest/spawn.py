@@ -2,17 +2,21 @@
 
 import struct
 import threading
+import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from smolpack.errors import GuestError, LaunchError, NotFoundError
 from smolpack.guest.accounts import Account
 from smolpack.guest.channel import Channel, Inbox
+from smolpack.guest.pid1 import hint_for
 from smolpack.guest.process import KILL, TIMED_OUT, Call, Process
 from smolpack.guest.protocol import (
     EAGAIN,
     ENOENT,
     Ask,
     Event,
+    Program,
     Request,
     describe_errno,
     spawn_request,
@@ -20,8 +24,14 @@ from smolpack.guest.protocol import (
 from smolpack.support.text import printable
 
 _STEP_USER, _STEP_WORKDIR = 1, 2
-_QUEUE_POLL = 0.25
+_QUEUE_POLL, _START_POLL = 0.25, 0.005
+_OLD_INIT_WAIT = 1.0
 _MAX_IDLE_RETRIES = 40  # if none of our commands is running, the guest is out of processes
+
+
+class _StartFailure(NamedTuple):
+    text: str
+    exit_code: int | None = None  # if a shell would report the failure as one
 
 
 class GuestProcess(Process):
@@ -37,6 +47,7 @@ class GuestProcess(Process):
         self._channel, self._call, self._after = channel, call, after
         self._inbox = Inbox()
         self._has_reported_failure = False
+        self._hint = None if call.program == Program.PID1 else hint_for(call.command)
         reply = self._start(_request_for(call, account)) if account else self._attach()
         if reply.status:
             raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
@@ -50,6 +61,17 @@ class GuestProcess(Process):
     @property
     def has_exited(self) -> bool:
         return self._inbox.exit is not None
+
+    def await_start(self) -> None:
+        """Wait until the program has been executed. Raise LaunchError if it could not be."""
+        request, began = Request(Ask.HAS_STARTED, (self._id,)), time.monotonic()
+        while (status := self._channel.call([request])[0].status) and not self.has_exited:
+            # The first release's init cannot tell, but reports a failure promptly.
+            if status != -EAGAIN and time.monotonic() - began > _OLD_INIT_WAIT:
+                break
+            time.sleep(_START_POLL)
+        if (ended := self._inbox.exit) and (problem := self._start_failure(ended)):
+            raise LaunchError(problem.text)
 
     def send_signal(self, number: int) -> None:
         self._tell(Ask.SIGNAL, number)
@@ -99,24 +121,35 @@ class GuestProcess(Process):
         self._channel.tell(Request(kind, (self._id, *numbers)))
 
     def _ending(self, ended: Event) -> tuple[bytes, bytes] | int:
-        if len(ended.data) != 8:
+        if (problem := self._start_failure(ended)) is None:
             signal = ended.status & 0x7F
             self.timed_out &= signal == KILL  # otherwise it exited before the kill arrived
             if self.timed_out:
                 return TIMED_OUT
+            if ended.status and not signal and (hint := self._hint):
+                self._hint = None
+                return b"", f"smolpack: {hint}\n".encode()
             return 128 + signal if signal else ended.status >> 8 & 0xFF
-        step, errno = struct.unpack("<ii", ended.data)
-        if step == _STEP_USER:
-            raise LaunchError(f"cannot switch to the user: {describe_errno(errno)}")
-        if step == _STEP_WORKDIR:
-            raise LaunchError(
-                f"cannot change directory to {self._call.workdir}: {describe_errno(errno)}"
-            )
+        if problem.exit_code is None:
+            raise LaunchError(problem.text)
         if self._has_reported_failure:
-            return 127 if errno == ENOENT else 126
+            return problem.exit_code
         self._has_reported_failure = True
-        problem = "command not found" if errno == ENOENT else describe_errno(errno)
-        return b"", f"smolpack: {printable(''.join(self._call.command[:1]))}: {problem}\n".encode()
+        return b"", f"smolpack: {problem.text}\n".encode()
+
+    def _start_failure(self, ended: Event) -> _StartFailure | None:
+        if len(ended.data) != 8:
+            return None
+        step, errno = struct.unpack("<ii", ended.data)
+        reason = describe_errno(errno)
+        if step == _STEP_USER:
+            return _StartFailure(f"cannot switch to the user: {reason}")
+        if step == _STEP_WORKDIR:
+            return _StartFailure(f"cannot change directory to {self._call.workdir}: {reason}")
+        program = printable("".join(self._call.command[:1]))
+        if errno == ENOENT:
+            return _StartFailure(f"{program}: command not found", 127)
+        return _StartFailure(f"{program}: {reason}", 126)
 
 
 def program_paths(command: Sequence[str], search_path: str) -> list[str]:
