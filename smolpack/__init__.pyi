@@ -16,6 +16,7 @@ from .api.create import boot as boot
 from .api.doctor import Finding as Finding, doctor as doctor
 from .api.export import Exported as Exported, export as export
 from .api.files import Entry as Entry, Match as Match
+from .api.jobs import Job as Job
 from .api.keys import (
     Identity as Identity,
     KeyPair as KeyPair,

@@ -223,6 +223,10 @@ class Machine:
     exec = method(smolpack.Machine.exec)
     spawn = method_as(smolpack.Machine.spawn, Process)
 
+    start_job = method(smolpack.Machine.start_job)
+    jobs = method(smolpack.Machine.jobs)
+    kill_job = method(smolpack.Machine.kill_job)
+
     start = method(smolpack.Machine.start)
     stop = method(smolpack.Machine.stop)
     wait = method(smolpack.Machine.wait)
@@ -247,9 +251,14 @@ class Machine:
     copy_out = method(smolpack.Machine.copy_out)
 
     def stream_logs(
-        self, source: Source = "output", *, follow: bool = True
+        self,
+        source: Source = "output",
+        *,
+        follow: bool = True,
+        job: int | None = None,
+        tail: int | None = None,
     ) -> AsyncIterator[bytes]:
-        return iterate(self.blocking.stream_logs(source, follow=follow))
+        return iterate(self.blocking.stream_logs(source, follow=follow, job=job, tail=tail))
 
     def start_attached(self, *, cold: bool = False) -> AsyncIterator[bytes]:
         return iterate(self.blocking.start_attached(cold=cold))

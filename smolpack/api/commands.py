@@ -67,11 +67,29 @@ def words_of(command: Command) -> tuple[str, ...]:
     return words
 
 
-def _checked(value: object, kind: Any, rule: str) -> Any:
+def checked(value: object, kind: Any, rule: str) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError:
         raise UsageError(f"{rule}, not {value!r}") from None
+
+
+def checked_call(
+    command: Command,
+    env: Mapping[str, str] | None,
+    workdir: str | None,
+    user: str | None,
+    timeout: float | None,
+    terminal: tuple[int, int] | None = None,
+) -> Call:
+    words = words_of(command)
+    if not words:
+        raise UsageError("the command is empty")
+    parsed(check_user, user)
+    variables = dict(each.split("=", 1) for each in checked_env(env))
+    size = checked(terminal, _TerminalSize | None, "the terminal size must be (rows, columns)")
+    seconds = checked(timeout, Seconds | None, "the timeout must be a number of seconds")
+    return Call(words, variables, workdir and os.fspath(workdir), user, size, seconds)
 
 
 class Commands(FileTools):
@@ -170,15 +188,9 @@ class Commands(FileTools):
             UsageError: The command is empty, or an argument is invalid.
             LaunchError: The machine could not start, or the connection to it was lost.
         """
-        words = words_of(command)
-        if not words:
-            raise UsageError("the command is empty")
-        parsed(check_user, user)
-        variables = dict(each.split("=", 1) for each in checked_env(with_env_files(env, env_file)))
-        folder = workdir and os.fspath(workdir)
-        size = _checked(terminal, _TerminalSize | None, "the terminal size must be (rows, columns)")
-        seconds = _checked(timeout, Seconds | None, "the timeout must be a number of seconds")
-        call = Call(words, variables, folder, user, size, seconds)
+        call = checked_call(
+            command, with_env_files(env, env_file), workdir, user, timeout, terminal
+        )
         return self._spawn(call, stop_after=stop_after)
 
     @translated_errors()

@@ -2,28 +2,27 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self, Unpack, get_args
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self, Unpack
 
 from smolpack.api.commands import Command, Commands
-from smolpack.errors import DamagedError, Error, LaunchError, UsageError
+from smolpack.api.jobs import Jobs
+from smolpack.api.lifecycle import Lifecycle
+from smolpack.errors import DamagedError, UsageError
 from smolpack.guest.process import Call, Process
 from smolpack.library import machines
 from smolpack.library.library import Library
 from smolpack.machine.record import find_machine
 from smolpack.machine.supervisor.client import NamedMachine
-from smolpack.machine.supervisor.logs import Source, read_log
 from smolpack.smolfile.settings import Settings
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
-from smolpack.support.threads import is_cancelled
 
 # These are imported on first use, so that running a command does not have to load them.
 if TYPE_CHECKING:
     from smolpack.api.bundle import Bundle
     from smolpack.api.checkpoints import Checkpoint, CheckpointOptions, RollbackOptions
     from smolpack.api.create import BootOptions
-    from smolpack.api.machine_info import MachineInfo
     from smolpack.api.resolve import BundleLike
     from smolpack.api.update import UpdateOptions
     from smolpack.bundle.opened import OpenedBundle
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
     from smolpack.machine.sync.apply import Side, Synced
 
 
-class Machine(Commands):
+class Machine(Lifecycle, Jobs, Commands):
     """A virtual machine, which is either named or ephemeral.
 
     Get one from `smolpack.boot`, `Machine.create` or `Machine.get`. Leaving a `with` block calls
@@ -153,100 +152,6 @@ class Machine(Commands):
         return list(self._settings().workload(arguments))
 
     @translated_errors()
-    def info(self) -> "MachineInfo":
-        """Describe a named machine.
-
-        Returns:
-            Its current state, settings and grants.
-
-        Raises:
-            UsageError: The machine is ephemeral.
-        """
-        from smolpack.api.machine_info import describe
-
-        return describe(self._named("be listed"))
-
-    @translated_errors()
-    def start(self, *, cold: bool = False, workload: bool = True) -> None:
-        """Start a named machine if it is stopped, and wait until it accepts commands.
-
-        The machine keeps running after this process ends.
-
-        Args:
-            cold: Boot the kernel instead of resuming any saved memory.
-            workload: Whether to start the workload, in the background.
-
-        Raises:
-            UsageError: The machine is ephemeral.
-            NotFoundError: The source of a granted secret does not exist.
-            StepError: An `init` or `on_start` step failed.
-            LaunchError: The machine could not start.
-        """
-        self._named("be started").start(cold=cold, workload=workload).close()
-
-    def start_attached(self, *, cold: bool = False) -> Iterator[bytes]:
-        """Start a named machine, and stream its output until it stops.
-
-        The machine starts when you begin to iterate. It stops if you close the iterator, or if this
-        process ends.
-
-        Args:
-            cold: Boot the kernel instead of resuming any saved memory.
-
-        Yields:
-            Each piece of output from the steps and the workload.
-
-        Raises:
-            UsageError: The machine is ephemeral.
-            StepError: An `init` or `on_start` step failed.
-            LaunchError: The machine could not start, or crashed.
-            Error: The machine is already running, or it stopped because its workload failed.
-        """
-        machine = self._named("be started")
-        if self.running:
-            raise Error(
-                f"{self.name} is already running", "Run `smolpack logs -f` to see its output."
-            )
-        with translated_errors():
-            output = read_log(machine.stored.folder, "output", self._should_follow, earlier=False)
-            with machine.start(cold=cold, tethered=True):
-                yield from output
-        info = self.info()
-        if info.error or info.stop_reason in ("crashed", "failed"):
-            raise LaunchError(f"{info.name} has stopped: {info.error}")
-        if info.stop_reason == "exited" and info.exit_code:
-            raise Error(f"the command of {info.name} failed with exit code {info.exit_code}")
-
-    @translated_errors()
-    def stop(self, *, timeout: float | None = None) -> None:
-        """Stop a named machine if it is running, and wait until its writes are on disk.
-
-        Args:
-            timeout: The seconds that processes have to exit, instead of `stop_timeout`. This does
-                not limit the time that flushing the disks may take.
-
-        Raises:
-            UsageError: The machine is ephemeral.
-            LaunchError: The machine did not stop cleanly, so recent writes may be lost.
-        """
-        self._named("be stopped and kept").stop(timeout)
-
-    @translated_errors()
-    def wait(self, *, timeout: float | None = None) -> bool:
-        """Wait for a named machine to stop.
-
-        Args:
-            timeout: The maximum number of seconds to wait. The default is no limit.
-
-        Returns:
-            True if the machine has stopped, or False if the timeout expired.
-
-        Raises:
-            UsageError: The machine is ephemeral.
-        """
-        return self._named("be waited for").wait(timeout)
-
-    @translated_errors()
     def update(self, **options: "Unpack[UpdateOptions]") -> None:
         """Change a named machine's settings, grants or bundle.
 
@@ -364,41 +269,6 @@ class Machine(Commands):
         with self._opened_bundle().library.in_use():
             return sync_machine(self._backend, dry_run, two_way, prefer)
 
-    def logs(self, source: Source = "output") -> bytes:
-        """Read one of a named machine's logs.
-
-        Args:
-            source: `output` for the steps and the workload, `console` for the kernel, or `network`
-                for refused traffic.
-
-        Returns:
-            The log so far. Each log keeps only its most recent output.
-
-        Raises:
-            UsageError: The machine is ephemeral, or `source` is invalid.
-        """
-        return b"".join(self.stream_logs(source, follow=False))
-
-    def stream_logs(self, source: Source = "output", *, follow: bool = True) -> Iterator[bytes]:
-        """Stream one of a named machine's logs.
-
-        Args:
-            source: The log to read, as for `Machine.logs`.
-            follow: Whether to keep waiting for more output until the machine stops.
-
-        Yields:
-            Each piece of the log, oldest first.
-
-        Raises:
-            UsageError: The machine is ephemeral, or `source` is invalid.
-        """
-        if source not in get_args(Source):
-            raise UsageError(f"the log must be output, console or network, not {source!r}")
-        stored = self._named("have logs").stored
-        with translated_errors():
-            stored.record()
-            yield from read_log(stored.folder, source, lambda: follow and self._should_follow())
-
     @translated_errors()
     def delete(self, *, force: bool = False, checkpoints: bool = False) -> None:
         """Permanently delete a named machine and its disks.
@@ -446,9 +316,6 @@ class Machine(Commands):
         if stop_after or isinstance(self._backend, NamedMachine):
             return self._named("be stopped and kept").spawn(call, stop_after=stop_after)
         return self._backend.running.spawn(call)
-
-    def _should_follow(self) -> bool:
-        return self.running and not is_cancelled()
 
     def _named(self, what: str) -> NamedMachine:
         if not isinstance(self._backend, NamedMachine):

@@ -227,24 +227,32 @@ def _detail(info: "smolpack.MachineInfo") -> str:
 @click.command()
 @click.argument("name")
 @click.option(
-    "-f", "--follow", is_flag=True, help="Keep printing new output until the machine stops."
+    "-f",
+    "--follow",
+    is_flag=True,
+    help="Keep printing new output until the machine stops, or the job ends.",
 )
+@click.option("--tail", type=click.IntRange(0), metavar="N", help="Start with the last N lines.")
+@click.option("--job", type=int, metavar="ID", help="Show this job's output instead.")
 @click.option("--console", is_flag=True, help="Show the kernel's console instead.")
 @click.option("--network", is_flag=True, help="Show the blocked network traffic instead.")
 @options.debug_option
-def logs(name: str, follow: bool, console: bool, network: bool) -> None:
+def logs(
+    name: str, follow: bool, tail: int | None, job: int | None, console: bool, network: bool
+) -> None:
     """Show a machine's output.
 
     The log contains the output of the machine's init steps, on_start steps and workload.
 
     \b
-    smolpack logs agent -f
+    smolpack logs agent -f --tail 20
+    smolpack logs agent --job 3
     smolpack logs agent --network
     """
-    if console and network:
-        raise click.UsageError("Pass --console or --network, not both.")
+    if console + network + (job is not None) > 1:
+        raise click.UsageError("Pass only one of --console, --network and --job.")
     source: Source = "console" if console else "network" if network else "output"
-    print_log(smolpack.Machine.get(name).stream_logs(source, follow=follow))
+    print_log(smolpack.Machine.get(name).stream_logs(source, follow=follow, job=job, tail=tail))
 
 
 @click.command()

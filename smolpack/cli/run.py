@@ -247,6 +247,9 @@ def create(command: list[str], as_json: bool, **rest: Any) -> None:
 
 @click.command(cls=WithGuestCommand)
 @click.argument("name")
+@click.option(
+    "-d", "--detach", is_flag=True, help="Run the command as a background job, and print its id."
+)
 @interactive_option
 @tty_option
 @command_options
@@ -257,23 +260,42 @@ def create(command: list[str], as_json: bool, **rest: Any) -> None:
 @options.json_option
 @options.debug_option
 def exec(
-    name: str, command: list[str], interactive: bool, tty: bool, as_json: bool, **how: Any
+    name: str,
+    command: list[str],
+    detach: bool,
+    interactive: bool,
+    tty: bool,
+    as_json: bool,
+    **how: Any,
 ) -> int:
     """Run a command in a machine, starting the machine if needed.
 
     The exit code is the command's own, or 125 if smolpack failed, or 124 after a timeout. --json
-    keeps the last 16 MiB of stdout and of stderr.
+    keeps the last 16 MiB of stdout and of stderr. A stream that is not valid UTF-8 is also given
+    exactly, in base64.
 
     \b
     smolpack exec agent -it -- bash
     smolpack exec agent --stop-after --timeout 5m --json -- make test
+    smolpack exec -d agent -- make all
     """
     if not command:
         raise click.UsageError("Give a command after --.")
+    if detach and (interactive or tty):
+        raise click.UsageError("-d cannot be used with -i or -t.")
     machine = smolpack.Machine.get(name)
+    if detach:
+        job = machine.start_job(command, **how)
+        if as_json:
+            print_json(job)
+        else:
+            print(job.id)
+        return 0
     result = attach(machine, command, how, interactive=interactive, tty=tty, capture=as_json)
     if as_json:
-        streams = {"stdout": result.stdout, "stderr": result.stderr}
-        texts = {key: data.decode(errors="replace") for key, data in streams.items()}
-        print_json(msgspec.structs.asdict(result) | texts)
+        fields = msgspec.structs.asdict(result)
+        for key, data in (("stdout", result.stdout), ("stderr", result.stderr)):
+            text = fields[key] = data.decode(errors="replace")
+            fields[f"{key}_base64"] = None if text.encode() == data else data  # as JSON gives bytes
+        print_json(fields)
     return result.exit_code

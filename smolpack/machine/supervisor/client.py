@@ -77,6 +77,15 @@ class NamedMachine:
         on_cancel(process.kill)
         return process
 
+    def start_job(self, call: Call, *, stop_after: bool) -> int:
+        with self._wake(messages.StartJob(call, stop_after)) as connection:
+            if isinstance(answer := connection.receive(), messages.JobStarted):
+                return answer.job
+        raise self._no_answer()
+
+    def kill_job(self, job: int) -> None:
+        self._wake(messages.KillJob(job)).close()
+
     def stop(self, grace: float | None = None) -> None:
         """Stop the machine. Raise LaunchError if the guest could not flush its disks."""
         answers, status = self._until_stopped(messages.Stop(grace), None), self.stored.status()

@@ -26,7 +26,7 @@ class Lifetime:
     def __init__(self) -> None:
         self.ending: str | None = None  # the reason
         self.grace: float | None = None
-        self.has_been_up = False
+        self.has_been_up = self.is_suspended = False
         self.starting = Cancellation()
         self.last_used = time.monotonic()
         self._changed = threading.Condition()
@@ -35,6 +35,10 @@ class Lifetime:
         self._when_unused: str | None = None
         self._is_over = False
         self._failure: Error | None = None
+
+    @property
+    def is_shutting_down(self) -> bool:
+        return self.ending not in (None, "crashed")
 
     def offer(self, running: RunningMachine | None) -> None:
         """Make the machine available to calls. Pass None to hold new calls during a restart."""
@@ -47,9 +51,7 @@ class Lifetime:
         """Wait for the machine, and keep it up until `leave`. Return None if it is stopping."""
         with self._changed:
             if self.ending is None:
-                self._calls += 1
-                if stop_after:
-                    self._when_unused = "stop-after"
+                self.hold(stop_after=stop_after)
                 self._changed.wait_for(lambda: self._is_up() or self.ending)
                 if self.ending is None:
                     return self._running
@@ -58,6 +60,13 @@ class Lifetime:
                 if not self.has_been_up:
                     self.await_over()  # raise the failed start's error instead of retrying
             return None
+
+    def hold(self, *, stop_after: bool) -> None:
+        """Keep the machine up until `leave`, without waiting for it."""
+        with self._changed:
+            self._calls += 1
+            if stop_after:
+                self._when_unused = "stop-after"
 
     def leave(self, *, was_use: bool = True) -> bool:
         """End a call, and return whether the machine stops as a result."""

@@ -73,6 +73,10 @@ class Service:
         match connection.receive():
             case messages.Run() as request:
                 return self._run(connection, request)
+            case messages.StartJob() as request:
+                return self._start_job(connection, request)
+            case messages.KillJob(job):
+                return self._kill_job(connection, job)
             case messages.Start(tethered):
                 return self._start(connection, tethered)
             case messages.Freeze(memory):
@@ -112,6 +116,25 @@ class Service:
         with self._leaving(running, commit=request.stop_after):
             exited = relay(running.spawn(request.call), connection)
         connection.send(exited)
+        return True
+
+    def _start_job(self, connection: Connection, request: messages.StartJob) -> bool:
+        running = self._lifetime.enter(stop_after=request.stop_after)
+        if running is None:
+            return False
+        connection.send(messages.Accepted())
+        with self._leaving(running, commit=False):
+            job = self._supervisor.jobs.start(running, request.call, stop_after=request.stop_after)
+            connection.send(messages.JobStarted(job))
+        return True
+
+    def _kill_job(self, connection: Connection, job: int) -> bool:
+        running = self._lifetime.enter()
+        if running is None:
+            return False
+        with self._leaving(running, commit=False):
+            self._supervisor.jobs.kill(job, running.settings.time_to_stop)
+        connection.send(messages.Done())
         return True
 
     @contextmanager

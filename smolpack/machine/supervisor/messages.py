@@ -79,6 +79,19 @@ class Run(Message, frozen=True):
     stop_after: bool = False
 
 
+class StartJob(Message, frozen=True):
+    """Accepted and JobStarted follow."""
+
+    call: Call
+    stop_after: bool = False
+
+
+class KillJob(Message, frozen=True):
+    """Answered by Done, once the job has ended."""
+
+    job: int
+
+
 # While a command runs.
 
 
@@ -110,6 +123,10 @@ class Froze(Message, frozen=True):
     frozen: Frozen
 
 
+class JobStarted(Message, frozen=True):
+    job: int
+
+
 class Exited(Message, frozen=True):
     code: int
     timed_out: bool = False
@@ -133,8 +150,10 @@ class Failed(Message, frozen=True):
 
 
 _ANY_MESSAGE = (
-    Begin | Report | Start | Stop | Wait | Reload | Freeze | Run | Signal | Resize | CloseStream
-) | (Accepted | Done | Froze | Exited | Failed)
+    (Begin | Report | Start | Stop | Wait | Reload | Freeze | Run | StartJob | KillJob)
+    | (Signal | Resize | CloseStream)
+    | (Accepted | Done | Froze | JobStarted | Exited | Failed)
+)
 
 
 class Connection:

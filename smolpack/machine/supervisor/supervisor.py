@@ -14,13 +14,15 @@ from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import Error, LaunchError
 from smolpack.guest import lifecycle
 from smolpack.launcher.vm_config import Memory
+from smolpack.machine.jobs import JobStore
 from smolpack.machine.layers import open_disks, record_growth, saved_memory
 from smolpack.machine.provisioning import initialise, prepare_workload
 from smolpack.machine.record import Frozen, Record, Status, StoredMachine
 from smolpack.machine.running import RunningMachine, SupervisorHooks
 from smolpack.machine.supervisor import messages
+from smolpack.machine.supervisor.jobs import Jobs
 from smolpack.machine.supervisor.lifetime import Activity, Lifetime
-from smolpack.machine.supervisor.logs import Log
+from smolpack.machine.supervisor.logs import Log, Logger
 from smolpack.machine.supervisor.workload import Restarts, Workload
 from smolpack.smolfile.settings import Settings
 from smolpack.support.failures import translated_errors
@@ -40,6 +42,8 @@ class Supervisor:
         self.output = Log(stored.folder, "output", secrets)
         self._console = Log(stored.folder, "console", secrets)
         self._refusals = Log(stored.folder, "network", secrets)
+        self._logger, self._job_store = Logger(secrets), JobStore(stored)
+        self.jobs = Jobs(self._job_store, self.lifetime, self._logger)
         self._restarts = Restarts()
         self._current: RunningMachine | None = None  # set before the init and on_start steps run
         self._reloading, self._freezing = threading.Lock(), threading.Lock()
@@ -55,6 +59,7 @@ class Supervisor:
                 self._run_with_restarts(on_ready)
         except Exception as error:
             failure = self.explain(error)
+        self.jobs.join(_DRAIN_TIMEOUT)
         for log in (self.output, self._console, self._refusals):
             log.close()
         reason = self.lifetime.ending or "failed"
@@ -105,6 +110,7 @@ class Supervisor:
 
     def _run_with_restarts(self, on_ready: Callable[[], None]) -> None:
         lifetime = self.lifetime
+        self._job_store.end_unfinished("crashed")
         while lifetime.ending is None:
             started = time.monotonic()
             with self._start() as running:
@@ -197,6 +203,8 @@ class Supervisor:
         threading.Thread(target=watch_vm, daemon=True).start()
         activity = Activity(running)
         workload = Workload(running, self.output, self._restarts, self._publish, on_end)
+        if running.restored:
+            running.release_unattached(but_workload=self._begin.workload)
         lifetime.offer(running)
         if self._begin.workload:
             workload.start()
@@ -219,6 +227,7 @@ class Supervisor:
             if not channel.is_broken():
                 raise
         workload.join(_DRAIN_TIMEOUT)
+        self.jobs.join(_DRAIN_TIMEOUT)
 
     def _await_ending(self, running: RunningMachine, activity: Activity) -> None:
         lifetime = self.lifetime
