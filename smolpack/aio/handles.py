@@ -11,7 +11,7 @@ from inspect import getdoc
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import smolpack
-from smolpack.api.resolve import BundleHandle, opened_of
+from smolpack.api.resolve import BundleHandle
 from smolpack.guest.file_entry import AnyPath
 from smolpack.machine.supervisor.logs import Source
 from smolpack.support.threads import Cancellation, on_cancel
@@ -107,7 +107,7 @@ class Bundle(BundleHandle):
     """The asyncio version of `smolpack.Bundle`."""
 
     def __init__(self, blocking: smolpack.Bundle) -> None:
-        super().__init__(opened_of(blocking))
+        super().__init__(blocking._opened)
         self.blocking = blocking
 
     inspect = method(smolpack.Bundle.inspect)
@@ -229,6 +229,7 @@ class Machine:
 
     start = method(smolpack.Machine.start)
     stop = method(smolpack.Machine.stop)
+    suspend = method(smolpack.Machine.suspend)
     wait = method(smolpack.Machine.wait)
     update = method(smolpack.Machine.update)
     sync = method(smolpack.Machine.sync)

@@ -9,7 +9,7 @@ import msgspec
 from smolpack.api.commands import Command, checked, checked_call
 from smolpack.api.env_files import EnvFiles, with_env_files
 from smolpack.errors import UsageError
-from smolpack.machine.jobs import JobRecord, JobStore
+from smolpack.machine.jobs import Ending, JobRecord, JobStore
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.machine.supervisor.logs import Source, read_log
 from smolpack.support.failures import translated_errors
@@ -191,7 +191,9 @@ def _find(machine: NamedMachine, job: int) -> Job:
 
 def _describe(machine: NamedMachine, record: JobRecord, was_running: bool) -> Job:
     """`was_running` is from before the record was read, since a stop may have followed."""
-    state = record.ending or ("running" if was_running or machine.is_running() else "crashed")
+    state: Ending | Literal["running", "suspended"] = record.ending or "running"
+    if not (record.ending or was_running or machine.is_running()):
+        state = "suspended" if machine.stored.record().suspended else "crashed"
     command = list(record.command)
     return Job(
         record.id, command, state, record.exit_code, record.timed_out, record.started, record.ended

@@ -19,8 +19,11 @@ class Lifecycle(ABC):
     def _named(self, what: str) -> NamedMachine: ...
 
     @translated_errors()
-    def info(self) -> "MachineInfo":
+    def info(self, *, usage: bool = False) -> "MachineInfo":
         """Describe a named machine.
+
+        Args:
+            usage: Also measure its CPU, memory and disk use, which takes a quarter of a second.
 
         Returns:
             Its current state, settings and grants.
@@ -30,11 +33,11 @@ class Lifecycle(ABC):
         """
         from smolpack.api.machine_info import describe
 
-        return describe(self._named("be listed"))
+        return describe(self._named("be listed"), usage)
 
     @translated_errors()
     def start(self, *, cold: bool = False, workload: bool = True) -> None:
-        """Start a named machine if it is stopped, and wait until it accepts commands.
+        """Start or resume a named machine if it is not running, and wait until it accepts commands.
 
         The machine keeps running after this process ends.
 
@@ -91,6 +94,9 @@ class Lifecycle(ABC):
     def stop(self, *, timeout: float | None = None) -> None:
         """Stop a named machine if it is running, and wait until its writes are on disk.
 
+        A suspended machine is resumed first, so that its programs can shut down, unless `timeout`
+        is 0.
+
         Args:
             timeout: The seconds that processes have to exit, instead of `stop_timeout`. This does
                 not limit the time that flushing the disks may take.
@@ -102,8 +108,22 @@ class Lifecycle(ABC):
         self._named("be stopped and kept").stop(timeout)
 
     @translated_errors()
+    def suspend(self) -> None:
+        """Save a named machine's memory in its folder, and end its processes on the host.
+
+        The next start or command resumes it, with its processes and `/tmp`. A machine that is not
+        running is left as it is.
+
+        Raises:
+            UsageError: The machine is ephemeral.
+            UnsupportedError: The machine has a 9p volume.
+            Error: The memory could not be saved. The machine is then still running.
+        """
+        self._named("be suspended").suspend()
+
+    @translated_errors()
     def wait(self, *, timeout: float | None = None) -> bool:
-        """Wait for a named machine to stop.
+        """Wait for a named machine to stop, or to be suspended.
 
         Args:
             timeout: The maximum number of seconds to wait. The default is no limit.

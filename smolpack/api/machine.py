@@ -127,7 +127,7 @@ class Machine(Lifecycle, Jobs, Commands):
 
     @property
     def resumed(self) -> bool:
-        """Whether the last start resumed the processes of a checkpoint, or of a fork's source."""
+        """Whether the last start resumed processes, after a suspend, a fork or a checkpoint."""
         return self._latest_start().restored
 
     @property
@@ -196,8 +196,8 @@ class Machine(Lifecycle, Jobs, Commands):
     def fork(self, forks: int | Sequence[str], *, cold: bool = False) -> list[Self]:
         """Create copy-on-write clones of the machine.
 
-        If the machine is running, its processes continue in each fork, unless it has a 9p volume.
-        Forks inherit its settings and grants, except for published ports.
+        If the machine is running or suspended, its processes continue in each fork, unless it has
+        a 9p volume. Forks inherit its settings and grants, except for published ports.
 
         Args:
             forks: The number of ephemeral forks to create, or the names of named forks.

@@ -1,17 +1,24 @@
 """Lists the named machines and describes their state, as `smolpack ps` does."""
 
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
 
 import msgspec
+from msgspec.structs import asdict, replace
 
-from smolpack.errors import NotFoundError
+from smolpack.api.arguments import parsed
+from smolpack.errors import NotFoundError, UsageError
 from smolpack.library.library import Library
-from smolpack.machine.record import all_machines
+from smolpack.machine.record import all_machines, find_machine
 from smolpack.machine.setup import Grants
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.smolfile.settings import Settings
 from smolpack.support.failures import translated_errors
+from smolpack.support.threads import map_ordered
+
+_MEASURED_AT_ONCE = 64  # each thread only waits
 
 
 class MachineInfo(msgspec.Struct, frozen=True):
@@ -19,17 +26,18 @@ class MachineInfo(msgspec.Struct, frozen=True):
 
     Attributes:
         name: The machine's name.
-        state: Whether it is running or stopped.
+        state: Whether it is running, suspended or stopped.
         bundle: The id of its bundle.
         bundle_names: That bundle's names in the library.
         platform: Its platform, such as `linux/amd64`.
         created: When it was created.
         started: When it last started, or None if it has never started.
         stopped: When it last stopped, or None if it is running or the time is unknown.
-        stop_reason: Why it stopped: `stopped`, `idle`, `stop-after`, `exited`, `failed` (to start)
-            or `crashed`. It is None while the machine is running.
+        stop_reason: Why it stopped: `stopped`, `suspended`, `idle`, `stop-after`, `exited`,
+            `failed` (to start) or `crashed`. It is None while the machine is running.
         error: A description of its last failure, or None.
-        exit_code: The workload's exit code, or None if the workload has not ended.
+        exit_code: The workload's exit code, or None if the workload has not ended, or was ended by
+            the signal that a stop sent it.
         health: `starting`, `healthy` or `unhealthy`. It is None if the machine is stopped or has no
             health check.
         restarts: The number of automatic restarts since it was started.
@@ -38,10 +46,17 @@ class MachineInfo(msgspec.Struct, frozen=True):
         handed_off_to: Where it was handed off to, or None.
         settings: The bundle's settings, with the machine's own applied on top.
         grants: What it may use on the host.
+        labels: Its labels, as a value for each key.
+        cpu_percent: The percentage of one core that its guest is using. It is None unless `usage`
+            was asked for, and the machine is running and answers.
+        memory_bytes: The memory that its guest is using, without caches. It is None in the same
+            cases.
+        disk_bytes: The space that its folder takes on the host, including files that it shares with
+            forks. It is None unless `usage` was asked for.
     """
 
     name: str
-    state: Literal["running", "stopped"]
+    state: Literal["running", "suspended", "stopped"]
     bundle: str
     bundle_names: list[str]
     platform: str
@@ -58,28 +73,70 @@ class MachineInfo(msgspec.Struct, frozen=True):
     handed_off_to: str | None
     settings: Settings
     grants: Grants
+    labels: dict[str, str] = {}
+    cpu_percent: float | None = None
+    memory_bytes: int | None = None
+    disk_bytes: int | None = None
 
 
 @translated_errors()
-def machines() -> list[MachineInfo]:
+def machines(
+    names: Sequence[str] = (),
+    *,
+    labels: Mapping[str, str | None] | None = None,
+    usage: bool = False,
+) -> list[MachineInfo]:
     """List the named machines, sorted by name.
+
+    Args:
+        names: List only the machines with these names.
+        labels: List only the machines that have all these labels. None matches any value.
+        usage: Also measure their CPU, memory and disk use, which takes a quarter of a second.
 
     Returns:
         The state of each machine.
+
+    Raises:
+        NotFoundError: No machine has one of the names.
+        UsageError: `labels` is not a mapping, or has an empty key.
     """
+    library, wanted = Library.default(), labels or {}
+    if not isinstance(wanted, Mapping) or "" in wanted:
+        raise UsageError("each label must be a key, with or without a value")
+    chosen = [find_machine(library, name) for name in sorted(set(parsed(str, names)))]
     listing = []
-    for stored in all_machines(Library.default()):
+    for stored in chosen or all_machines(library):
         with suppress(NotFoundError):  # it has just been removed
-            listing.append(describe(NamedMachine(stored)))
-    return listing
+            machine = NamedMachine(stored)
+            info = describe(machine)
+            has = info.labels
+            if all(key in has and value in (None, has[key]) for key, value in wanted.items()):
+                listing.append((machine, info))
+    if usage and listing:
+        return list(map_ordered(lambda each: _with_usage(*each), listing, _MEASURED_AT_ONCE))
+    return [info for _, info in listing]
 
 
-def describe(machine: NamedMachine) -> MachineInfo:
+def _with_usage(machine: NamedMachine, info: MachineInfo) -> MachineInfo:
+    blocks = 0
+    for folder, _, files in os.walk(machine.stored.folder):
+        for name in files:
+            with suppress(FileNotFoundError):
+                blocks += os.lstat(os.path.join(folder, name)).st_blocks
+    used = asdict(measured) if (measured := machine.measure()) else {}
+    return replace(info, disk_bytes=512 * blocks, **used)
+
+
+def describe(machine: NamedMachine, usage: bool = False) -> MachineInfo:
+    if usage:
+        return _with_usage(machine, describe(machine))
     stored = machine.stored
     is_running = machine.is_running()
     record, status = stored.record(), stored.status()
     stop_reason, error = status.stop_reason, status.error
-    if status.pid is not None and not is_running:
+    if record.suspended:
+        stop_reason = "idle" if stop_reason == "idle" else "suspended"
+    elif status.pid is not None and not is_running:
         stop_reason, error = "crashed", "its supervisor was killed, or the host went down"
     if stored.library.has(record.bundle):
         config = stored.bundle().config
@@ -89,7 +146,7 @@ def describe(machine: NamedMachine) -> MachineInfo:
         error = "its bundle is missing from the library"
     return MachineInfo(
         name=stored.name,
-        state="running" if is_running else "stopped",
+        state="running" if is_running else "suspended" if record.suspended else "stopped",
         bundle=record.bundle,
         bundle_names=stored.library.names_of(record.bundle),
         platform=platform,
@@ -106,4 +163,5 @@ def describe(machine: NamedMachine) -> MachineInfo:
         handed_off_to=record.handed_off.to if record.handed_off else None,
         settings=settings,
         grants=record.setup.grants,
+        labels=settings.labels_by_key,
     )

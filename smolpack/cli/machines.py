@@ -1,9 +1,7 @@
 """The commands that manage and use named machines."""
 
 import sys
-import time
 from collections.abc import Iterable
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,10 +12,11 @@ from smolpack.api.machine import check_removable
 from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned, machine_options
 from smolpack.cli.options import repeatable
-from smolpack.cli.output import print_json, print_log, print_table
+from smolpack.cli.output import print_json, print_log
+from smolpack.cli.status import ps as ps
 from smolpack.limits import MIB
 from smolpack.mcp.server import serve_mcp
-from smolpack.support.text import format_age, parse_duration, short_id
+from smolpack.support.text import parse_duration
 
 if TYPE_CHECKING:
     from smolpack.machine.supervisor.logs import Source
@@ -75,6 +74,9 @@ def start(names: tuple[str, ...], foreground: bool, cold: bool) -> None:
 def stop(names: tuple[str, ...], timeout: float | None) -> None:
     """Stop machines. Their disks are kept, but their processes are lost.
 
+    A suspended machine is resumed first, so that its programs can shut down, unless you pass
+    --timeout 0.
+
     \b
     smolpack stop agent --timeout 1m
     """
@@ -82,6 +84,22 @@ def stop(names: tuple[str, ...], timeout: float | None) -> None:
 
     machines = _all_of(names)
     list(map_ordered(lambda each: each.stop(timeout=timeout), machines, len(machines)))
+
+
+@click.command()
+@_names
+@options.debug_option
+def suspend(names: tuple[str, ...]) -> None:
+    """Suspend machines, keeping their processes and /tmp.
+
+    A suspended machine has no process on the host, and its memory is saved in the library. The next
+    start, exec or cp resumes it.
+
+    \b
+    smolpack suspend agent
+    """
+    for machine in _all_of(names):
+        machine.suspend()
 
 
 @click.command()
@@ -95,9 +113,9 @@ def stop(names: tuple[str, ...], timeout: float | None) -> None:
 @options.json_option
 @options.debug_option
 def wait(name: str, timeout: float | None, as_json: bool) -> None:
-    """Wait until a machine stops.
+    """Wait until a machine stops, or is suspended.
 
-    If the machine had a workload, print the workload's exit code.
+    If the machine's workload exited by itself, print its exit code.
 
     \b
     smolpack wait agent --timeout 1h
@@ -179,49 +197,6 @@ def update(name: str, **changes: Any) -> None:
     smolpack update agent --allow-host example.com
     """
     smolpack.Machine.get(name).update(**changes)
-
-
-@click.command()
-@options.json_option
-@options.debug_option
-def ps(as_json: bool) -> None:
-    """List the machines, running or stopped.
-
-    \b
-    smolpack ps --json
-    """
-    machines = smolpack.machines()
-    if as_json:
-        print_json(machines)
-        return
-    rows = [
-        (
-            each.name,
-            each.state,
-            next(iter(each.bundle_names), short_id(each.bundle)),
-            _age(each.stopped or each.started or each.created),
-            _detail(each),
-        )
-        for each in machines
-    ]
-    print_table([("NAME", "STATE", "BUNDLE", "SINCE", "DETAIL"), *rows])
-
-
-def _age(when: str) -> str:
-    return format_age(time.time() - datetime.fromisoformat(when).timestamp())
-
-
-def _detail(info: "smolpack.MachineInfo") -> str:
-    details = [
-        info.health,
-        f"handed off to {info.handed_off_to}" if info.handed_off_to else None,
-        info.stop_reason if info.stop_reason != "stopped" else None,
-        info.error,
-        f"exit code {info.exit_code}" if info.exit_code is not None else None,
-        f"restarts: {info.restarts}" if info.restarts else None,
-        *(info.grants.ports if info.state == "running" else ()),
-    ]
-    return ", ".join(filter(None, details))
 
 
 @click.command()

@@ -9,9 +9,64 @@ import click
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_table
-from smolpack.support.text import format_age
+from smolpack.support.text import format_age, format_size, short_id
 
 _JOB_ENDINGS = {"stopped": "the machine was stopped", "crashed": "the machine crashed"}
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@options.repeatable(
+    "--label", "labels", metavar="K[=V]", help="List only the machines that have this label."
+)
+@options.json_option
+@options.debug_option
+def ps(names: tuple[str, ...], labels: tuple[str, ...], as_json: bool) -> None:
+    """List the machines, with their state and what they use.
+
+    CPU is a percentage of one core, MEMORY is what the guest's programs use, and DISK is the size
+    of the machine's folder on the host.
+
+    \b
+    smolpack ps agent --json
+    smolpack ps --label team=search
+    """
+    parts = (each.partition("=") for each in labels)
+    wanted = {key: value if has_value else None for key, has_value, value in parts}
+    if len(wanted) < len(set(labels)):
+        raise click.UsageError("Give each label's key only once.")
+    machines = smolpack.machines(names, labels=wanted, usage=True)
+    if as_json:
+        print_json(machines)
+        return
+    rows = [
+        (
+            each.name,
+            each.state,
+            next(iter(each.bundle_names), short_id(each.bundle)),
+            _age(each.stopped or each.started or each.created),
+            "-" if each.cpu_percent is None else f"{each.cpu_percent:.0f}%",
+            "-" if each.memory_bytes is None else format_size(each.memory_bytes),
+            format_size(each.disk_bytes or 0),
+            _detail(each),
+        )
+        for each in machines
+    ]
+    print_table([("NAME", "STATE", "BUNDLE", "SINCE", "CPU", "MEMORY", "DISK", "DETAIL"), *rows])
+
+
+def _detail(info: "smolpack.MachineInfo") -> str:
+    details = [
+        info.health,
+        f"handed off to {info.handed_off_to}" if info.handed_off_to else None,
+        info.stop_reason if info.stop_reason != info.state else None,
+        info.error,
+        f"exit code {info.exit_code}" if info.exit_code is not None else None,
+        f"restarts: {info.restarts}" if info.restarts else None,
+        *(info.grants.ports if info.state == "running" else ()),
+        *info.settings.labels,
+    ]
+    return ", ".join(filter(None, details))
 
 
 @click.command()

@@ -63,19 +63,24 @@ _MIGRATIONS = (
 )
 
 # Version 2 has the same tables. A library reaches it only when a machine's record uses one of these
-# fields of a volume, so that an older release can share the library until then.
+# fields, or is suspended, so that an older release can share the library until then.
 _NEWEST_VERSION = 2
 _VOLUME_DEFAULTS = {"staged": False, "use_9p": False, "uid": None, "gid": None}
+_NEWER_SETTINGS = ("pid1", "idle_action", "labels")
 
 
 def raise_version_for(connection: sqlite3.Connection, record: bytes) -> None:
     """Keep older releases away from a machine's record that they would misread."""
-    volumes = json.loads(record).get("setup", {}).get("grants", {}).get("volumes", ())
-    if any(
+    fields = json.loads(record)
+    setup = fields.get("setup", {})
+    has_newer_volume = any(
         volume.get(field, default) is not default
-        for volume in volumes
+        for volume in setup.get("grants", {}).get("volumes", ())
         for field, default in _VOLUME_DEFAULTS.items()
-    ):
+    )
+    settings = setup.get("settings", {})
+    has_newer_setting = any(settings.get(name) not in (None, []) for name in _NEWER_SETTINGS)
+    if has_newer_volume or has_newer_setting or fields.get("suspended"):
         connection.execute(f"PRAGMA user_version = {_NEWEST_VERSION}")
 
 

@@ -18,6 +18,7 @@ from smolpack.launcher.vm_config import Disk, Export, Memory
 from smolpack.library.paths import LAYER_NAME
 from smolpack.limits import GIB
 from smolpack.machine.record import Chain, MachineStore, Record, StoredMachine
+from smolpack.machine.suspension import delete_memory
 from smolpack.smolfile.settings import DEFAULT_OVERLAY_GIB, DEFAULT_STORAGE_GIB, Settings
 from smolpack.support import report
 from smolpack.support.files import copy_sparse, own_entries
@@ -192,6 +193,8 @@ def sweep_if_idle(machine: StoredMachine) -> None:
         locked(machine.folder / "lock", wait=False),
     ):
         sweep(machine)
+        if not machine.record().suspended:  # a suspend or a resume was killed
+            delete_memory(machine)
 
 
 def is_whole(machine: StoredMachine) -> bool:

@@ -42,6 +42,18 @@ class HandOff(Struct, frozen=True):
     at: str
 
 
+class Suspension(Struct, frozen=True, omit_defaults=True):
+    """What is needed to resume the memory in a suspended machine's folder."""
+
+    needs: dict[str, str]
+    held_secrets: bool
+    setup: Setup  # as the VM was started
+    runs_workload: bool = True
+    exit_code: int | None = None
+    restarts: int = 0
+    terminals: tuple[int, ...] = ()  # the tags of the commands whose terminals were cut off
+
+
 class Record(Struct, frozen=True, omit_defaults=True):
     bundle: str
     created: str
@@ -52,6 +64,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     head: str | None = None  # the latest checkpoint, or the bundle that the machine came from
     handed_off: HandOff | None = None
     resumes: bool = False  # the next start resumes the bundle's saved memory
+    suspended: Suspension | None = None
 
     @classmethod
     def of(

@@ -49,14 +49,14 @@ class VolumeLink:
         self._server = VolumeServer(shares, folder / "window")
         self.relay = Relay(self._server.port.fileno(), self._server.window)
         self.close = self._server.close
-        self._saved_marks = ""
+        self._saved_marks, self._is_original = "", False
         self._as_host_user: list[tuple[GuestProcess, Account]] = []
 
     def resumable(self, memory: Memory | None) -> Memory | None:
         """Return the memory for the launcher to resume, unless its guest lacks a volume."""
         if memory is None:
             return None
-        needs = dict(memory.needs)
+        needs, self._is_original = dict(memory.needs), memory.is_original
         self._saved_marks = needs.pop(_MOUNTS_NEED, "")
         for volume in self.volumes:
             if _mark(volume) not in self._saved_marks.split():
@@ -73,7 +73,7 @@ class VolumeLink:
         self._channel, self._server.on_failure = channel, channel.fail
         self._server.port.close()  # so that the server notices when QEMU exits
         if restored:
-            self._ask(Order(0, "begin", state=take_state(channel)))
+            self._ask(Order(0, "begin", state=take_state(channel), is_original=self._is_original))
             perform(channel, [remount(each).optional() for each in self.volumes])
             return
         disks = find_disks(channel, (*lifecycle.DISKS, lifecycle.WINDOW))

@@ -90,11 +90,13 @@ def save(library: Library, request: Save) -> OpenedBundle:
         machine = Machine(NamedMachine(stored))
         if request.stop:
             state = replace(read_state(stored), has_left=True)
-            if machine.running:
+            if was_running := _is_running(stored):
                 state = replace(state, interrupted=stored.status().started)
                 report.step(f"Stopping {stored.name}")
             write_state(library, stored.name, state)
             machine.stop()
+            if was_running and state.interrupted != (started := stored.status().started):
+                write_state(library, stored.name, replace(state, interrupted=started))  # it woke
             if not request.discard_edits:  # the guest could edit its staged copies until now
                 options = Options(dry_run=not request.sync)
                 for error in edits.unsynced(stored, options, will_sync=request.sync):
@@ -139,7 +141,8 @@ def finish(library: Library, request: Finish) -> None:
 
 
 def _is_running(stored: StoredMachine) -> bool:
-    return NamedMachine(stored).is_running()
+    """A suspended machine counts, since it has processes that a handoff must stop and restart."""
+    return NamedMachine(stored).is_running() or stored.record().suspended is not None
 
 
 def _was_interrupted(stored: StoredMachine) -> bool:

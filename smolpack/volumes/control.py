@@ -39,6 +39,7 @@ class Order(Struct, frozen=True):
     kind: Literal["begin", "refresh", "flush", "pause", "resume"]
     user: tuple[int, int] = (0, 0)
     state: bytes | None = None
+    is_original: bool = False  # the guest was suspended, and is not a copy
 
 
 class Answer(Struct, frozen=True):

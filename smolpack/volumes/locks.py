@@ -9,12 +9,14 @@ import fcntl
 import os
 import stat
 import struct
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from smolpack.errors import GuestError
-from smolpack.limits import MAX_LOCK_WAITERS, MAX_VOLUME_DESCRIPTORS
+from smolpack.limits import MAX_KEPT_LOCKS, MAX_LOCK_WAITERS, MAX_VOLUME_DESCRIPTORS
 from smolpack.volumes import protocol, system
 from smolpack.volumes.changes import Changes
 from smolpack.volumes.files import Files, Handle
@@ -37,6 +39,34 @@ class Holder:
         self.descriptor, self.handle = descriptor, handle
         self.pid = 0
         self.may_write = False  # it has had a write lock since it last unlocked the whole file
+        # No system call lists an owner's locks. This is None if there have been too many.
+        self.ranges: list[Range] | None = []
+
+    def set_lock(self, wanted: Range) -> None:
+        system.set_lock(self.descriptor, wanted)
+        if self.ranges is not None:
+            ranges = with_range(self.ranges, wanted)
+            self.ranges = ranges if len(ranges) <= MAX_KEPT_LOCKS else None
+
+
+def with_range(ranges: Iterable[Range], new: Range) -> list[Range]:
+    """Return an owner's locks after it has locked or unlocked a range."""
+    parts = [] if new.kind == UNLOCK else [new]
+    for kind, start, last in ranges:
+        if start < new.start:
+            parts.append(Range(kind, start, min(last, new.start - 1)))
+        if last > new.last:
+            parts.append(Range(kind, max(start, new.last + 1), last))
+    return parts
+
+
+class HeldLock(NamedTuple):
+    """One lock of the guest's, as a suspended machine saves it."""
+
+    handle: Handle
+    owner: int | None  # None for a flock
+    pid: int
+    range: Range
 
 
 class Locks:
@@ -52,6 +82,33 @@ class Locks:
         handles = (each.handle for holders in self._holders.values() for each in holders.values())
         locked = (each for each in handles if system.conflicting_lock(each.descriptor, _WHOLE_FILE))
         return {each.node for each in (*locked, *self._flocks)}
+
+    def held(self) -> dict[Node, list[HeldLock]]:
+        """Return the guest's locks, for each node on which all of them are known."""
+        locks: dict[Node, list[HeldLock]] = defaultdict(list)
+        unknown = set()
+        for handle, kind in self._flocks.items():
+            locks[handle.node].append(HeldLock(handle, None, 0, _WHOLE_FILE._replace(kind=kind)))
+        for (node, _), holders in self._holders.items():
+            for owner, holder in holders.items():
+                if holder.ranges is None:
+                    unknown.add(node)
+                for each in holder.ranges or ():
+                    locks[node].append(HeldLock(holder.handle, owner, holder.pid, each))
+        return {node: each for node, each in locks.items() if node not in unknown}
+
+    def take(self, lock: HeldLock) -> None:
+        """Take a lock without waiting, or raise OSError."""
+        handle, owner, pid, wanted = lock
+        if owner is None:
+            self._flocks.pop(handle, None)  # a failed conversion loses the old lock
+            fcntl.flock(handle.descriptor, _FLOCK_OPERATIONS[wanted.kind] | fcntl.LOCK_NB)
+            self._flocks[handle] = wanted.kind
+        else:
+            holder = self._holder(handle, owner)
+            holder.set_lock(wanted)
+            holder.handle, holder.pid = handle, pid
+            holder.may_write |= wanted.kind == WRITE_LOCK
 
     def test(self, request: Request) -> None:
         request = _trimmed(request)
@@ -102,7 +159,7 @@ class Locks:
             holders = self._holders_of(handle).values()
             is_writer = any(each.may_write for each in holders if each.handle is handle)
             is_writer |= self._flocks.get(handle) == WRITE_LOCK
-            self._in_turn(partial(self._close, handle), after_writing=is_writer)
+            self._in_turn(partial(self.close, handle), after_writing=is_writer)
 
     def _in_turn(self, action: Callback, *, after_writing: bool = False) -> None:
         # Only a file that is open for reading and writing can have dirty mapped pages.
@@ -148,15 +205,7 @@ class Locks:
             return  # it was interrupted
         handle, owner, wanted, pid, is_flock = self._parse(request)
         try:
-            if is_flock:
-                self._flocks.pop(handle, None)  # a failed conversion loses the old lock
-                fcntl.flock(handle.descriptor, _FLOCK_OPERATIONS[wanted.kind] | fcntl.LOCK_NB)
-                self._flocks[handle] = wanted.kind
-            else:
-                holder = self._holder(handle, owner)
-                system.set_lock(holder.descriptor, wanted)
-                holder.handle, holder.pid = handle, pid
-                holder.may_write |= wanted.kind == WRITE_LOCK
+            self.take(HeldLock(handle, None if is_flock else owner, pid, wanted))
         except BlockingIOError:
             if request.opcode == Op.SETLKW:
                 return
@@ -177,10 +226,10 @@ class Locks:
         elif (wanted.start, wanted.last) == (0, LAST_OFFSET):
             self._drop(handle, [owner])
         elif holder := self._holders_of(handle).get(owner):
-            system.set_lock(holder.descriptor, wanted)
+            holder.set_lock(wanted)
         self._outbox.send(protocol.reply(request))
 
-    def _close(self, handle: Handle) -> None:
+    def close(self, handle: Handle) -> None:
         """End the locks that belong to an open file, and close it."""
         holders = self._holders_of(handle)
         self._drop(handle, [owner for owner, each in holders.items() if each.handle is handle])

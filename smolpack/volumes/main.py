@@ -74,7 +74,7 @@ class Loop:
         server = self._server = Server(exports, self._port.sendall, window, self._inotify)
         server.tree.spare_descriptors = _raise_descriptor_limit()
         if saved:
-            saved.restore(server)
+            saved.restore(server, is_original=begin.is_original)
         server.outbox.then(partial(control.answer, Answer(begin.number)))
 
     def run(self) -> None:

@@ -6,6 +6,7 @@ can name only what is inside the volumes that are granted then.
 
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated
 
@@ -16,12 +17,14 @@ from smolpack.errors import GuestError
 from smolpack.limits import MAX_VOLUME_DESCRIPTORS, MAX_VOLUME_NODES, MAX_VOLUMES
 from smolpack.volumes import protocol, system
 from smolpack.volumes.files import ACCESS_MODES
+from smolpack.volumes.locks import HeldLock
 from smolpack.volumes.nodes import Identity, Node, Stamp
 from smolpack.volumes.overrides import Override, disarm
 from smolpack.volumes.server import Server
-from smolpack.volumes.tree import Tree
+from smolpack.volumes.tree import Tree, stamp_of
 
 Number = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Offset = Annotated[int, Meta(ge=0, le=system.LAST_OFFSET)]
 Id = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
 
@@ -36,6 +39,22 @@ class _Node(Struct, array_like=True):
     birth: str | None  # of a folder or an open file; empty if it must not be opened again
 
 
+class _Lock(Struct, array_like=True):
+    handle: Number
+    owner: Annotated[bytes, Meta(min_length=8, max_length=8)] | None
+    pid: Id
+    kind: Annotated[int, Meta(ge=system.READ_LOCK, le=system.WRITE_LOCK)]
+    start: Offset
+    last: Offset
+
+
+class _LockedFile(Struct, array_like=True):
+    node: Number
+    birth: str
+    stamp: Stamp
+    locks: list[_Lock]
+
+
 class _State(Struct):
     keys: Annotated[list[tuple[str, bool]], Meta(max_length=MAX_VOLUMES)]  # and if each is a file
     user: tuple[Id, Id]
@@ -48,6 +67,7 @@ class _State(Struct):
     names: Annotated[list[tuple[Number, bytes, Number]], Meta(max_length=MAX_VOLUME_NODES)]
     remembered: Annotated[list[tuple[Id, Identity, bytes]], Meta(max_length=MAX_VOLUME_NODES)]
     owners: str
+    locked: Annotated[list[_LockedFile], Meta(max_length=MAX_VOLUME_DESCRIPTORS)] = []
 
 
 def save(server: Server) -> bytes:
@@ -88,8 +108,27 @@ def save(server: Server) -> bytes:
             for identity, override in volume.remembered.items()
         ][-MAX_VOLUME_NODES:],
         owners=_owners(tree),
+        locked=list(_locked_files(server)),
     )
     return msgspec.msgpack.encode(state)
+
+
+def _locked_files(server: Server) -> Iterator[_LockedFile]:
+    numbers = {
+        each: number
+        for number, each in server.files.handles.items()
+        if each.identity == each.node.identity
+    }
+    for node, held in server.locks.held().items():
+        if all(each.handle in numbers for each in held):
+            locks = [
+                _Lock(numbers[handle], None if owner is None else owner.to_bytes(8), pid, *range_)
+                for handle, owner, pid, range_ in held
+            ]
+            descriptor = held[0].handle.descriptor
+            yield _LockedFile(
+                node.id, system.birth(descriptor), stamp_of(os.fstat(descriptor)), locks
+            )
 
 
 def _owners(tree: Tree) -> str:
@@ -122,8 +161,11 @@ class Saved:
             raise GuestError("the saved state of the guest's volumes is damaged") from None
         self.keys = self._state.keys
 
-    def restore(self, server: Server) -> None:
-        """Fill a new server, which has one export for each of `keys`, and let the relay go on."""
+    def restore(self, server: Server, *, is_original: bool = False) -> None:
+        """Fill a new server, which has one export for each of `keys`, and let the relay go on.
+
+        Only the original guest, and no copy of it, gets its locks back.
+        """
         state, tree, changes = self._state, server.tree, server.changes
         tree.user, server.files.last_handle = state.user, state.last_handle
         tree.last_id = max(tree.last_id, state.last_id, *(each.id for each in state.nodes))
@@ -131,12 +173,19 @@ class Saved:
             if number < len(tree.volumes):
                 tree.volumes[number].remembered[identity] = Override.decode(override)
         nodes = self._add_nodes(tree)
+        locked = {each.node: each for each in state.locked if is_original}
+        for node, saved in nodes:
+            if node.id in locked:
+                saved.birth = locked[node.id].birth
         lost = {node for node, saved in nodes if not _is_same(tree, node, saved)}
         for node in lost:
             _lose(server, node)
         for number, node_id, access, is_direct in state.handles:
             if (opened := tree.nodes.get(node_id)) and opened not in lost:
                 _reopen(server, opened, number, access, is_direct)
+        for node, _ in nodes:
+            if node.id in locked and node not in lost:
+                _lock_again(server, node, locked[node.id])
         folders = [each.folder for each in tree.volumes if each.export.file]
         folders += (each for each in tree.nodes.values() if each.is_folder)
         for folder in folders:
@@ -195,6 +244,24 @@ def _lose(server: Server, node: Node) -> None:
         for place in node.links[:]:
             server.changes.forget_name(place)
             server.tree.unlink(*place)
+
+
+def _lock_again(server: Server, node: Node, saved: _LockedFile) -> None:
+    """Give the guest its locks back, unless the file has changed or is locked by somebody else."""
+    handles = server.files.handles
+    with suppress(OSError, KeyError):
+        for each in saved.locks:
+            if (handle := handles[each.handle]).node is not node or each.start > each.last:
+                raise KeyError(each.handle)
+            owner = None if each.owner is None else int.from_bytes(each.owner)
+            wanted = system.Range(each.kind, each.start, each.last)
+            server.locks.take(HeldLock(handle, owner, each.pid, wanted))
+        # Only now, when the locks keep further changes out.
+        if node.descriptors and stamp_of(os.fstat(node.descriptors[0])) == saved.stamp:
+            return
+    _lose(server, node)
+    for number in [number for number, each in handles.items() if each.node is node]:
+        server.locks.close(handles.pop(number))
 
 
 def _reopen(server: Server, node: Node, number: int, access: int, is_direct: bool) -> None:

@@ -126,7 +126,7 @@ def fork(source: Backend, forks: int | Sequence[str], *, with_memory: bool) -> S
     for name in () if isinstance(wanted, int) else wanted:
         check_free(library, name)
     admitted = admit(library, store.bundle())
-    is_running = source.is_running()
+    is_running = source.is_running() or (with_memory and store.record().suspended is not None)
     if is_running or isinstance(wanted, int):
         credentials = (
             source.running.credentials

@@ -12,23 +12,28 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from smolpack.bundle.signatures.admission import admit
-from smolpack.errors import UnsupportedError
+from smolpack.errors import Error, UnsupportedError
 from smolpack.fs.ext4.scrub import needs_recovery
 from smolpack.guest import lifecycle, pausing
 from smolpack.guest.channel import Channel
 from smolpack.launcher.memory import saving_memory
+from smolpack.launcher.vm_config import DEVICES, RAM
 from smolpack.machine.checkpoint.stack import Stack, shortened
 from smolpack.machine.credentials import Credentials
-from smolpack.machine.layers import open_disks, record_growth, sweep, with_new_overlay
+from smolpack.machine.layers import open_disks, record_growth, share_file, sweep, with_new_overlay
 from smolpack.machine.record import Chain, Frozen, MachineStore
 from smolpack.machine.running import RunningMachine, SupervisorHooks
 from smolpack.machine.setup import Setup
+from smolpack.machine.suspension import memory_folder
 from smolpack.smolfile.settings import Settings
 from smolpack.support import report
 
 
-def freeze_stopped(store: MachineStore, lock: int) -> Frozen:
-    """Freeze a stopped machine. `lock` is the disks lock, which the caller holds."""
+def freeze_stopped(store: MachineStore, lock: int, memory: Path | None = None) -> Frozen:
+    """Freeze a stopped or suspended machine. `lock` is the disks lock, which the caller holds.
+
+    If `memory` is a folder, a suspended machine's memory is linked there.
+    """
     if not all(_is_clean(store.folder, chain) for chain in store.record().disks.values()):
         _recover(store, lock)
     record = store.record()
@@ -37,7 +42,12 @@ def freeze_stopped(store: MachineStore, lock: int) -> Frozen:
         store, {name: with_new_overlay(store.folder, name, chain) for name, chain in chains.items()}
     )
     sweep(store)
-    return Frozen(replace(record, disks=chains))
+    frozen = replace(record, disks=chains, suspended=None)
+    if not (memory and record.suspended):
+        return Frozen(frozen)
+    for name in (RAM, DEVICES):
+        share_file(memory_folder(store) / name, memory / name)
+    return Frozen(frozen, 0, record.suspended.needs, record.suspended.held_secrets)
 
 
 def freeze_running(store: MachineStore, running: RunningMachine, memory: Path | None) -> Frozen:
@@ -58,16 +68,7 @@ def freeze_running(store: MachineStore, running: RunningMachine, memory: Path | 
             unless_tried.callback(_record, store, record.disks)
             _record(store, chains)
             began = time.monotonic()
-            if copy_memory:
-                held.enter_context(pausing.processes_frozen(channel))
-                if running.volumes:  # or a copy would later write these pages over newer data
-                    lifecycle.sync(channel)
-            held.enter_context(pausing.disks_frozen(channel))
-            if copy_memory:
-                if running.volumes:  # last, as a write to a disk may be waiting for a volume
-                    held.enter_context(running.volumes.saved_in_guest())
-                held.enter_context(pausing.init_silent(channel))
-                held.enter_context(vm.paused())  # first, since swap is written even when frozen
+            held.enter_context(guest_held(running, for_memory=bool(memory)))
             unless_tried.pop_all()  # a switch that times out may still happen
             switch()
             if copy_memory:
@@ -82,6 +83,24 @@ def freeze_running(store: MachineStore, running: RunningMachine, memory: Path | 
     }
     needs = dict(running.needs) if memory else None
     return Frozen(replace(record, disks=frozen), held_ms, needs, running.has_held_secrets)
+
+
+@contextmanager
+def guest_held(running: RunningMachine, *, for_memory: bool) -> Iterator[None]:
+    """Keep the disks clean and unchanged. With `for_memory`, keep the whole guest still."""
+    channel = running.channel
+    with ExitStack() as held:
+        if for_memory:
+            held.enter_context(pausing.processes_frozen(channel))
+            if running.volumes:  # or a copy would later write these pages over newer data
+                lifecycle.sync(channel)
+        held.enter_context(pausing.disks_frozen(channel))
+        if for_memory:
+            if running.volumes:  # last, as a write to a disk may be waiting for a volume
+                held.enter_context(running.volumes.saved_in_guest())
+            held.enter_context(pausing.init_silent(channel))
+            held.enter_context(running.vm.paused())  # swap is written even when frozen
+        yield
 
 
 def _shorten(store: MachineStore, running: RunningMachine) -> None:
@@ -113,6 +132,11 @@ def _recover(store: MachineStore, lock: int) -> None:
 @contextmanager
 def disks_mounted(store: MachineStore, lock: int) -> Iterator[Channel]:
     """Boot a stopped machine's kernel, with no grants and no commands."""
+    if store.record().suspended:
+        raise Error(
+            f"{store.name} is suspended, and a change to its disks would discard its processes",
+            f"Run `smolpack stop {store.name}` first.",
+        )
     bundle = admit(store.library, store.bundle()).bundle
     record = store.change(lambda record: replace(record, resumes=False))
     settings = record.setup.over(bundle.config.settings)

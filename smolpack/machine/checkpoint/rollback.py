@@ -15,6 +15,7 @@ from smolpack.machine.layers import new_chains, sweep
 from smolpack.machine.record import Record, StoredMachine
 from smolpack.machine.setup import Setup
 from smolpack.machine.supervisor.client import NamedMachine
+from smolpack.machine.suspension import clear_up
 from smolpack.support import report
 from smolpack.support.text import short_id
 
@@ -34,7 +35,8 @@ def replace_disks(
     """Replace the disks with those of the bundle that `choose` returns.
 
     The old disks are first saved as a checkpoint with `message`, unless that is None. A running
-    machine is restarted. `setup` is the setup that the machine will have after `edit`.
+    machine is restarted, and a suspended one is stopped. `setup` is the setup that the machine
+    will have after `edit`.
     """
     stored, saved = machine.stored, None
     with ExitStack() as afterwards, stored.layers_lock():
@@ -43,6 +45,8 @@ def replace_disks(
                 stored.library, setup.grants
             )  # fail now if the machine could not restart
             afterwards.callback(lambda: machine.start().close())
+        elif message and stored.record().suspended:
+            machine.stop()  # so that the checkpoint has what its programs had yet to write
         with machine.kept_stopped(discard=message is None) as lock:
             if message:
                 saved = take(stored, lambda _: freeze_stopped(stored, lock), message)
@@ -67,7 +71,10 @@ def _install(
         record = Record.of(bundle, kept, disks, resumes=resumes)
         return edit(replace(record, created=old.created), bundle.config)
 
+    was_suspended = stored.record().suspended
     try:
         stored.change(install)
+        if was_suspended:
+            clear_up(stored)
     finally:
         sweep(stored)

@@ -103,10 +103,10 @@ def _same_earlier(captured: Captured) -> OpenedBundle | None:
         return None
     if config.parts == head.config.parts:
         return head
-    from smolpack.bundle.diff import changes, staged_copies_differ  # slow to import
+    from smolpack.bundle.diff import changes, differ_beside_workspace  # slow to import
 
     now = OpenedBundle(head.library, encode_config(config))
     try:
-        return None if any(changes(head, now)) or staged_copies_differ(head, now) else head
+        return None if any(changes(head, now)) or differ_beside_workspace(head, now) else head
     except (DamagedError, UnsupportedError):  # a guest can create trees that we cannot read
         return None

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from smolpack.errors import Error, LaunchError
 from smolpack.guest.process import Call, Process
+from smolpack.machine import suspension
 from smolpack.machine.credentials import Credentials, read_credentials
 from smolpack.machine.record import Frozen, StoredMachine
 from smolpack.machine.supervisor import messages
@@ -31,6 +32,7 @@ from smolpack_registry.durable import locked
 
 _LOCK_WAIT = 30  # a killed supervisor's QEMU exits much sooner
 _LOCK_POLL = 0.005
+_MEASURE_WAIT = 2.0
 # Each attempt can fail because another client stops the machine first.
 _FREEZE_ATTEMPTS, _WAKE_ATTEMPTS = 10, 100
 _USUAL_START = messages.Begin(Credentials())
@@ -88,19 +90,35 @@ class NamedMachine:
 
     def stop(self, grace: float | None = None) -> None:
         """Stop the machine. Raise LaunchError if the guest could not flush its disks."""
-        answers, status = self._until_stopped(messages.Stop(grace), None), self.stored.status()
-        if answers is None:
+        self._stop_running(grace)
+        for _ in range(_WAKE_ATTEMPTS):
+            if not self.stored.record().suspended:
+                return
+            self._stop_suspended(grace)
+            self._stop_running(grace)  # another client may have woken it first
+        raise self._no_answer()
+
+    def suspend(self) -> None:
+        name = self.stored.name
+        answers = self._until_stopped(messages.Suspend(), None)
+        if answers or self.stored.record().suspended:
             return
-        if answers and isinstance(answers[0], messages.Done):
-            problem = "".join(answers[0].notes)
-        else:
-            problem = "its supervisor was killed" if status.pid else status.error or ""
-        if problem:
+        if answers is not None:
             raise LaunchError(
-                f"{self.stored.name} did not stop cleanly: {problem}",
-                "Writes that were not synced may be lost. The disks will be repaired at the next "
-                "start.",
+                f"{name} stopped before it could be suspended",
+                "Its disks are kept. Run `smolpack ps` to see why it stopped.",
             )
+        report.note(f"{name} is stopped, so it has no processes to suspend")
+
+    def measure(self) -> messages.Measured | None:
+        """Return what a running machine is using, or None if it does not say in time."""
+        if connection := self._connect():
+            with connection, suppress(Error, OSError):
+                connection.socket.settimeout(_MEASURE_WAIT)
+                connection.send(messages.Measure())
+                if isinstance(answer := connection.receive(), messages.Measured):
+                    return answer
+        return None
 
     def wait(self, timeout: float | None) -> bool:
         """Wait for the machine to stop, and return whether it did so within `timeout`."""
@@ -118,9 +136,12 @@ class NamedMachine:
                 answer = connection.receive()
             for note in answer.notes if isinstance(answer, messages.Done) else ():
                 report.note(note)
+        elif (record := self.stored.record()).suspended:
+            lower = self.stored.bundle().config.settings
+            suspension.note_changes_put_off(self.stored.name, record.suspended, record.setup, lower)
 
     def freeze(self, memory: Path | None) -> Frozen:
-        """Freeze the disks, and save memory if it is running. The caller holds the layers lock."""
+        """Freeze the disks, and save any memory. The caller holds the layers lock."""
         for _ in range(_FREEZE_ATTEMPTS):
             if connection := self._connect():
                 with connection:
@@ -131,7 +152,7 @@ class NamedMachine:
                 from smolpack.machine.checkpoint.freeze import freeze_stopped  # slow to import
 
                 with self._start_lock(), suppress(_RunningError), self._disks_locked() as lock:
-                    return freeze_stopped(self.stored, lock)
+                    return freeze_stopped(self.stored, lock, memory)
         raise self._no_answer()
 
     @contextmanager
@@ -142,7 +163,7 @@ class NamedMachine:
         """
         with self._start_lock():
             try:
-                self.stop()
+                self._stop_running(None)
             except LaunchError:
                 if not discard:
                     raise
@@ -164,6 +185,47 @@ class NamedMachine:
                 self._until_stopped(messages.Stop(0, discard=True), None)
             with self._disks_locked():
                 self.stored.erase()
+
+    def _stop_running(self, grace: float | None) -> None:
+        if (answers := self._until_stopped(messages.Stop(grace), None)) is not None:
+            self._check_stop(answers)
+
+    def _stop_suspended(self, grace: float | None) -> None:
+        """Resume the machine for as long as its programs take to shut down."""
+        with ExitStack() as stack, suppress(_RunningError):
+            try:
+                with self._start_lock():
+                    if grace == 0 or not self.stored.record().suspended:
+                        with self._disks_locked():
+                            suspension.discard(self.stored)
+                        return
+                    started = self._start_supervisor(messages.Begin(Credentials(), to_stop=True))
+                connection, starting = map(stack.enter_context, started)
+                self._follow_start(starting)
+            except _RunningError:
+                raise
+            except Error as error:
+                name = self.stored.name
+                raise LaunchError(
+                    f"cannot resume {name} to let its programs shut down: {error.message}",
+                    f"Run `smolpack stop {name} --timeout 0` to drop its processes. Its disks are "
+                    "kept.",
+                ) from None
+            connection.send(messages.Stop(grace))
+            self._check_stop(list(connection))
+
+    def _check_stop(self, answers: Sequence[Message]) -> None:
+        if answers and isinstance(answers[0], messages.Done):
+            problem = "".join(answers[0].notes)
+        else:
+            status = self.stored.status()
+            problem = "its supervisor was killed" if status.pid else status.error or ""
+        if problem:
+            raise LaunchError(
+                f"{self.stored.name} did not stop cleanly: {problem}",
+                "Writes that were not synced may be lost. The disks will be repaired at the next "
+                "start.",
+            )
 
     def _connect(self) -> Connection | None:
         connection = connect_to(self.stored.socket)
@@ -247,8 +309,10 @@ class NamedMachine:
         """Start a supervisor. Return one connection for a request, and one for startup reports."""
         stored = self.stored
         record = stored.record()
-        begin = replace(begin, credentials=read_credentials(stored.library, record.setup.grants))
-        if record.handed_off:
+        with suppress(*([Error] if begin.to_stop else [])):  # a stop can do without secrets
+            credentials = read_credentials(stored.library, record.setup.grants)
+            begin = replace(begin, credentials=credentials)
+        if record.handed_off and not begin.to_stop:
             report.note(
                 f"{stored.name} was handed off to {record.handed_off.to}; this is its old copy"
             )

@@ -1,25 +1,12 @@
 """Decides when a named machine stops, by tracking its clients and its idle time."""
 
-import re
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable
 
 from smolpack.errors import Error
-from smolpack.guest.steps import perform, read
-from smolpack.limits import KIB
 from smolpack.machine.running import RunningMachine
 from smolpack.support.threads import Cancellation
-
-_TICK = 0.01  # Linux's USER_HZ
-_SECTOR = 512
-# Each idle limit is a fixed allowance (for a clock tick or a last journal commit) and a rate per
-# second.
-_IDLE_CPU = 0.02, 0.01  # seconds
-_IDLE_DISK = 64 * KIB, 8 * KIB
-_MAX_CHECK_CPU = 0.5  # seconds of CPU for one health check; a slow check may hide real work
 
 
 class Lifetime:
@@ -41,7 +28,7 @@ class Lifetime:
         return self.ending not in (None, "crashed")
 
     def offer(self, running: RunningMachine | None) -> None:
-        """Make the machine available to calls. Pass None to hold new calls during a restart."""
+        """Make the machine available to calls. Pass None to hold new calls for a while."""
         with self._changed:
             self._running, self.last_used = running, time.monotonic()
             self.has_been_up = True
@@ -87,10 +74,13 @@ class Lifetime:
             if self._when_unused == "stop-after":
                 self._when_unused = None
 
-    def end_if_unused_for(self, seconds: float) -> None:
+    def withdraw_if_unused_for(self, seconds: float) -> bool:
+        """Hold new calls if there has been none for that long, and return whether there has not."""
         with self._changed:
-            if not self._calls and time.monotonic() - self.last_used >= seconds:
-                self.end("idle")
+            if self._calls or time.monotonic() - self.last_used < seconds:
+                return False
+            self._running = None
+            return True
 
     def end(self, reason: str, grace: float | None = None) -> None:
         with self._changed:
@@ -131,77 +121,3 @@ class Lifetime:
             return False
         self.end(self._when_unused)
         return True
-
-
-class Counters(NamedTuple):
-    cpu_seconds: float
-    disk_bytes: int
-
-
-def parse_counters(stat: bytes, diskstats: bytes) -> Counters:
-    """Parse /proc/stat and /proc/diskstats. A guest that lies affects only its own idle stop."""
-    ticks = [int(each) for each in re.findall(rb"\b\d{1,19}\b", stat.partition(b"\n")[0])]
-    disks = re.findall(rb" vd[a-z] \d+ \d+ (\d{1,19}) \d+ \d+ \d+ (\d{1,19})", diskstats)
-    sectors = sum(int(count) for disk in disks for count in disk)
-    return Counters(sum(ticks[:3]) * _TICK, sectors * _SECTOR)  # user, nice and system
-
-
-def is_busy(used: Counters, seconds: float) -> bool:
-    limits = (floor + rate * seconds for floor, rate in (_IDLE_CPU, _IDLE_DISK))
-    return any(amount > limit for amount, limit in zip(used, limits, strict=True))
-
-
-class Activity:
-    def __init__(self, running: RunningMachine) -> None:
-        self._running = running
-        self._lock = threading.Lock()
-        self._last: Counters | None = None
-        self._excuse = 0.0
-        self._used = Counters(0, 0)
-        self._since = time.monotonic()
-        self._quiet: float | None = None
-        self._traffic = 0
-
-    def quiet_for(self, longest_gap: float) -> float:
-        """Return how many seconds the machine has been idle, as sampled by calls to this method.
-
-        Any network traffic counts as activity. Time beyond `longest_gap` since the last call is
-        ignored, because the machine was suspended.
-        """
-        with self._lock:
-            self._tally()
-            link, now = self._running.link, time.monotonic()
-            traffic = link.traffic if link else 0
-            seconds = min(now - self._since, longest_gap)
-            busy = traffic != self._traffic or is_busy(self._used, seconds)
-            self._quiet = 0 if busy or self._quiet is None else self._quiet + seconds
-            self._used, self._since, self._traffic = Counters(0, 0), now, traffic
-            return self._quiet
-
-    @contextmanager
-    def excused(self) -> Iterator[None]:
-        """Discount the CPU time of a health check, which must not keep the machine awake."""
-        with self._lock:
-            self._tally()
-            self._excuse = _MAX_CHECK_CPU
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._tally()
-                self._excuse = 0
-
-    def _tally(self) -> None:
-        now = self._read()
-        before, self._last = self._last or now, now
-        cpu_seconds = max(now.cpu_seconds - before.cpu_seconds, 0)
-        excused = min(cpu_seconds, self._excuse)
-        self._excuse -= excused
-        self._used = Counters(
-            self._used.cpu_seconds + cpu_seconds - excused,
-            self._used.disk_bytes + now.disk_bytes - before.disk_bytes,
-        )
-
-    def _read(self) -> Counters:
-        steps = [read("/proc/stat"), read("/proc/diskstats")]
-        return parse_counters(*perform(self._running.channel, steps))

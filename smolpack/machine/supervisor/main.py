@@ -11,12 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from smolpack.errors import Error
 from smolpack.guest import lifecycle
 from smolpack.library.library import Library
 from smolpack.machine.record import StoredMachine
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.supervisor import messages
+from smolpack.machine.supervisor.jobs import new_tag
 from smolpack.machine.supervisor.logs import Log
 from smolpack.machine.supervisor.messages import Connection
 from smolpack.machine.supervisor.remote_process import relay
@@ -81,6 +84,11 @@ class Service:
                 return self._start(connection, tethered)
             case messages.Freeze(memory):
                 return self._freeze(connection, memory)
+            case messages.Suspend():
+                return self._suspend(connection)
+            case messages.Measure():
+                if activity := self._supervisor.activity:
+                    connection.send(messages.Measured(*activity.measure()))
             case messages.Reload():
                 connection.send(self._reload())
             case messages.Stop(grace, discard):
@@ -113,10 +121,29 @@ class Service:
         if running is None:
             return False
         connection.send(messages.Accepted())
-        with self._leaving(running, commit=request.stop_after):
-            exited = relay(running.spawn(request.call), connection)
+        call, terminals = request.call, self._supervisor.terminals
+        if call.terminal and call.command != running.settings.workload():  # that has its own tag
+            call = replace(call, tag=new_tag())
+            terminals.add(call.tag)
+        try:
+            with self._leaving(running, commit=request.stop_after):
+                exited = relay(running.spawn(call), connection)
+        finally:
+            terminals.discard(call.tag)
         connection.send(exited)
         return True
+
+    def _suspend(self, connection: Connection) -> bool:
+        if running := self._lifetime.enter():
+            try:
+                self._supervisor.suspend(running, "suspended")
+            finally:
+                self._lifetime.leave(was_use=False)
+        with suppress(Error):
+            self._lifetime.await_over()
+        if self._lifetime.is_suspended:
+            connection.send(messages.Done())
+        return False
 
     def _start_job(self, connection: Connection, request: messages.StartJob) -> bool:
         running = self._lifetime.enter(stop_after=request.stop_after)

@@ -37,6 +37,7 @@ class Begin(Message, frozen=True):
     cold: bool = False
     workload: bool = True
     memory: SavedMemory | None = None  # for a fork
+    to_stop: bool = False  # resume a suspended machine only so that its programs can shut down
 
 
 class Report(Message, frozen=True):
@@ -56,6 +57,14 @@ class Stop(Message, frozen=True):
 
     grace: float | None = None
     discard: bool = False  # the disks will be deleted, so skip the clean shutdown
+
+
+class Suspend(Message, frozen=True):
+    """Answered by Done, and the supervisor then exits."""
+
+
+class Measure(Message, frozen=True):
+    """Answered by Measured, unless the machine is starting or stopping."""
 
 
 class Wait(Message, frozen=True):
@@ -123,6 +132,11 @@ class Froze(Message, frozen=True):
     frozen: Frozen
 
 
+class Measured(Message, frozen=True):
+    cpu_percent: float
+    memory_bytes: int
+
+
 class JobStarted(Message, frozen=True):
     job: int
 
@@ -151,8 +165,8 @@ class Failed(Message, frozen=True):
 
 _ANY_MESSAGE = (
     (Begin | Report | Start | Stop | Wait | Reload | Freeze | Run | StartJob | KillJob)
-    | (Signal | Resize | CloseStream)
-    | (Accepted | Done | Froze | JobStarted | Exited | Failed)
+    | (Suspend | Measure | Signal | Resize | CloseStream)
+    | (Accepted | Done | Froze | Measured | JobStarted | Exited | Failed)
 )
 
 

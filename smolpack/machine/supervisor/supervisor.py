@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,18 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import Error, LaunchError
 from smolpack.guest import lifecycle
+from smolpack.guest.process import KILL, STDOUT, Call
 from smolpack.launcher.vm_config import Memory
+from smolpack.machine import suspension
 from smolpack.machine.jobs import JobStore
 from smolpack.machine.layers import open_disks, record_growth, saved_memory
 from smolpack.machine.provisioning import initialise, prepare_workload
-from smolpack.machine.record import Frozen, Record, Status, StoredMachine
+from smolpack.machine.record import Frozen, Record, Status, StoredMachine, Suspension
 from smolpack.machine.running import RunningMachine, SupervisorHooks
 from smolpack.machine.supervisor import messages
+from smolpack.machine.supervisor.activity import Activity
 from smolpack.machine.supervisor.jobs import Jobs
-from smolpack.machine.supervisor.lifetime import Activity, Lifetime
+from smolpack.machine.supervisor.lifetime import Lifetime
 from smolpack.machine.supervisor.logs import Log, Logger
 from smolpack.machine.supervisor.workload import Restarts, Workload
 from smolpack.smolfile.settings import Settings
@@ -38,7 +41,14 @@ class Supervisor:
         self.stored, self._begin, self._lock = stored, begin, lock
         self.lifetime = Lifetime()
         self.unclean_stop: Error | None = None
-        secrets = begin.credentials.secrets.values()
+        self.activity: Activity | None = None
+        self.terminals: set[int] = set()  # the tags of the commands that have one
+        self._workload: Workload | None = None
+        self._resumed: Suspension | None = None
+        self._runs_workload = begin.workload and not begin.to_stop
+        secrets: Collection[str] | None = begin.credentials.secrets.values()
+        if begin.to_stop and not secrets and stored.record().setup.grants.secrets:
+            secrets = None
         self.output = Log(stored.folder, "output", secrets)
         self._console = Log(stored.folder, "console", secrets)
         self._refusals = Log(stored.folder, "network", secrets)
@@ -91,11 +101,9 @@ class Supervisor:
         with self._reloading:
             if self._current is None:
                 return []
-            setup = self.stored.record().setup
-            self._current.reconfigure(setup)
-            return list(
-                self._current.setup.fixed_changes(setup, self._current.bundle.config.settings)
-            )
+            running, setup = self._current, self.stored.record().setup
+            running.reconfigure(suspension.with_fixed_settings(setup, running.setup))
+            return list(running.setup.fixed_changes(setup, running.bundle.config.settings))
 
     def freeze(self, running: RunningMachine, memory: Path | None) -> Frozen | None:
         """Freeze the machine. Return None if it is already stopping."""
@@ -104,19 +112,58 @@ class Supervisor:
         with self._freezing:
             return None if self.lifetime.ending else freeze_running(self.stored, running, memory)
 
+    def suspend(self, running: RunningMachine, reason: str) -> None:
+        """Suspend the machine, unless it is already stopping. After a failure, it runs on."""
+        from smolpack.machine.checkpoint.suspend import suspend_running  # slow to import
+
+        lifetime, workload = self.lifetime, self._workload
+        assert workload is not None
+
+        def on_saved() -> None:
+            lifetime.is_suspended = True
+            lifetime.end(reason)
+
+        with self._freezing:
+            if lifetime.ending:
+                return
+            lifetime.offer(None)
+            state = Suspension(
+                dict(running.needs),
+                running.has_held_secrets,
+                running.setup,
+                self._runs_workload,
+                self._status.exit_code,
+                self._restarts.count,
+                tuple(self.terminals),
+            )
+            try:
+                suspend_running(self.stored, running, state, on_saved)
+            except BaseException:
+                lifetime.offer(running)
+                raise
+            workload.stop(0, lambda: True)
+            self._await_output(workload)
+            suspension.write_held_output(self.stored, self._logger.held)
+            if self._status.exit_code != state.exit_code:  # it changed while the memory was saved
+                state = replace(state, exit_code=self._status.exit_code)
+                suspension.set_suspension(self.stored, state)
+
     def kill(self) -> None:
         if self._current:
             self._current.channel.close()
 
     def _run_with_restarts(self, on_ready: Callable[[], None]) -> None:
         lifetime = self.lifetime
-        self._job_store.end_unfinished("crashed")
+        if not self.stored.record().suspended:
+            self._job_store.end_unfinished("crashed")
+        elif self._begin.cold:
+            suspension.discard(self.stored)
         while lifetime.ending is None:
             started = time.monotonic()
             with self._start() as running:
                 self._prepare(running)
                 self._serve(running, on_ready)
-                if not running.channel.is_broken():
+                if lifetime.is_suspended or not running.channel.is_broken():
                     return
                 lifetime.offer(None)
                 crash = running.channel.await_end()
@@ -136,7 +183,16 @@ class Supervisor:
         with stored.library.in_use():
             stored.library.database.back_up_machine(stored.folder.name)
             bundle = admit(stored.library, stored.bundle()).bundle
-            setup = stored.record().setup
+            record = stored.record()
+            setup, memory, state = record.setup, self._take_memory(bundle), record.suspended
+            if state:
+                setup = suspension.setup_to_resume(state, setup)
+                memory = suspension.memory_of(stored, state)
+            if self._begin.to_stop:  # another machine may have taken them
+                setup = replace(setup, grants=replace(setup.grants, ports=()))
+            elif state:
+                lower = bundle.config.settings
+                suspension.note_changes_put_off(stored.name, state, record.setup, lower)
             disks = open_disks(stored, bundle, setup.over(bundle.config.settings))
             hooks = SupervisorHooks(
                 stored.name,
@@ -146,10 +202,15 @@ class Supervisor:
                 self._use_up_memory,
             )
             credentials, cold = self._begin.credentials, self._begin.cold
-            memory = self._take_memory(bundle)
-            running = RunningMachine(
-                bundle, setup, credentials, disks, cold=cold, memory=memory, hooks=hooks
-            )
+            self._logger.held = suspension.read_held_output(stored) if state else {}
+            with suspension.resuming(stored, state):
+                running = RunningMachine(
+                    bundle, setup, credentials, disks, cold=cold, memory=memory, hooks=hooks
+                )
+        self._resumed = state if running.restored else None
+        if state and not running.restored:
+            self._logger.held = {}
+            self._job_store.end_unfinished("stopped" if self._begin.to_stop else "crashed")
         self._publish(accelerator=running.accelerator, warm=running.warm, restored=running.restored)
         return running
 
@@ -161,8 +222,8 @@ class Supervisor:
         return saved_memory(bundle) if self.stored.record().resumes else None
 
     def _use_up_memory(self) -> None:
-        if self.stored.record().resumes:
-            self.stored.change(lambda record: replace(record, resumes=False))
+        if (record := self.stored.record()).resumes or record.suspended:
+            self.stored.change(lambda record: replace(record, resumes=False, suspended=None))
 
     def _prepare(self, running: RunningMachine) -> None:
         record = self.stored.record()
@@ -172,6 +233,8 @@ class Supervisor:
             if any(chain.filesystem_size < chain.size for chain in record.disks.values()):
                 lifecycle.sync(running.channel)
                 record_growth(self.stored)
+            if self._begin.to_stop:
+                return
             with self.lifetime.starting:
                 if not record.initialised:
                     initialise(running, record.init_ran, partial(self._record_init, running))
@@ -202,30 +265,56 @@ class Supervisor:
 
         threading.Thread(target=watch_vm, daemon=True).start()
         activity = Activity(running)
-        workload = Workload(running, self.output, self._restarts, self._publish, on_end)
-        if running.restored:
-            running.release_unattached(but_workload=self._begin.workload)
-        lifetime.offer(running)
-        if self._begin.workload:
-            workload.start()
-            workload.watch_health(activity)
-        on_ready()
+        workload = Workload(
+            running, self._logger, self.output, self._restarts, self._publish, on_end
+        )
+        self._workload, self.activity = workload, activity
         try:
+            self._start_processes(running, workload, activity)
+            if self._begin.to_stop:
+                lifetime.end("stopped")
+            lifetime.offer(running)
+            on_ready()
             self._await_ending(running, activity)
             with self._freezing:  # let a freeze in progress finish
                 began = time.monotonic()
+            signal, seconds = running.how_to_stop()
 
             def is_late() -> bool:
-                grace = running.settings.time_to_stop if lifetime.grace is None else lifetime.grace
+                grace = seconds if lifetime.grace is None else lifetime.grace
                 return channel.is_broken() or time.monotonic() - began >= grace
 
-            workload.stop(is_late)
+            workload.stop(signal, is_late)
             lifecycle.ask_all_to_end(channel, is_late)
             lifecycle.shut_down_disks(channel)
         except LaunchError:
-            workload.stop(lambda: True)
+            with self._freezing:
+                workload.stop(KILL, lambda: True)
             if not channel.is_broken():
                 raise
+        self.activity = None
+        self._await_output(workload)
+
+    def _start_processes(
+        self, running: RunningMachine, workload: Workload, activity: Activity
+    ) -> None:
+        """Start the workload, or pick up the processes that the guest was resumed with."""
+        if state := self._resumed:
+            self._restarts.count = state.restarts
+            self._publish(restarts=state.restarts, exit_code=state.exit_code)
+            self.jobs.resume(running)
+            for terminal in filter(
+                None, (running.attach(Call(tag=tag)) for tag in state.terminals)
+            ):
+                terminal.close_stream(STDOUT)  # which hangs it up
+            self._runs_workload = state.runs_workload
+        if running.restored:
+            running.release_unattached(but_workload=self._runs_workload)
+        if self._runs_workload:
+            workload.start(state.exit_code if state else None)
+            workload.watch_health(activity)
+
+    def _await_output(self, workload: Workload) -> None:
         workload.join(_DRAIN_TIMEOUT)
         self.jobs.join(_DRAIN_TIMEOUT)
 
@@ -240,9 +329,20 @@ class Supervisor:
             timeout, span = running.settings.idle_timeout, _LONGEST_SAMPLE
             if timeout:
                 span = min(max(timeout / _SAMPLES, _SHORTEST_SAMPLE), span)
-                if activity.quiet_for(min(1.5 * span, timeout / 2)) >= timeout:
-                    lifetime.end_if_unused_for(timeout)
+                is_quiet = activity.quiet_for(min(1.5 * span, timeout / 2)) >= timeout
+                if is_quiet and lifetime.withdraw_if_unused_for(timeout):
+                    self._go_idle(running)
             lifetime.wait_for(lambda: is_over() or running.settings.idle_timeout != timeout, span)  # noqa: B023
+
+    def _go_idle(self, running: RunningMachine) -> None:
+        if running.settings.idle_action != "suspend":
+            self.lifetime.end("idle")
+            return
+        try:
+            with translated_errors():
+                self.suspend(running, "idle")
+        except Error as error:  # a stop would lose the processes that the user wants kept
+            self._publish(error=f"cannot suspend: {error.message}")
 
     def _log_refusal(self, line: str) -> None:
         self._refusals.write(f"{timestamp()} {line}\n".encode())

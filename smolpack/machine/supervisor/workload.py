@@ -7,9 +7,10 @@ from contextlib import suppress
 
 from smolpack.errors import Error
 from smolpack.guest.process import Call, Process
+from smolpack.guest.protocol import workload_tag
 from smolpack.machine.running import RunningMachine
-from smolpack.machine.supervisor.lifetime import Activity
-from smolpack.machine.supervisor.logs import Log
+from smolpack.machine.supervisor.activity import Activity
+from smolpack.machine.supervisor.logs import Log, Logger
 from smolpack.smolfile.settings import Health, Restart
 
 _FIRST_BACKOFF, _DEFAULT_MAX_BACKOFF = 0.5, 60.0
@@ -51,33 +52,47 @@ class Workload:
     def __init__(
         self,
         running: RunningMachine,
+        logger: Logger,
         log: Log,
         restarts: Restarts,
         publish: Callable[..., None],
         on_end: Callable[[], None],
     ) -> None:
         self._running, self._log, self._restarts = running, log, restarts
-        self._publish, self._on_end = publish, on_end
+        self._logger, self._publish, self._on_end = logger, publish, on_end
+        self._is_attached = threading.Event()
+        self._is_attached.set()
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._process: Process | None = None
         self._started = time.monotonic()
-        self._is_unhealthy = False
+        self._is_unhealthy, self._stop_signal = False, 0
         self._runner: threading.Thread | None = None
 
-    def start(self) -> None:
+    def start(self, exit_code: int | None = None) -> None:
+        """Run the workload, or follow it if the guest was resumed with it.
+
+        `exit_code` is given if it had ended before the machine was suspended.
+        """
         if command := self._running.settings.workload():
-            self._runner = threading.Thread(target=self._keep_up, args=(command,), daemon=True)
+            if self._running.restored and exit_code is None:
+                self._is_attached.clear()
+            arguments = Call(command), exit_code
+            self._runner = threading.Thread(target=self._keep_up, args=arguments, daemon=True)
             self._runner.start()
+            if exit_code is None:
+                self._running.await_workload()
 
     def watch_health(self, activity: Activity) -> None:
         if (health := self._running.settings.health) and health.exec:
             self._publish(health="starting")
             threading.Thread(target=self._watch, args=(health, activity), daemon=True).start()
 
-    def stop(self, is_late: Callable[[], bool]) -> None:
+    def stop(self, signal: int, is_late: Callable[[], bool]) -> None:
+        self._is_attached.wait()  # or a resumed workload would never get the signal
+        self._stop_signal = signal
         self._stopping.set()
-        self._end_process(self._running.settings.signal_to_stop, is_late)
+        self._end_process(signal, is_late)
 
     def join(self, timeout: float) -> None:
         if self._runner:
@@ -93,11 +108,14 @@ class Workload:
                 return
             time.sleep(0.01)
 
-    def _keep_up(self, command: tuple[str, ...]) -> None:
-        while (code := self._run(command)) is not None:
-            self._publish(exit_code=code)
+    def _keep_up(self, call: Call, exit_code: int | None) -> None:
+        code = self._run(call) if exit_code is None else exit_code
+        while code is not None:
             if self._stopping.is_set():
+                # Ending by the signal that asked it to is a normal stop, and not a result.
+                self._publish(exit_code=None if code == 128 + self._stop_signal else code)
                 return
+            self._publish(exit_code=code)
             delay = self._restarts.next_delay(
                 self._running.settings.restart,
                 failed=code != 0 or self._is_unhealthy,
@@ -108,16 +126,18 @@ class Workload:
             if delay is None or self._stopping.wait(delay):
                 return
             self._publish(exit_code=None, restarts=self._restarts.count)
+            code = self._run(call)
 
-    def _run(self, command: tuple[str, ...]) -> int | None:
+    def _run(self, call: Call) -> int | None:
         """Run the workload once. Return its exit code, or None if the machine has stopped."""
         try:
             with self._lock:
                 if self._stopping.is_set():
                     return None
                 self._started, self._is_unhealthy = time.monotonic(), False
-                self._process = process = self._running.spawn(Call(command))
-            return self._running.run_logged(process, self._log.write)
+                self._process = process = self._running.spawn(call)
+            self._is_attached.set()
+            return self._logger.copy(process, workload_tag(call.command), self._log)
         except Error as error:
             if self._running.channel.is_broken():
                 return None
@@ -125,6 +145,7 @@ class Workload:
             return _CANNOT_START
         finally:
             self._process = None
+            self._is_attached.set()
 
     def _watch(self, health: Health, activity: Activity) -> None:
         interval = max(health.interval or _DEFAULT_INTERVAL, _LEAST_INTERVAL)
@@ -160,5 +181,6 @@ class Workload:
         settings = self._running.settings
         if self._restarts.would_restart(settings.restart, failed=True):
             self._is_unhealthy = True
-            deadline = time.monotonic() + settings.time_to_stop
-            self._end_process(settings.signal_to_stop, lambda: time.monotonic() >= deadline)
+            signal, seconds = self._running.how_to_stop()
+            deadline = time.monotonic() + seconds
+            self._end_process(signal, lambda: time.monotonic() >= deadline)

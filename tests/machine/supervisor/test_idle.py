@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 import smolpack
 from helpers import eventually
 from helpers.processes import children, process_table
-from smolpack.machine.supervisor.lifetime import Counters, is_busy, parse_counters
+from smolpack.machine.supervisor.activity import Counters, is_busy, parse_counters, parse_memory
 
 
 def test_an_idle_machine_leaves_no_process_and_the_next_command_wakes_it(named):
@@ -50,3 +50,4 @@ def test_disks_count_and_next_to_nothing_does_not():
 @given(st.binary(), st.text(" vda0123456789\n").map(str.encode))
 def test_no_report_of_a_guest_breaks_the_timer(stat, disks):
     assert min(parse_counters(stat, disks)) >= 0
+    assert parse_memory(stat) >= 0
