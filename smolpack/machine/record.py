@@ -126,8 +126,11 @@ class MachineStore(ABC):
     def change(self, edit: Callable[[Record], Record]) -> Record: ...
 
     @abstractmethod
-    def layers_lock(self) -> AbstractContextManager[object]:
-        """Return the lock to hold while freezing layers, reading frozen ones or replacing any."""
+    def layers_lock(self, *, wait: bool = True) -> AbstractContextManager[object]:
+        """Return the lock to hold while freezing layers, reading frozen ones or replacing any.
+
+        Without `wait`, a held lock raises BlockingIOError.
+        """
 
     def bundle(self) -> OpenedBundle:
         return open_record(self.library, self.record().bundle)
@@ -160,10 +163,10 @@ class StoredMachine(MachineStore):
             machines.update_machine(self.library, self.folder.name, _row(record))
         return record
 
-    def layers_lock(self) -> AbstractContextManager[object]:
+    def layers_lock(self, *, wait: bool = True) -> AbstractContextManager[object]:
         self.record()  # raises if the machine has been removed
         (self.folder / "layers.lock").touch()
-        return locked(self.folder / "layers.lock")
+        return locked(self.folder / "layers.lock", wait=wait)
 
     def status(self) -> Status:
         try:

@@ -16,7 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from smolpack.errors import GuestError
-from smolpack.limits import MAX_KEPT_LOCKS, MAX_LOCK_WAITERS, MAX_VOLUME_DESCRIPTORS
+from smolpack.limits import MAX_LOCK_WAITERS, MAX_VOLUME_DESCRIPTORS
 from smolpack.volumes import protocol, system
 from smolpack.volumes.changes import Changes
 from smolpack.volumes.files import Files, Handle
@@ -28,6 +28,7 @@ from smolpack.volumes.tree import Tree
 
 _LAYOUT = "<QQQQIII"
 _MAX_QUEUED = 8 * MAX_VOLUME_DESCRIPTORS  # far beyond what a kernel sends during one flush
+_MAX_RANGES = 256  # that a suspend keeps, for one owner in one file; each new lock scans them
 _WHOLE_FILE = Range(WRITE_LOCK, 0, LAST_OFFSET)
 _FLOCK_OPERATIONS = (fcntl.LOCK_SH, fcntl.LOCK_EX, fcntl.LOCK_UN)
 
@@ -46,7 +47,7 @@ class Holder:
         system.set_lock(self.descriptor, wanted)
         if self.ranges is not None:
             ranges = with_range(self.ranges, wanted)
-            self.ranges = ranges if len(ranges) <= MAX_KEPT_LOCKS else None
+            self.ranges = ranges if len(ranges) <= _MAX_RANGES else None
 
 
 def with_range(ranges: Iterable[Range], new: Range) -> list[Range]:
