@@ -218,7 +218,7 @@ def check_replaceable(stored: StoredMachine, source: Description) -> None:
     name, state = stored.name, read_state(stored)
     if identity_of(stored) == source.identity:
         raise UsageError(f"FROM and TO are the same machine, {name}")
-    is_running = NamedMachine(stored).is_running()
+    is_running = NamedMachine(stored).is_running() or stored.record().suspended is not None
     arriving = state.arriving
     was_interrupted = arriving is not None and arriving.sender == source.identity
     if (
