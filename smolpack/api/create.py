@@ -46,11 +46,13 @@ def check_workspace_key(bundle: BundleLike | None, key: StrPath | None) -> None:
         raise UsageError("--workspace-key needs --workspace-from")
 
 
-def with_workspace_of(library: Library, base: Admitted, workspace_source: Admitted) -> Admitted:
+def with_workspace_of(
+    library: Library, base: Admitted, workspace_source: Admitted, machine: Admitted | None = None
+) -> Admitted:
     """Rebase a workspace onto `base`. The caller must hold `library.in_use()`."""
     from smolpack.builder.rebase.assemble import rebase  # slow to import
 
-    rebased = rebase(base.bundle, workspace_source.bundle)
+    rebased = rebase(base.bundle, workspace_source.bundle, machine.bundle if machine else None)
     for each in rebased.left_behind:
         report.note(f"stays behind: {each}")
     return admit(library, rebased.bundle)

@@ -80,6 +80,8 @@ class MachineOptions(SettingOptions, total=False):
     """Secrets to pass as variables, each as `NAME=env:VARIABLE` or `NAME=file:PATH`."""
     ssh_agent: bool | None
     """Whether the guest may use the host's SSH agent."""
+    docker_socket: bool | None
+    """Whether to open a Unix socket on the host that leads to the guest's Docker daemon."""
     accel: Accel | None
     """How to run the guest. The default, `auto`, emulates only if it has to."""
 
@@ -94,6 +96,7 @@ def parse_flags(options: MachineOptions) -> Flags:
         options.get("ssh_agent"),
         options.get("accel"),
         options.get("grant", False),
+        options.get("docker_socket"),
     )
     if flags.accel and flags.accel not in get_args(Accel):
         raise UsageError(f"accel must be auto, hardware or emulate, not {flags.accel!r}")
@@ -145,6 +148,7 @@ def _flag_settings(options: MachineOptions) -> Settings:
         _as_written(syntax.parse_ports, options.get("ports")),
         parsed(parse_secret, options.get("secrets")),
         bool(options.get("ssh_agent")),
+        bool(options.get("docker_socket")),
     )
     env = checked_env(with_env_files(options.get("env"), options.get("env_file")))
     for each in env:

@@ -19,7 +19,7 @@ from smolpack.builder.copies import (
     hash_copies,
     list_copies,
 )
-from smolpack.builder.images import Details, Image, check_settings_fit, settle_architecture
+from smolpack.builder.images import Image, check_settings_fit, settle_architecture
 from smolpack.builder.init_steps import InitSteps, Stored
 from smolpack.builder.kits import busybox_of, check_kernel_file, custom_kit, default_kit, kit_of
 from smolpack.builder.provenance import Recorder
@@ -41,6 +41,8 @@ from smolpack.library.trust_store import record_made
 from smolpack.machine.credentials import Credentials, read_credentials
 from smolpack.machine.grants import refuse_buckets
 from smolpack.machine.layers import wanted_size
+from smolpack.machine.setup import check_labels
+from smolpack.machine.volumes import kept_folders
 from smolpack.platforms import host_architecture
 from smolpack.smolfile.private_paths import hide_in_settings, hide_in_smolfile
 from smolpack.smolfile.settings import Settings, overlay_settings
@@ -141,8 +143,10 @@ def build_config(
     """Store the parts and return the config, without adding the bundle to the library."""
     if recipe.bases:
         recipe.bases.check_key_is_used()
-    settings = overlay_settings(image.settings, recipe.settings)
+    details = image.details() if recipe.dockerfile else image.plain_details()
+    settings = overlay_settings(overlay_settings(image.settings, details.settings), recipe.settings)
     check_settings_fit(settings, recipe.smolfile)
+    check_labels(settings)
     runs_init = recipe.run_init and bool(settings.init)
     if runs_init:
         refuse_buckets(recipe.settings.requests)
@@ -158,9 +162,8 @@ def build_config(
         report.step("The init steps are not cached, because they can read a volume")
         cache = None
 
-    architecture, details = image.architecture or requested, Details()
+    architecture = image.architecture or requested
     if recipe.dockerfile and architecture:  # it has checked each base, and they may be remote
-        details = image.details()
         remote = steps.remote if steps else None
         disks = Stored(_store_files(library, image, copies, settings, runs_init, remote), remote)
     elif cache:
@@ -171,6 +174,7 @@ def build_config(
         disks = Stored(_store_files(library, image, copies, settings, runs_init))
 
     kit = _choose_kit(library, recipe, architecture)
+    asked = {*details.users_volumes, *kept_folders(recipe.settings.requests.volumes, ())}
     config = Config(
         FORMAT,
         (),
@@ -183,6 +187,9 @@ def build_config(
         labels=details.labels,
         shell=details.shell,
         onbuild=details.onbuild,
+        image_volumes=tuple(
+            each for each in details.settings.requests.volumes if each not in asked
+        ),
     )
     if runs_init:
         config = InitSteps(library, recipe.setup, credentials, cache).run(config, disks.source)

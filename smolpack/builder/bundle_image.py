@@ -21,6 +21,7 @@ from smolpack.fs.tree import Node, ensure_folder, lookup, new_folder, resolve
 from smolpack.fs.upper_tree import read_tree
 from smolpack.guest.protocol import MAX_BLOCK
 from smolpack.guest.setup import HOSTS_MARK, hosts_file
+from smolpack.machine.volumes import kept_folders
 from smolpack.smolfile.settings import Settings
 from smolpack.stores import is_address, parse_image
 from smolpack.stores.files import looks_like_a_store
@@ -96,13 +97,15 @@ def image_of(bundle: OpenedBundle) -> Image:
 
 def _details(config: Config) -> Details:
     requests, health = config.settings.requests, config.settings.health
+    volumes = tuple(kept_folders(requests.volumes, ()))
     return Details(
         config.labels,
         config.shell,
         config.onbuild,
         tuple(dict.fromkeys(map(exposed_port, requests.ports))),
-        tuple(each for each in requests.volumes if each.startswith("/") and ":" not in each),
+        volumes,
         health if health and health.exec else None,
+        tuple(each for each in volumes if each not in config.image_volumes),
     )
 
 

@@ -27,10 +27,12 @@ from smolpack.fs.tally import Tally
 from smolpack.fs.tree import Node, new_folder, resolve, tree_digest, walk
 from smolpack.limits import MAX_BUILD_SETTINGS, MAX_IMAGE_JSON, MAX_LAYERS
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
-from smolpack.smolfile.settings import Count, Health, Settings, Text, Texts
+from smolpack.smolfile.settings import Count, Health, Requests, Settings, Text, Texts
 from smolpack.smolfile.syntax import parse_ports, parse_signal
 from smolpack.support import report
+from smolpack.support.text import printable
 from smolpack_registry import oci
+from smolpack_registry.errors import StoreError
 from smolpack_registry.store import Source, fetch_blob
 
 DEFAULT_SHELL = ("/bin/sh", "-c")
@@ -50,6 +52,9 @@ _RUNS_ON = {"386": "amd64"}
 _PROGRAM_FOLDERS = ((b"bin",), (b"usr", b"bin"), (b"sbin",), (b"usr", b"local", b"bin"))
 _SAMPLE = 64
 
+_DOCKERS_START_INTERVAL = 5.0
+# Images that run systemd declare these to get what every machine already has.
+_NEVER_ON_DISK = r"/(?:run|run/lock|(?:proc|sys|dev)(?:/.*)?)"
 _MAX_CANDIDATES = 16  # each costs two requests
 
 _Nanoseconds = Annotated[int, msgspec.Meta(ge=0)]
@@ -98,7 +103,7 @@ def _executables(root: Node) -> Iterator[Node]:
 
 
 class Details(msgspec.Struct, frozen=True):
-    """What an image passes on only to a Dockerfile that has it as a base."""
+    """What a Dockerfile inherits from its base, apart from the plain settings."""
 
     labels: dict[str, str] = {}
     shell: Texts = ()
@@ -106,6 +111,15 @@ class Details(msgspec.Struct, frozen=True):
     ports: Texts = ()
     volumes: Texts = ()
     health: Health | None = None
+    users_volumes: Texts = ()  # those of `volumes` that a base bundle's own Smolfile requested
+
+    @property
+    def settings(self) -> Settings:
+        health = self.health
+        if health and health.startup_grace and not health.startup_interval:
+            health = msgspec.structs.replace(health, startup_interval=_DOCKERS_START_INTERVAL)
+        volumes = tuple(each for each in self.volumes if not re.fullmatch(_NEVER_ON_DISK, each))
+        return Settings(health=health, requests=Requests(volumes, self.ports))
 
 
 @dataclass
@@ -119,6 +133,7 @@ class Image:
     details: Callable[[], Details]
     # For provenance: what its reference named, and last the manifest or id of this platform.
     digests: tuple[str, ...] = ()
+    plain_details: Callable[[], Details] = Details  # those that apply without a Dockerfile
 
     @classmethod
     def of_tree(
@@ -149,7 +164,7 @@ class _Process(msgspec.Struct, rename="pascal"):
     entrypoint: Texts | None = None
     cmd: Texts | None = None
     stop_signal: str | None = None
-    # Only a Dockerfile uses these, so only it checks them, as `_Extras`.
+    # These are checked as `_Extras`, and only when they are used.
     labels: Any = None
     shell: Any = None
     on_build: Any = None
@@ -275,9 +290,9 @@ def flatten(
     process = config.config or _Process()
     check_settings_fit(settings := _settings(process))
     read_root = partial(_apply_layers, layers, diff_ids, where, spool)
-    details = partial(_details, process, where)
+    details, plain = partial(_details, process, where), partial(_plain_details, process, where)
     return Image(
-        read_root, settings, config.architecture or None, lambda: diff_ids, details, digests
+        read_root, settings, config.architecture or None, lambda: diff_ids, details, digests, plain
     )
 
 
@@ -327,14 +342,32 @@ def _details(process: _Process, where: str) -> Details:
     times = check.interval, check.timeout, check.start_period, check.start_interval
     interval, timeout, grace, early = (each / 1e9 or None for each in times)
     command = (*(shell or DEFAULT_SHELL), *words) if kind == "CMD-SHELL" else tuple(words)
+    has_check = kind in ("CMD", "CMD-SHELL") and words
     return Details(
         extras.labels or {},
         shell,
         extras.on_build or (),
         tuple(map(exposed_port, extras.exposed_ports or ())),
-        tuple(posixpath.join("/", each) for each in extras.volumes or () if ":" not in each),
-        Health(command, interval, timeout, grace, check.retries or None, early) if words else None,
+        tuple(volume_path(each) for each in extras.volumes or () if ":" not in each),
+        Health(command, interval, timeout, grace, check.retries or None, early)
+        if has_check
+        else None,
     )
+
+
+def _plain_details(process: _Process, where: str) -> Details:
+    """Return the volumes and the health check. An image runs without them, so errors are notes."""
+    wanted = _Process(shell=process.shell, volumes=process.volumes, healthcheck=process.healthcheck)
+    try:
+        details = _details(wanted, where)
+    except StoreError as error:
+        report.note(f"the image's VOLUME and HEALTHCHECK are ignored: {printable(str(error))}")
+        return Details()
+    return Details(volumes=details.volumes, health=details.health)
+
+
+def volume_path(text: str) -> str:
+    return "/" + posixpath.normpath(posixpath.join("/", text)).lstrip("/")
 
 
 def exposed_port(text: str) -> str:

@@ -39,7 +39,7 @@ class InitSteps:
         self, library: Library, requested: Setup, credentials: Credentials, cache: StepCache | None
     ) -> None:
         # Sizes, users and variables that were passed to `boot` must not end up in the bundle.
-        grants = replace(requested.grants, ports=())
+        grants = replace(requested.grants, ports=(), docker_socket=False)
         self._setup = Setup(Settings(network=requested.settings.network), grants, requested.accel)
         self._library, self._credentials, self._cache = library, credentials, cache
 

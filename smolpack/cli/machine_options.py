@@ -148,6 +148,11 @@ _MACHINE_FLAGS = [
         default=None,
         help="Let the guest sign with the keys in your SSH agent.",
     ),
+    click.option(
+        "--docker-socket/--no-docker-socket",
+        default=None,
+        help="Open a Unix socket on the host that leads to the Docker daemon in the guest.",
+    ),
     options.accel_option,
 ]
 

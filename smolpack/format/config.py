@@ -82,6 +82,7 @@ class Config(Struct, frozen=True, omit_defaults=True):
     shell: Texts = ()
     onbuild: Texts = ()
     cache: CachedSteps | None = None  # set if this is a build cache, which cannot boot
+    image_volumes: Texts = ()  # the requested volumes that only the image declares
 
     @property
     def architecture(self) -> str:

@@ -9,6 +9,7 @@ from smolpack.format.config import Config
 from smolpack.format.manifest import IMAGE_CONFIG_TYPE
 from smolpack.fs.tar import BLOCK
 from smolpack.interop.export_tar import END, folder_header, member_header, padding
+from smolpack.smolfile.settings import Health
 from smolpack.smolfile.syntax import signal_name
 from smolpack_registry import oci
 from smolpack_registry.errors import InvalidReferenceError
@@ -16,6 +17,7 @@ from smolpack_registry.layout import INDEX_FILE, MARKER, MARKER_FILE, blob_path
 from smolpack_registry.reference import DEFAULT_TAG, DOCKER_HUB, Reference, parse_reference
 
 _LAYER_TYPE = "application/vnd.oci.image.layer.v1.tar"
+_LONGEST = 9e9  # seconds; Docker counts nanoseconds in 63 bits
 
 
 def parse_name(text: str) -> Reference:
@@ -83,13 +85,16 @@ def _add_layer(file: BinaryIO, blocks: Iterable[bytes]) -> oci.Descriptor:
 
 def _image_config(config: Config, layer: oci.Descriptor) -> dict[str, object]:
     settings = config.settings
-    process = {
+    process: dict[str, object] = {
         "Env": settings.env,
         "Entrypoint": settings.entrypoint,
         "Cmd": settings.cmd,
         "User": settings.user,
         "WorkingDir": settings.workdir,
         "StopSignal": settings.stop_signal and signal_name(settings.stop_signal),
+        "Healthcheck": settings.health and _healthcheck(settings.health),
+        "Volumes": {each: {} for each in settings.requests.volumes if ":" not in each},
+        "Labels": config.labels | settings.labels_by_key,
     }
     return {
         "os": config.platform.os,
@@ -98,3 +103,15 @@ def _image_config(config: Config, layer: oci.Descriptor) -> dict[str, object]:
         "rootfs": {"type": "layers", "diff_ids": [layer.digest]},
         "history": [{"created_by": "smolpack export"}],
     }
+
+
+def _healthcheck(health: Health) -> dict[str, object]:
+    seconds = {
+        "Interval": health.interval,
+        "Timeout": health.timeout,
+        "StartPeriod": health.startup_grace,
+        "StartInterval": health.startup_interval,
+    }
+    times = {key: round(min(each, _LONGEST) * 1e9) for key, each in seconds.items() if each}
+    retries = {"Retries": health.retries} if health.retries else {}
+    return {"Test": ["CMD", *health.exec], **times, **retries} if health.exec else {}

@@ -63,6 +63,7 @@ class Approvals:
             tuple(each for each in asked.ports if self._allows(_port(each))),
             tuple(each for each in asked.secrets if self._allows(_secret(each))),
             asked.ssh_agent and self._allows(_AGENT),
+            asked.docker_socket and self._allows(_DOCKER),
         )
 
     def private_ranges(self, settings: Settings) -> list[str]:
@@ -82,7 +83,7 @@ class Approvals:
 
 # These lines are stored, so their wording must not change.
 
-_AGENT = "the SSH agent"
+_AGENT, _DOCKER = "the SSH agent", "the Docker socket"
 _OPEN, _ALLOW, _DENY = "any public address", "traffic to ", "a ban on "
 
 
@@ -119,6 +120,8 @@ def _lines(settings: Settings) -> Iterator[str]:
     yield from map(_range, private_ranges(settings.network))
     if requests.ssh_agent:
         yield _AGENT
+    if requests.docker_socket:
+        yield _DOCKER
 
 
 def _network_lines(network: Network | None) -> Iterator[str]:

@@ -30,6 +30,7 @@ class Flags(NamedTuple):
     ssh_agent: bool | None = None
     accel: Accel | None = None
     grant: bool = False
+    docker_socket: bool | None = None
 
 
 class Choices:
@@ -98,6 +99,8 @@ class Choices:
         grants = replace(grants, loopback_ports=() if flags.net is False else loopback)
         if flags.ssh_agent is False:
             grants = replace(grants, ssh_agent=False)
+        if flags.docker_socket is False:
+            grants = replace(grants, docker_socket=False)
         home = str(self._library.home.resolve())
         if any(is_within(home, each.host) and not each.read_only for each in grants.volumes):
             report.note(

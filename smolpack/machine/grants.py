@@ -53,8 +53,14 @@ def grant(library: Library, grants: Grants, requests: Requests) -> Grants:
         _check_volume(library, volume, volumes)
     usable = (_with_absolute_path(each) for each in requests.secrets if each.source != "keychain")
     secrets = tuple({each.name: each for each in (*grants.secrets, *usable)}.values())
-    ssh_agent = grants.ssh_agent or requests.ssh_agent
-    return replace(grants, volumes=volumes, ports=ports, secrets=secrets, ssh_agent=ssh_agent)
+    return replace(
+        grants,
+        volumes=volumes,
+        ports=ports,
+        secrets=secrets,
+        ssh_agent=grants.ssh_agent or requests.ssh_agent,
+        docker_socket=grants.docker_socket or requests.docker_socket,
+    )
 
 
 def refuse_buckets(requests: Requests) -> None:
@@ -117,6 +123,8 @@ def _withheld(requests: Requests, grants: Grants) -> Iterator[tuple[str, str]]:
         yield f"the secret {name}", "--secret " + shlex.quote(f"{name}=env:VARIABLE")
     if requests.ssh_agent and not grants.ssh_agent:
         yield "the SSH agent", "--ssh-agent"
+    if requests.docker_socket and not grants.docker_socket:
+        yield "the Docker socket", "--docker-socket"
 
 
 def valid_volumes(texts: Iterable[str]) -> Iterator[Volume]:

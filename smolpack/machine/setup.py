@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from smolpack.errors import UsageError
 from smolpack.format.config import Config
 from smolpack.launcher.vm_config import Accel
-from smolpack.limits import KIB, MAX_CONFIG
+from smolpack.limits import KIB, MAX_CONFIG, MAX_LABELS
 from smolpack.smolfile.settings import DECLARED, Secret, Settings, Texts, Value, overlay_settings
 from smolpack.support.text import format_size
 
@@ -50,6 +50,7 @@ class Grants(Value, frozen=True, omit_defaults=False):
         loopback_ports: The ports of the host's loopback address that the guest may reach.
         secrets: The secrets that are passed in.
         ssh_agent: Whether the guest may use the host's SSH agent.
+        docker_socket: Whether a Unix socket on the host leads to the guest's Docker daemon.
     """
 
     volumes: tuple[Mount, ...] = ()
@@ -57,6 +58,7 @@ class Grants(Value, frozen=True, omit_defaults=False):
     loopback_ports: tuple[int, ...] = ()
     secrets: tuple[Secret, ...] = ()
     ssh_agent: bool = False
+    docker_socket: bool = False
 
 
 class Setup(Value, frozen=True):
@@ -111,8 +113,16 @@ def config_size(config: Config, setup: Setup, message: str = "") -> int:
     return len(text.encode(errors="replace")) + _CHECKPOINT_ROOM
 
 
+def check_labels(settings: Settings) -> None:
+    if sum(len(each.encode(errors="replace")) for each in settings.labels) > MAX_LABELS:
+        raise UsageError(
+            f"the labels take more than {format_size(MAX_LABELS)}", "Put long values in files."
+        )
+
+
 def check_recordable(config: Config, setup: Setup, message: str = "") -> None:
     """Reject a setup that would make every later checkpoint, rollback and handoff fail."""
+    check_labels(setup.over(config.settings))
     if (size := config_size(config, setup, message)) > MAX_CONFIG:
         what = "the machine's settings and the message" if message else "the machine's settings"
         raise UsageError(

@@ -11,6 +11,7 @@ from smolpack.errors import Error, NotFoundError, UsageError
 from smolpack.format.config import Config
 from smolpack.limits import GIB
 from smolpack.machine.choices import Choices
+from smolpack.machine.docker_socket import note_address, socket_path
 from smolpack.machine.host_paths import check_volume_path, record_exposure
 from smolpack.machine.layers import wanted_size
 from smolpack.machine.record import Record
@@ -129,8 +130,16 @@ class Update:
         record = self._stored.record()
         record_exposure(self._stored.library, record.setup.grants.volumes)
         self._machine.reload()
+        if self._choices.flags.docker_socket or self._choices.local.requests.docker_socket:
+            self._note_docker_socket(record)
         if self._choices.local.init and not record.initialised and self._machine.is_running():
             report.note(f"the new init steps will run when {self._stored.name} next starts")
+
+    def _note_docker_socket(self, record: Record) -> None:
+        if record.setup.grants.docker_socket:
+            note_address(path := socket_path(self._stored.folder))
+            if self._machine.is_running() and not path.exists():  # an older release started it
+                report.note(f"the Docker socket will open when {self._stored.name} next starts")
 
 
 class _Quiet(report.Reporter):

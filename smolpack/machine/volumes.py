@@ -31,6 +31,7 @@ from smolpack.machine.setup import Mount
 from smolpack.support import report
 
 if TYPE_CHECKING:
+    from smolpack.machine.running import RunningMachine
     from smolpack.machine.volume_link import VolumeLink
 
 # Nothing is cached but mapped files, so each side sees the other's changes at once.
@@ -88,6 +89,13 @@ def kept_folders(requested: Iterable[str], mounts: Sequence[Mount]) -> list[str]
     """Return the volumes that have only a guest path. They stay on the machine's own disks."""
     lone = {guest_path(each) for each in valid_volumes(requested) if each.host is None}
     return sorted(lone - {"/", *(each.guest for each in mounts)})
+
+
+def users_folders(machine: "RunningMachine") -> list[str]:
+    """Return the kept folders that go to the machine's user. An image's VOLUME keeps its owner."""
+    asked = kept_folders(machine.setup.settings.requests.volumes, ())
+    images = set(machine.bundle.config.image_volumes).difference(asked)
+    return [each for each in machine.kept_folders if each not in images]
 
 
 def on_own_disk(path: str) -> str:

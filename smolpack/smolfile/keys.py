@@ -217,7 +217,6 @@ IGNORED = (
     "cuda",
     "auto_graph",
     "rosetta",
-    "docker_socket",
     "block_io",
     "disk_durability",
     "network.credentials",

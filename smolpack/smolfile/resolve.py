@@ -113,11 +113,14 @@ class Smolfile:
         fields |= {
             key: _with_seconds(values[key]) for key in ("health", "restart") if key in values
         }
+        if values.get("health", {}).get("exec") == []:  # timings alone would adjust the image's
+            fields["health"] = {}
         fields["network"] = _network(values)
         fields["requests"] = {
             "volumes": values.get("volumes", ()),
             "ports": values.get("ports", ()),
             "ssh_agent": values.get("auth", {}).get("ssh_agent", False),
+            "docker_socket": values.get("docker_socket", False),
             "secrets": [
                 {"name": name, "source": source.removeprefix("from_"), "key": key}
                 for name, table in values.get("secrets", {}).items()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 from smolpack.limits import MAX_DISK_GIB
 from smolpack.smolfile.syntax import (
@@ -93,12 +94,14 @@ class Requests(Value, frozen=True):
         ports: The ports to publish, in the Smolfile's syntax.
         secrets: The secrets to pass in.
         ssh_agent: Whether it asks for the SSH agent.
+        docker_socket: Whether it asks for a socket on the host that leads to its Docker daemon.
     """
 
     volumes: Texts = ()
     ports: Texts = ()
     secrets: tuple[Secret, ...] = ()
     ssh_agent: bool = False
+    docker_socket: bool = False
 
 
 NO_REQUESTS = Requests()
@@ -306,7 +309,7 @@ class Settings(Value, frozen=True):
         StopTimeout | None, Setting("stop_timeout", unit="seconds", needs_restart=False)
     ] = None
     network: Annotated[Network | None, Setting(needs_restart=False, exported_to=("smolvm",))] = None
-    health: Annotated[Health | None, Setting()] = None
+    health: Annotated[Health | None, Setting(exported_to=("image",))] = None
     restart: Annotated[Restart | None, Setting(needs_restart=False)] = None
     requests: Annotated[Requests, Setting(needs_restart=False, exported_to=_EXPORTS)] = NO_REQUESTS
     pid1: Annotated[
@@ -329,7 +332,8 @@ class Settings(Value, frozen=True):
         ),
     ] = None
     labels: Annotated[
-        tuple[Assignment, ...], Setting("smolpack.labels", check_label, needs_restart=False)
+        tuple[Assignment, ...],
+        Setting("smolpack.labels", check_label, needs_restart=False, exported_to=("image",)),
     ] = ()
 
     @property
@@ -385,6 +389,10 @@ def overlay_settings(lower: Settings, upper: Settings) -> Settings:
     # As in Docker: the old arguments were meant for the old program.
     if upper.entrypoint is not None:
         fields["cmd"] = upper.cmd
+    if lower.health and upper.health and not upper.health.exec and upper.health != Health():
+        timings = {key: value for key, value in asdict(upper.health).items() if key != "exec"}
+        given = {key: value for key, value in timings.items() if value is not None}
+        fields["health"] = replace(lower.health, **given)
     secrets = {each.name: each for each in lower.requests.secrets + upper.requests.secrets}
     fields.update(
         env=_latest(lower.env + upper.env),
@@ -394,6 +402,7 @@ def overlay_settings(lower: Settings, upper: Settings) -> Settings:
             tuple(dict.fromkeys(lower.requests.ports + upper.requests.ports)),
             tuple(secrets.values()),
             lower.requests.ssh_agent or upper.requests.ssh_agent,
+            lower.requests.docker_socket or upper.requests.docker_socket,
         ),
     )
     if fields["requests"] == NO_REQUESTS:

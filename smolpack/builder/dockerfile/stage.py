@@ -12,13 +12,12 @@ from msgspec import structs
 from smolpack.builder.dockerfile.steps import Step
 from smolpack.builder.dockerfile.syntax import Instruction, trigger_text
 from smolpack.builder.dockerfile.variables import Expander
-from smolpack.builder.images import DEFAULT_SHELL, Details, exposed_port
+from smolpack.builder.images import DEFAULT_SHELL, Details, exposed_port, volume_path
 from smolpack.fs.tree import split_path
 from smolpack.limits import MAX_DEPTH
-from smolpack.smolfile.settings import Health, Requests, Settings, overlay_settings
+from smolpack.smolfile.settings import Health, Settings, overlay_settings
 from smolpack.smolfile.syntax import check_user, parse_signal
 
-_DOCKERS_START_INTERVAL = 5.0
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_TERM = rf"([0-9]+\.?[0-9]*|\.[0-9]+)({'|'.join(_SECONDS)})"
 
@@ -61,12 +60,7 @@ class Stage:
         self.details = structs.replace(self.details, **details)
 
     def final_settings(self) -> Settings:
-        requests = Requests(volumes=self.details.volumes, ports=self.details.ports)
-        health = self.details.health
-        if health and health.startup_grace and not health.startup_interval:
-            health = structs.replace(health, startup_interval=_DOCKERS_START_INTERVAL)
-        own = Settings(health=health, requests=requests)
-        return overlay_settings(self.settings, own)
+        return overlay_settings(self.settings, self.details.settings)
 
 
 def declare_arguments(
@@ -156,7 +150,7 @@ def _volume(stage: Stage, instruction: Instruction, expand: Expander) -> None:
     paths = [expand(each) for each in instruction.arguments]
     if not all(paths) or any(":" in each for each in paths):
         raise ValueError("VOLUME takes paths in the machine, with no colon")
-    volumes = (*stage.details.volumes, *(posixpath.join("/", each) for each in paths))
+    volumes = (*stage.details.volumes, *map(volume_path, paths))
     stage.set_details(volumes=tuple(dict.fromkeys(volumes)))
 
 

@@ -9,6 +9,7 @@ from smolpack.builder.rebase.disks import check_unshared, store_tree
 from smolpack.builder.rebase.homes import RebasedDelta, find_homes, list_homes, note_other_owners
 from smolpack.builder.rebase.merge import Conflicts
 from smolpack.builder.rebase.report import left_behind, replaced_workspace, unusable_programs
+from smolpack.builder.rebase.volumes import find_volumes, with_volumes
 from smolpack.builder.rebase.workspace import (
     find_ancestor,
     rebase_workspace,
@@ -25,7 +26,7 @@ from smolpack.fs.tree import Node, count_links, new_folder
 from smolpack.machine.checkpoint.capture import add_local_bundle
 from smolpack.machine.layers import wanted_size
 from smolpack.support import report
-from smolpack.support.text import precise_timestamp
+from smolpack.support.text import one_line, precise_timestamp
 
 
 class Rebased(NamedTuple):
@@ -36,9 +37,12 @@ class Rebased(NamedTuple):
     conflicts: list[str]  # whole sentences
 
 
-def rebase(base: OpenedBundle, source: OpenedBundle) -> Rebased:
+def rebase(
+    base: OpenedBundle, source: OpenedBundle, machine: OpenedBundle | None = None
+) -> Rebased:
     """Make a bundle from `base`, with the workspace and home folders of `source`.
 
+    `machine` is a checkpoint of the machine that is changing its bundle, and keeps its volumes.
     The caller must block `gc`, and must have admitted both bundles.
     """
     library, conflicts = base.library, Conflicts()
@@ -54,22 +58,26 @@ def rebase(base: OpenedBundle, source: OpenedBundle) -> Rebased:
     is_release = base.config.kind != "checkpoint"
     old = find_ancestor(source, "delta", list_homes) if is_release else None
     delta = RebasedDelta(ours, source.config.architecture if is_foreign else None, old, conflicts)
-    for home in homes:
-        delta.add_home(home, image)
+    volumes = find_volumes(machine) if machine else {}
+    delta.add(homes, [*volumes.values()], image)
     new = list_homes(base) if is_release else recorded_list(base, "delta")[1]
     # The list is for the next rebase, by which time `gc` may have deleted this base.
     if delta.is_changed or (is_release and new and new.children):
-        parts["delta"] = _store_delta(base, source, delta.root, new)
+        parts["delta"] = _store_delta(base, source, machine, delta.root, new)
     note_other_owners(ours, theirs, base.config.settings.user, source.config.settings.user, homes)
 
     lineage = Lineage(precise_timestamp(), source.id)
     config = replace(base.config, kind="checkpoint", parts=parts, checkpoint=lineage)
+    if machine and volumes:
+        config = with_volumes(config, [*volumes], machine.config)
+        report.note(f"these volumes keep the machine's files: {one_line(', '.join(volumes))}")
     draft = OpenedBundle(library, encode_config(config))
-    lines = left_behind(theirs, homes, workspace.removed)
+    is_own = machine is not None and machine.id == source.id
+    lines = left_behind(theirs, [*homes, *(volumes.values() if is_own else ())], workspace.removed)
     if not is_release:
         lines += replaced_workspace(ours, theirs)
     lines += unusable_programs(open_view(draft), delta)
-    inherit_decrypted_mark(draft, base, source)
+    inherit_decrypted_mark(draft, *filter(None, (base, source, machine)))
     rebased = Rebased(add_local_bundle(library, config, base.id), lines, conflicts.lines())
     for line in rebased.conflicts:
         report.note(f"conflict: {line}")
@@ -84,11 +92,14 @@ def _fetched(bundle: OpenedBundle, names: tuple[str, ...]) -> dict[str, PartRef]
 
 
 def _store_delta(
-    base: OpenedBundle, source: OpenedBundle, upper: Node, listed: shipped.Entry | None
+    base: OpenedBundle,
+    source: OpenedBundle,
+    machine: OpenedBundle | None,
+    upper: Node,
+    listed: shipped.Entry | None,
 ) -> PartRef:
-    sources = (
-        each.config.parts.get(name) for each in (base, source) for name in ("rootfs", "delta")
-    )
+    bundles = {each.id: each for each in (base, source, machine) if each}.values()
+    sources = (each.config.parts.get(name) for each in bundles for name in ("rootfs", "delta"))
     check_unshared(upper, sum(part.size for part in sources if part), "the home folders")
     if not source.library.has(source.id):
         contents = (node.content for node in count_links(upper) if isinstance(node.content, Sparse))

@@ -121,6 +121,7 @@ class RebasedDelta:
     def __init__(
         self, base: View, foreign: str | None, shipped: Entry | None, conflicts: Conflicts
     ) -> None:
+        self._volumes: set[TreePath] = set()
         self.foreign = foreign
         self.is_changed = False
         self.foreign_brought: list[TreePath] = []
@@ -146,7 +147,20 @@ class RebasedDelta:
                         pending.append((child, node.children[name]))
         return root
 
-    def add_home(self, home: Home, image: View) -> None:
+    def add(self, homes: list[Home], volumes: list[Home], image: View) -> None:
+        """Merge in the home folders, and put each volume in place of the base's folder."""
+        self._volumes = {each.folder.path for each in volumes}
+        for home in homes:
+            if not is_within(home.folder.path, volumes):
+                self._add_home(home, image)
+        for volume in volumes:
+            self.is_changed = True
+            target, missing = self._deepest_folder(volume.path, in_memory_too=True)
+            *above, name = (*target.path, *missing)
+            parent = self._node_at(tuple(above[: len(target.path)]), tuple(missing[:-1]))
+            parent.children[name] = self._copy_tree(volume.folder)
+
+    def _add_home(self, home: Home, image: View) -> None:
         """Merge in a home folder. `image` is the source without its delta, to show changes."""
         original: File | None = image.root
         for name in home.folder.path:
@@ -155,24 +169,32 @@ class RebasedDelta:
             return
         self.is_changed = True
         target, missing = self._deepest_folder(home.path)
-        folder, node = self._base.root, self.root
-        for name in target.path:
-            folder = folder.children([name])[name]
-            node = self._copied_up(node, folder)
-        for name in missing[:-1]:
-            if name not in node.children or not node.children[name].is_folder:
-                node.children[name] = Node(stat.S_IFDIR | 0o755, xattrs={OPAQUE: b"y"})
-            node = node.children[name]
+        node = self._node_at(target.path, missing[:-1])
         if missing:
             node.children[missing[-1]] = self._copy_tree(home.folder)
         else:
             self._merge(home.folder, original, target, node)
 
-    def _deepest_folder(self, path: TreePath) -> tuple[File, TreePath]:
+    def _node_at(self, existing: TreePath, missing: TreePath) -> Node:
+        """Copy up the base's folder at `existing`, and create the `missing` folders below it."""
+        folder, node = self._base.root, self.root
+        for name in existing:
+            folder = folder.children([name])[name]
+            node = self._copied_up(node, folder)
+        for name in missing:
+            if name not in node.children or not node.children[name].is_folder:
+                node.children[name] = Node(stat.S_IFDIR | 0o755, xattrs={OPAQUE: b"y"})
+            node = node.children[name]
+        return node
+
+    def _deepest_folder(
+        self, path: TreePath, *, in_memory_too: bool = False
+    ) -> tuple[File, TreePath]:
         """Return the deepest folder of `path` in the base's overlay, and the rest of the path."""
         for depth in range(len(path), 0, -1):
             folder = self._base.find(b"/".join(path[:depth]))
-            if folder and folder.is_folder and folder.path and not folder.mount:
+            is_usable = folder and (folder.is_in_overlay if in_memory_too else not folder.mount)
+            if folder and is_usable and folder.is_folder and folder.path:
                 return folder, path[depth:]
         return self._base.root, path
 
@@ -187,6 +209,8 @@ class RebasedDelta:
             for name in sorted(before.keys() | now.keys()):
                 file, old, own = now.get(name), before.get(name), ours.child(name)
                 if (file and (file.mount or _is_untouched(file, old))) or (own and own.mount):
+                    continue
+                if file and file.path in self._volumes:
                     continue
                 if file is None:
                     if own and _differs(old, own):
@@ -234,7 +258,9 @@ class RebasedDelta:
         pending = [(top, root)]
         while pending:
             folder, node = pending.pop()
-            children = {name: file for name, file in folder.children().items() if not file.mount}
+            children = {
+                name: file for name, file in folder.children().items() if file.mount == top.mount
+            }
             prefetch_folders(children.values())
             for name, file in children.items():
                 node.children[name] = self._copy_node(file)
@@ -243,7 +269,8 @@ class RebasedDelta:
         return root
 
     def _copy_node(self, file: File) -> Node:
-        assert file.inode is not None
+        if file.inode is None:  # /tmp itself
+            return Node(*file.status[:4])
         if is_program_for(self.foreign, file):
             self.foreign_brought.append(file.path)
         return self._node(file.inode, file.xattrs())
