@@ -163,4 +163,5 @@ MAX_SEEN = 64  # ancestors recorded for a machine; the oldest are dropped
 MAX_TOOL_CALLS = 32  # concurrent calls; further calls wait
 MAX_TOOL_RESULT = 40_000  # characters; clients refuse or cut a result of some 25,000 tokens
 MAX_TOOL_MATCHES = 200  # a model does better to search again than to read more
+MAX_TOOL_IMAGE = 3_750_000  # 5 MB as base64, the most that common model APIs accept
 MAX_TOOL_FILE = 32 * MIB  # the file is held in memory, to count lines or to edit

@@ -19,6 +19,7 @@ from smolpack.format.config import decode_config
 from smolpack.library.gc import collect_garbage
 from smolpack.library.kits import chunk_names
 from smolpack.library.library import Library, Record
+from smolpack.machine.dead_clusters import free_dead_clusters
 from smolpack.machine.layers import is_whole, sweep_if_idle
 from smolpack.machine.record import all_machines
 from smolpack.support.failures import translated_errors
@@ -205,4 +206,5 @@ def gc() -> Collected:
     before = disk_usage(library.home)
     for machine in all_machines(library):
         sweep_if_idle(machine)
+        free_dead_clusters(machine)
     return Collected(collect_garbage(library), max(before - disk_usage(library.home), 0))

@@ -25,6 +25,7 @@ from smolpack.machine.record import Chain, Frozen, MachineStore, Record
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
 from smolpack.smolfile.settings import Settings
+from smolpack_registry.durable import locked
 
 if TYPE_CHECKING:
     from smolpack.transfer.lazy import LazyBundle
@@ -75,7 +76,6 @@ class EphemeralStore(MachineStore):
     def __init__(self, library: Library, name: str, folder: Path, record: Record) -> None:
         super().__init__(library, name, folder)
         self._record = record
-        self._layers_lock = threading.Lock()
 
     def record(self) -> Record:
         return self._record
@@ -84,8 +84,9 @@ class EphemeralStore(MachineStore):
         self._record = edit(self._record)
         return self._record
 
-    def layers_lock(self) -> AbstractContextManager[object]:
-        return self._layers_lock
+    def layers_lock(self, *, wait: bool = True) -> AbstractContextManager[object]:
+        (self.folder / "layers.lock").touch()
+        return locked(self.folder / "layers.lock", wait=wait)
 
 
 class EphemeralMachine:
@@ -97,6 +98,7 @@ class EphemeralMachine:
         self.close = resources.close
         self.is_running = running.is_running
         self._opening = threading.Lock()
+        running.reclaimer.free_frozen = self._free_frozen
 
     @property
     def store(self) -> MachineStore:
@@ -109,6 +111,11 @@ class EphemeralMachine:
         from smolpack.machine.checkpoint.freeze import freeze_running  # rarely needed
 
         return freeze_running(self.store, self.running, memory)
+
+    def _free_frozen(self) -> bool:
+        from smolpack.machine.dead_clusters import free_dead_clusters  # rarely needed
+
+        return self._store is None or free_dead_clusters(self._store)
 
     def _open_store(self) -> MachineStore:
         running, bundle = self.running, self.running.bundle

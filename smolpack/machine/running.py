@@ -39,6 +39,7 @@ from smolpack.library.paths import Folder
 from smolpack.limits import MAX_ACCOUNT_FILE
 from smolpack.machine.credentials import Credentials, without_withheld
 from smolpack.machine.host_paths import check_volume_path, record_exposure
+from smolpack.machine.reclaim import Reclaimer
 from smolpack.machine.setup import DEFAULT_HOST_NAME, Mount, Setup
 from smolpack.machine.volumes import as_9p_share, kept_folders, mount_volumes, over_9p, with_staged
 from smolpack.smolfile.settings import Settings
@@ -222,6 +223,8 @@ class RunningMachine:
             if self.restored and not hooks.locks:  # only a supervisor attaches to processes
                 self.release_unattached()
             self._connect_guest()
+            self.reclaimer = Reclaimer(self.vm)
+            stack.callback(self.reclaimer.close)
             self._resources = stack.pop_all()
 
     def close(self) -> None:

@@ -204,7 +204,7 @@ class _Guest:
         machine = self._machine
         if self._channel is None:
             assert isinstance(machine, NamedMachine)
-            if machine.is_running():
+            if machine.is_running() or machine.stored.record().suspended:
                 user, workdir = f"{owner.uid}:{owner.gid}", f"/proc/1/cwd/{folder}"
                 call = Call(workdir=workdir, user=user, program=Program.FILE_SERVER)
                 with machine.spawn(call, stop_after=False) as process:
