@@ -124,8 +124,12 @@ def _agent(given: StrPath | None) -> Path | None:
 def _note_omissions(bundle: OpenedBundle, format: Format) -> None:
     settings = bundle.config.settings
     keys = (name for name, setting in DECLARED.items() if format not in setting.exported_to)
-    lost = [key for key in keys if getattr(settings, key) not in (None, ())]
-    lost += [key for key, value in msgspec.structs.asdict(settings.requests).items() if value]
+    values = {key: getattr(settings, key) for key in keys}
+    lost = [key for key, value in values.items() if value not in (None, ()) and value is not False]
+    requests = msgspec.structs.asdict(settings.requests)
+    if format == "image":  # which stores those that have no host path
+        requests["volumes"] = [each for each in requests["volumes"] if ":" in each]
+    lost += [key for key, value in requests.items() if value]
     if lost:
         report.note(f"the export format cannot store these settings: {', '.join(lost)}")
     if MEMORY in bundle.config.parts:

@@ -123,7 +123,7 @@ def _identity(file: File | None) -> object:
     if file.is_folder and file.ways_to_mounts():
         return file
     # Any folder in the delta may contain a renamed folder, which points into the rootfs.
-    rootfs = None if file.mount else _location(file.view.root.lower)
+    rootfs = _location(file.view.root.lower) if file.is_in_overlay else None
     return _location(file.upper), _location(file.lower), file.mount, rootfs
 
 

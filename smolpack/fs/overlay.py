@@ -24,6 +24,7 @@ _MOUNTS = {
     b"run": 0o755,
     WORKSPACE: 0o755,
 }
+SEEDED = (b"tmp", b"run")  # these start with the files that the overlay has there
 
 _PATH_BYTES = 256  # a file counts once more for each this many bytes of memory that its path uses
 _NO_CONTENT = Sparse(InMemory(b""), [])
@@ -47,6 +48,9 @@ class File:
         self.view, self.path, self.upper, self.lower, self.mount = view, path, upper, lower, mount
         # The overlay's root comes from the delta, even if the delta is blank.
         self.inode = upper or (lower if path else None)
+        if mount in SEEDED and path in view.mounts:  # the launcher sets its owner and mode
+            self.inode = None
+        self.is_in_overlay = mount is None or mount in SEEDED
         blank = stat.S_IFDIR | (_MOUNTS[mount] if mount else 0o755)
         self.status = self.inode.status if self.inode else Status(blank, 0, 0, FIXED_TIME)
         self.is_folder = stat.S_ISDIR(self.status.mode)
@@ -62,7 +66,7 @@ class File:
 
     def xattrs(self) -> dict[bytes, bytes]:
         stored = self.inode.xattrs() if self.inode else {}
-        if self.mount:
+        if not self.is_in_overlay:
             return stored
         return {name: each for name, each in stored.items() if not name.startswith(OVERLAY_XATTRS)}
 
@@ -85,22 +89,25 @@ class File:
             return None
         if len(path) > MAX_DEPTH:
             raise UnsupportedError(f"the bundle has folders more than {MAX_DEPTH} deep")
-        if mount := self.view.mounts.get(path):
+        mount = self.view.mounts.get(path)
+        if mount and mount not in SEEDED:
             top = self.view.workspace() if mount == WORKSPACE else None
             return File(self.view, path, top, mount=mount)
         upper = self.upper.child(name) if self.upper else None
-        if self.mount:
+        if not self.is_in_overlay:
             return File(self.view, path, upper, mount=self.mount) if upper else None
         if upper is None:
             lower = self.lower.child(name) if self.lower else None
         else:
             lower = self._merging_with(upper, name) if upper.is_folder else None
         top = upper or lower
+        if mount and not (top and top.is_folder):
+            return File(self.view, path, None, mount=mount)
         if top is None or is_whiteout(top):
             return None
         if lower and lower.is_folder:
             lower.filesystem.claim("renamed folder", lower.number, hash(path))
-        return File(self.view, path, upper, lower)
+        return File(self.view, path, upper, lower, mount or self.mount)
 
     def children(self, names: Iterable[bytes] | None = None) -> dict[bytes, "File"]:
         """Return the children sorted by name, fetching their inodes together."""

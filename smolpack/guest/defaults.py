@@ -6,7 +6,7 @@ Each follows a Docker container or a desktop distribution. docs/guest.md lists t
 from collections.abc import Iterator
 
 from smolpack.guest.accounts import Account
-from smolpack.guest.lifecycle import ENGINE_FOLDERS
+from smolpack.guest.lifecycle import ENGINE_FOLDERS, INIT_FOLDER
 from smolpack.guest.protocol import Ask, Request
 from smolpack.guest.steps import BIND, INERT, Step, make_folder, make_link, mount, write
 
@@ -26,7 +26,7 @@ _SYSCTLS = {
     "fs/inotify/max_user_instances": "8192",
     "fs/inotify/max_user_watches": "1048576",
     "kernel/pid_max": "4194304",
-    "kernel/modprobe": "/proc/1/cwd/modules/modprobe",  # a build's step has no /run of ours
+    "kernel/modprobe": f"{INIT_FOLDER}/modules/modprobe",  # a build's step has no /run of ours
     "net/ipv4/ip_unprivileged_port_start": "0",
     "net/ipv4/ping_group_range": "0 2147483647",
 }
@@ -38,7 +38,7 @@ def steps() -> Iterator[Step]:
         yield make_link(f"/proc/self/fd{descriptor}", f"/dev/{name}")
     yield make_folder(MODULES)
     yield mount("modules", MODULES, "", BIND)
-    yield make_link(f"{MODULES}/modprobe.d", "/run/modprobe.d")
+    yield make_link(f"{MODULES}/modprobe.d", "/run/modprobe.d").optional()
     yield from (step.optional() for step in _if_the_kernel_has_them())
 
 

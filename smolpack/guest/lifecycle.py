@@ -27,6 +27,7 @@ WORKSPACE = "/workspace"
 IN_MEMORY = ("/dev", "/run", "/tmp")
 CGROUPS = "sys/fs/cgroup"
 OUR_CGROUP = f"{CGROUPS}/machine"
+INIT_FOLDER = "/proc/1/cwd"  # where init's relative paths start
 BARE_ROOT = "disks/root"  # the machine's root with nothing mounted on it, as init sees it
 VOLUMES = "volumes"  # where init mounts the volume server
 CONTAINERS = "disks/workspace/containers"  # the data of container engines

@@ -57,6 +57,10 @@ class Ask(IntEnum):
     WATCH = 28  # ; folder. Its new entries are then reported.
     FREEZE_CGROUPS = 29  # ; 1 or 0. Applies to every cgroup in the root one.
     HAS_STARTED = 30  # process. Fails with EAGAIN until its program has been executed.
+    # flags, mode, most files, most bytes, whether to drop pid files;
+    # folder, tmpfs options, a spare folder, overlay options for a folder that is too large to copy
+    MOUNT_SEEDED = 31
+    COPY_FOLDERS = 32  # most files to examine; source, destination, names to skip at the top
 
 
 class Program(IntEnum):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from smolpack.errors import GuestError
 from smolpack.format.config import WRITABLE_DISKS
-from smolpack.guest import defaults
+from smolpack.guest import defaults, seeds
 from smolpack.guest.channel import Channel
 from smolpack.guest.lifecycle import BARE_ROOT, DISKS, WORKSPACE
 from smolpack.guest.protocol import EEXIST, EINVAL, ENODEV, ENOENT, MAX_BLOCK, Ask, Request
@@ -45,8 +45,6 @@ _SYSTEM_MOUNTS = (
     ("/dev", "devtmpfs", NOSUID, "mode=0755"),
     ("/dev/pts", "devpts", NOSUID | NOEXEC, "gid=5,mode=0620,ptmxmode=0666"),
     ("/dev/shm", "tmpfs", NOSUID | NODEV, "mode=1777"),
-    ("/tmp", "tmpfs", NOSUID | NODEV, "mode=1777"),
-    ("/run", "tmpfs", NOSUID | NODEV, "mode=0755"),
 )
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost\n"
 _GROWTH_STAGE = 32 * GIB
@@ -133,6 +131,7 @@ def _system_setup() -> Iterator[Step]:
     for path, kind, flags, options in _SYSTEM_MOUNTS:
         yield make_folder(path)
         yield mount(kind, path, kind, flags, options)
+    yield from seeds.steps()
     yield mount("cgroup2", "/sys/fs/cgroup", "cgroup2", INERT).tolerating(ENODEV)
     yield make_folder("/run/lock", 0o1777)
     yield make_folder(WORKSPACE)

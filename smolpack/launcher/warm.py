@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.errors import GuestError, LaunchError
-from smolpack.guest import defaults, lifecycle, setup, steps
+from smolpack.guest import defaults, lifecycle, seeds, setup, steps
 from smolpack.launcher.boot_modes import BootModes
 from smolpack.launcher.host import FINGERPRINT, HostCache, fingerprint
 from smolpack.launcher.vm import Vm, closed_on_failure
@@ -25,7 +25,7 @@ _REMEMBERED = 64
 
 _RETRY_AFTER = 24 * 3600
 # These modules determine a saved guest's state, so editing any of them invalidates the cache.
-_GUEST_MODULES = (steps, lifecycle, setup, defaults)
+_GUEST_MODULES = (steps, lifecycle, setup, defaults, seeds)
 
 
 class SavedGuests:

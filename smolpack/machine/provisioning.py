@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from smolpack.errors import StepError
 from smolpack.guest.lifecycle import WORKSPACE
 from smolpack.guest.process import SHELL, Call
+from smolpack.guest.seeds import keep_run_folders
 from smolpack.guest.steps import adopt, perform
 from smolpack.limits import CONSOLE_TAIL
 from smolpack.machine.running import RunningMachine
-from smolpack.machine.volumes import note_unwritable, on_own_disk
+from smolpack.machine.volumes import note_unwritable, on_own_disk, users_folders
 from smolpack.support import report
 from smolpack.support.streams import Tail
 from smolpack.support.text import printable
@@ -24,6 +25,7 @@ def initialise(
     for count in range(1, len(steps) + 1):
         if steps[:count] != tuple(done[:count]):
             run_step(machine, "init", steps, count)
+            keep_run_folders(machine.channel)
             on_done(steps[:count])
 
 
@@ -38,7 +40,7 @@ def prepare_workload(machine: RunningMachine) -> None:
         return
     settings = machine.settings
     if settings.user and (account := machine.account(settings.user)).uid:
-        folders = map(on_own_disk, [WORKSPACE, *machine.kept_folders])
+        folders = map(on_own_disk, [WORKSPACE, *users_folders(machine)])
         perform(machine.channel, [adopt(each, account.uid, account.gid) for each in folders])
         if any(each.staged for each in machine.setup.grants.volumes):
             from smolpack.machine.sync.staging import adopt_copies  # few machines need it

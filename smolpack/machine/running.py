@@ -49,6 +49,7 @@ from smolpack.support.streams import Redactor, redact
 from smolpack.support.threads import on_cancel, usable_cores
 
 if TYPE_CHECKING:
+    from smolpack.machine.docker_socket import DockerSocket
     from smolpack.machine.network_link import Link
     from smolpack.machine.volume_link import VolumeLink
     from smolpack.transfer.lazy import LazyBundle
@@ -73,6 +74,7 @@ class SupervisorHooks(NamedTuple):
     on_console: Callable[[bytes], None] = lambda _: None
     on_refusal: Callable[[str], None] | None = None  # by default, each refusal is printed as a note
     on_launch: Callable[[], object] = lambda: None  # after this, the disks may change
+    folder: Path | None = None  # the machine's own, where a socket has the same path at each start
 
 
 def make_link(
@@ -177,6 +179,7 @@ class RunningMachine:
         self._pid1: GuestProcess | None = None
         self._has_started_pid1 = threading.Event()
         self._containers: ContainerStorage | None = None
+        self.docker_socket: DockerSocket | None = None
         self._naming_user = threading.Lock()
         library, volumes = bundle.library, setup.grants.volumes
         for volume in volumes:
@@ -225,6 +228,9 @@ class RunningMachine:
             self._connect_guest()
             self.reclaimer = Reclaimer(self.vm)
             stack.callback(self.reclaimer.close)
+            self._socket_folder = hooks.folder or self.folder
+            stack.callback(self._offer_docker, is_granted=False)
+            self._offer_docker(is_granted=setup.grants.docker_socket)
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -249,6 +255,7 @@ class RunningMachine:
         if self._agent_relay and not setup.grants.ssh_agent:
             self._agent_relay.kill()
             self._agent_relay = None
+        self._offer_docker(is_granted=setup.grants.docker_socket and self.is_running())
 
     def spawn(self, call: Call) -> GuestProcess:
         is_plain = call.program == Program.COMMAND and not call.tag
@@ -261,10 +268,13 @@ class RunningMachine:
         account = self._account_for(call)
         if self.volumes:
             self.volumes.before_command(account)
+        folder = posixpath.join("/", self.settings.workdir or "", call.workdir or "")
+        if call.program == Program.FILE_SERVER:  # with pid1, /proc/1 is not the guest's init
+            folder = folder.removeprefix(f"{lifecycle.INIT_FOLDER}/")
         complete = replace(
             call,
             env=(pid1.VARIABLES if is_pid1 else {}) | self._environment(call, account, is_workload),
-            workdir=posixpath.join("/", self.settings.workdir or "", call.workdir or ""),
+            workdir=folder,
             program=Program.PID1 if is_pid1 else call.program,
             tag=workload_tag(call.command) if is_workload else call.tag,
         )
@@ -416,6 +426,16 @@ class RunningMachine:
             call = Call((AGENT_SOCKET,), workdir="/", user="0", program=Program.AGENT_RELAY)
             self._agent_relay = self.spawn(call)
             forward_agent(self._agent_relay, self.credentials.ssh_agent)
+
+    def _offer_docker(self, *, is_granted: bool) -> None:
+        if is_granted and not self.docker_socket:
+            from smolpack.machine.docker_socket import DockerSocket, note_address  # few need it
+
+            self.docker_socket = DockerSocket(self._socket_folder, self.spawn)
+            note_address(self.docker_socket.path)
+        elif self.docker_socket and not is_granted:
+            self.docker_socket.close()
+            self.docker_socket = None
 
     def _make_workdir(self) -> None:
         """Create the workdir, as Docker does. Each command that needs it reports a failure."""

@@ -45,3 +45,10 @@ def disk_holds(content, name="agent"):
 
 def history_holds(content, name="agent"):
     return any(smolpack.open(each.id).read_file(WORK) == content for each in smolpack.history(name))
+
+
+def shell(machine, script, **options):
+    """Returns the output of a script that must succeed."""
+    result = machine.exec(["sh", "-ec", script], **options)
+    assert result.exit_code == 0, (result.stdout + result.stderr).decode(errors="replace")
+    return result.stdout.decode().strip()

@@ -135,6 +135,10 @@ static long handle(struct request *request) {
     }
     case FREEZE_CGROUPS:
         return freeze_cgroups(next_string(request));
+    case MOUNT_SEEDED:
+        return mount_seeded(request);
+    case COPY_FOLDERS:
+        return copy_folders(request);
     case SERVE_VOLUMES:
         return serve_volumes(request);
     }

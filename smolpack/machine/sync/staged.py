@@ -13,6 +13,7 @@ from smolpack.fs.overlay import File
 from smolpack.guest.accounts import Account
 from smolpack.guest.channel import Channel
 from smolpack.guest.file_client import FileClient, shown
+from smolpack.guest.lifecycle import INIT_FOLDER
 from smolpack.guest.process import Call
 from smolpack.guest.protocol import Program
 from smolpack.launcher.qcow2 import CLUSTER
@@ -205,7 +206,7 @@ class _Guest:
         if self._channel is None:
             assert isinstance(machine, NamedMachine)
             if machine.is_running() or machine.stored.record().suspended:
-                user, workdir = f"{owner.uid}:{owner.gid}", f"/proc/1/cwd/{folder}"
+                user, workdir = f"{owner.uid}:{owner.gid}", f"{INIT_FOLDER}/{folder}"
                 call = Call(workdir=workdir, user=user, program=Program.FILE_SERVER)
                 with machine.spawn(call, stop_after=False) as process:
                     yield FileClient(process)
