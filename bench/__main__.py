@@ -17,7 +17,7 @@ from helpers.downloads import CACHE
 
 BENCHMARKS = (
     *("build", "transfer", "update", "dockerfile", "boot", "lazy"),
-    *("machines", "idle", "checkpoint", "archive", "network", "volumes", "release"),
+    *("machines", "suspend", "idle", "checkpoint", "archive", "network", "volumes", "release"),
 )
 
 

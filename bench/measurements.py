@@ -12,6 +12,7 @@ FIRST, REBUILD, PUSH = "first build", "rebuild", "push of a rebuild"
 FROM_CACHE, WHOLE = "build from a remote cache", "the whole app"
 NINE_P, WORKSPACE, RELEASE = "9p", "/workspace", "309b8f9"
 GIT_STATUS, RELEASE_BOOT = "`git status`, repeated", "boot beside a release"
+KIT_GROWTH = "growth of a bundle since a release"
 SMALL_COLD, SMALL_AGAIN = "Reading small files", "Reading them again"
 LARGE_READ, LARGE_WRITE = "Reading a large file", "Writing a large file"
 VOLUME_OPERATIONS = (GIT_STATUS, SMALL_COLD, SMALL_AGAIN, LARGE_READ, LARGE_WRITE)

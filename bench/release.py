@@ -1,9 +1,9 @@
-"""A warm boot with no volume, beside the last release that had only 9p."""
+"""A warm boot, and the size of a bundle, beside the first release."""
 
 import os
 import sys
 
-from bench.measurements import RELEASE, RELEASE_BOOT, USUAL, Measurement
+from bench.measurements import KIT_GROWTH, RELEASE, RELEASE_BOOT, USUAL, Measurement
 from bench.running import run
 from helpers import downloads
 
@@ -22,8 +22,11 @@ def measure(bench):
     boot = ("boot", "app", "--", "true")
     kernel = downloads.packages(downloads.NATIVE).kernel  # each version makes its own kit of it
     for tool in pythons:
-        command(tool, "build", "--image", bench.usual.tar, "--kernel", kernel, "-t", "app")
+        inputs = ("--image", bench.usual.tar, "--kernel", kernel)
+        command(tool, "build", *inputs, "-t", "app", "-o", f"{tool}.smolmachine")
         command(tool, *boot), command(tool, *boot)  # these two save the guests
+    ours, theirs = (os.path.getsize(f"{tool}.smolmachine") for tool in pythons)
+    yield Measurement(KIT_GROWTH, USUAL, "smolpack", bytes=ours - theirs)
     os.sync()
     for turn in bench.rounds(30):
         for tool in sorted(pythons, reverse=turn % 2 == 1):

@@ -8,6 +8,7 @@ from bench.measurements import (
     FROM_PYTHON,
     GIT_STATUS,
     INCOMPRESSIBLE,
+    KIT_GROWTH,
     LARGE_READ,
     LARGE_WRITE,
     MB,
@@ -140,6 +141,15 @@ def _machines():
     ):
         yield Row(what, _TIME, Figure(operation, FROM_PYTHON), cold, *bounds)
 
+    stopped = ("starting a stopped one", Figure("start and exec", FROM_PYTHON))
+    wake = Figure("wake and exec", FROM_PYTHON)
+    yield Row("Waking a suspended machine", _TIME, wake, stopped, Within(1))
+    released = (RELEASE, Figure(RELEASE_BOOT, RELEASE))
+    yield Row("Warm boot", _TIME, Figure(RELEASE_BOOT), released, Within(1.05), Within(1))
+    yield Row(
+        "What the kit adds to that release's", _BYTES, Figure(KIT_GROWTH), target=AtMost(2 * MB)
+    )
+
     idle, unshared = Figure("an idle minute"), ("unshared", Figure("idle RAM", "unshared"))
     yield Row("20 idle machines: CPU time a minute", _TIME, idle, target=AtMost(6))
     yield Row("Their guests' RAM", _MEMORY, Figure("idle RAM"), unshared, Within(0.9))
@@ -174,7 +184,6 @@ def _volumes():
         ("Reading them again", SMALL_AGAIN, NINE_P, TimesLess(2), None),
         ("Reading a large file in it", LARGE_READ, NINE_P, Within(2), Within(1)),
         ("Writing a large file in it", LARGE_WRITE, NINE_P, Within(2), Within(1)),
-        ("Warm boot with no volume", RELEASE_BOOT, RELEASE, Within(1), None),
     ):
         yield Row(what, _TIME, Figure(operation), (peer, Figure(operation, peer)), target, goal)
 

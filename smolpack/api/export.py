@@ -11,10 +11,10 @@ from smolpack.api.resolve import BundleLike, OpenOptions, finder_for
 from smolpack.api.transfers import check_file
 from smolpack.bundle.cleartext import note_if_it_came_encrypted, refuse_if_confidential
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.view import open_view
+from smolpack.bundle.view import beside_workspace, open_view
 from smolpack.errors import UnsupportedError, UsageError
 from smolpack.format.config import MEMORY, WRITABLE_DISKS
-from smolpack.fs.overlay import walk
+from smolpack.fs.overlay import CONTAINERS, walk
 from smolpack.interop.export_image import parse_name, write_image
 from smolpack.interop.export_pack import write_pack
 from smolpack.interop.export_tar import Omissions, tar_of
@@ -69,8 +69,8 @@ def export(
         tag: The image name to record in the file, such as `app:v1`.
         agent_rootfs: A tar file of smolvm's guest agent, to include in a smolvm pack. The default
             is `SMOLVM_AGENT_ROOTFS`.
-        allow_incomplete: Skip `init` steps that have not run and files that the format cannot
-            store, and report them in a note instead of failing.
+        allow_incomplete: Skip `init` steps that have not run, containers' data, and files that the
+            format cannot store, instead of failing.
         **options: How to find, verify and decrypt the bundle.
 
     Returns:
@@ -93,6 +93,11 @@ def export(
             "the bundle has init steps that have not run, so the export would lack their results",
             "Build it without --no-init, or pass --allow-incomplete.",
         )
+    if not allow_incomplete and _has_container_data(opened):
+        raise UnsupportedError(
+            "the bundle has data of Docker or Podman, which an export cannot hold",
+            "Pass --allow-incomplete to export the other files.",
+        )
     note_if_it_came_encrypted(opened)
     _note_omissions(opened, format)
     with opened.library.in_use(), atomic_write(path) as file:
@@ -111,6 +116,11 @@ def export(
         omitted.note()
         size = file.tell()
     return Exported(opened.id, format, str(path), size, digest)
+
+
+def _has_container_data(bundle: OpenedBundle) -> bool:
+    top = beside_workspace(bundle, CONTAINERS)
+    return top is not None and not all(file.is_folder for file in walk(top))
 
 
 def _agent(given: StrPath | None) -> Path | None:

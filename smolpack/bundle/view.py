@@ -1,12 +1,13 @@
 """Reads a bundle's files as its guest would see them, fetching only the chunks that are needed."""
 
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import UsageError
+from smolpack.format.config import Config
 from smolpack.format.index import Extent
 from smolpack.format.part import Part
 from smolpack.fs.content import Sparse
@@ -23,12 +24,13 @@ _CACHED_BLOCKS = 2048
 
 
 class PartDisk:
-    def __init__(self, bundle: OpenedBundle, name: str) -> None:
-        self.root = bundle.config.parts[name].root
-        self.size = self.root.size
+    def __init__(self, bundle: OpenedBundle, name: str, instead: Part | None = None) -> None:
+        """`instead` is a machine's own version of the part."""
         self._bundle = bundle
-        self.is_local = bundle.library.has_whole(bundle.id)
-        self.part = Part(self.root, lru_cache(_CACHED_CHUNKS)(self._read_chunk))
+        self.is_local = instead is not None or bundle.library.has_whole(bundle.id)
+        read_chunk = lru_cache(_CACHED_CHUNKS)(self._read_chunk)
+        self.part = instead or Part(bundle.config.parts[name].root, read_chunk)
+        self.root, self.size = self.part.root, self.part.size
         self._block = lru_cache(_CACHED_BLOCKS)(lambda at: self.part.read(at * BLOCK, BLOCK))
 
     def read(self, offset: int, size: int) -> bytes:
@@ -118,13 +120,19 @@ def read_sparsely(content: Sparse, begin: int, end: int) -> Iterator[bytes | int
         yield end - position
 
 
-def open_view(bundle: OpenedBundle, *, image_only: bool = False) -> View:
-    """Open the bundle's merged filesystem. `image_only` ignores the delta and the workspace."""
+def open_view(
+    bundle: OpenedBundle, *, image_only: bool = False, instead: Mapping[str, Part] | None = None
+) -> View:
+    """Open the bundle's merged filesystem.
+
+    `image_only` ignores the delta and the workspace, and `instead` replaces them with a machine's.
+    """
 
     def top_of(part: str, name: bytes) -> Inode | None:
-        if image_only or part not in bundle.config.parts:
+        own = instead.get(part) if instead else None
+        if image_only or not (own or part in bundle.config.parts):
             return None
-        filesystem = Ext4(PartDisk(bundle, part), part)
+        filesystem = Ext4(PartDisk(bundle, part, own), part)
         top = filesystem.root.child(name)
         if top is None or not top.is_folder:
             raise filesystem.damaged(f"it has no folder {name.decode()}")
@@ -147,7 +155,11 @@ def disk_root(filesystem: Ext4) -> File:
     return view.root
 
 
-def absolute(bundle: OpenedBundle, path: str) -> bytes:
+class _Configured(Protocol):
+    config: Config
+
+
+def absolute(bundle: _Configured, path: str) -> bytes:
     """Make a guest path absolute. A relative path starts at the workdir, as in a machine."""
     whole = posixpath.join("/", bundle.config.settings.workdir or "", path)
     try:

@@ -21,14 +21,14 @@ class Part:
 
     def __init__(self, root: Extent, read_chunk: ReadChunk) -> None:
         self.size = root.size
-        self._root = root
+        self.root = root
         self._read_chunk = read_chunk
         self._pages: dict[bytes, Page] = {}
 
     def survey(self, prefetch: Callable[[Collection[bytes]], None] = lambda _: None) -> Survey:
         """Check the whole index, calling `prefetch` before reading each level's pages."""
         survey = Survey([], {})
-        uses = Counter([self._root])
+        uses = Counter([self.root])
         level: int | None = None
         while uses:
             names = dict.fromkeys(extent.name for extent in uses)
@@ -54,7 +54,7 @@ class Part:
 
     def extents(self, start: int = 0, end: int | None = None) -> Iterator[tuple[int, Extent]]:
         """Yield each chunk that overlaps the range, with its offset. Holes are skipped."""
-        return self._walk(self._root, None, 0, start, self.size if end is None else end)
+        return self._walk(self.root, None, 0, start, self.size if end is None else end)
 
     def read_extent(self, extent: Extent) -> bytes:
         chunk = self._read_chunk(extent.name)

@@ -51,7 +51,7 @@ class File:
         if mount in SEEDED and path in view.mounts:  # the launcher sets its owner and mode
             self.inode = None
         self.is_in_overlay = mount is None or mount in SEEDED
-        blank = stat.S_IFDIR | (_MOUNTS[mount] if mount else 0o755)
+        blank = stat.S_IFDIR | _MOUNTS.get(mount or b"", 0o755)
         self.status = self.inode.status if self.inode else Status(blank, 0, 0, FIXED_TIME)
         self.is_folder = stat.S_ISDIR(self.status.mode)
         self.is_file = stat.S_ISREG(self.status.mode)
@@ -81,7 +81,8 @@ class File:
 
     def ways_to_mounts(self) -> set[bytes]:
         depth = len(self.path)
-        return {each[depth] for each in self.view.mounts if each[:depth] == self.path != each}
+        points = (*self.view.mounts, *self.view.binds)
+        return {each[depth] for each in points if each[:depth] == self.path != each}
 
     def child(self, name: bytes) -> "File | None":
         path = (*self.path, name)
@@ -89,6 +90,8 @@ class File:
             return None
         if len(path) > MAX_DEPTH:
             raise UnsupportedError(f"the bundle has folders more than {MAX_DEPTH} deep")
+        if path in self.view.binds:
+            return self.view.binds[path]
         mount = self.view.mounts.get(path)
         if mount and mount not in SEEDED:
             top = self.view.workspace() if mount == WORKSPACE else None
@@ -143,6 +146,7 @@ class View:
         self.listed = 0  # includes whiteouts, which cost as much to read
         self.root = File(self, (), upper, lower)
         self.mounts: dict[TreePath, bytes] = {}
+        self.binds: dict[TreePath, File | None] = {}  # a machine's volumes, which cover all else
         for name in _MOUNTS:
             # In some images a mount point is a symlink, and Linux mounts on its target.
             point = self.find(name)

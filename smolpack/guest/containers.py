@@ -21,6 +21,7 @@ from smolpack.guest.steps import (
     share_mounts,
 )
 from smolpack.limits import MAX_ACCOUNT_FILE, MAX_ROOTLESS_USERS
+from smolpack.support import report
 
 _ROOT = Account(0, 0, (), "/")
 # Each folder, with an entry that its engine always creates there.
@@ -38,11 +39,17 @@ class ContainerStorage:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self.has_engine = False
+        self._has_engine = False
         self._mounting = threading.Lock()
         self._is_due = False
         channel.on_new_files = self._notice
         self._mount_all()
+        # The first release's kit has modules, but no index. Others may have everything built in.
+        if self._has_engine and self._exist("modules/overlay.ko", "modules/index") == [True, False]:
+            report.note(
+                "this bundle's kit is too old for containers' networks; build the bundle again, "
+                "and switch to it with `smolpack update --bundle`"
+            )
 
     def settle(self) -> None:
         """Finish the mounts for a command that has installed an engine or added a user."""
@@ -52,13 +59,13 @@ class ContainerStorage:
                 self._mount_all()
 
     def _notice(self, events: bytes) -> None:
-        if not self._is_due and (self.has_engine or any(name in events for name in _ENGINE_NAMES)):
+        if not self._is_due and (self._has_engine or any(name in events for name in _ENGINE_NAMES)):
             self._is_due = True
             threading.Thread(target=self.settle, daemon=True).start()
 
     def _mount_all(self) -> None:
-        self.has_engine = any(self._exist(*SIGNS_OF_ENGINES))
-        if not self.has_engine:
+        self._has_engine = any(self._exist(*SIGNS_OF_ENGINES))
+        if not self._has_engine:
             return
         paths = ["/proc/1/mountinfo", "/etc/passwd", "/etc/subuid"]
         table, passwd, subuid = read_files(self._channel, paths, MAX_ACCOUNT_FILE)

@@ -52,6 +52,7 @@ NOT_RUN = {
     ("docs/ci.md", "python3 -m venv"): "it changes the host, as root",
     ("docs/ci.md", "systemctl"): "it needs a running systemd",
     ("docs/commands.md", ""): "the help's examples are forms, with made-up names",
+    ("docs/containers.md", ""): "they need images; workloads/ and releases/ have these cases",
     ("docs/dockerfiles.md", "smolpack build"): "forms; the tests in builder/ have these cases",
     ("docs/files.md", "smolpack cp"): "made-up names; machine/copy/test_cp.py has these cases",
     ("docs/interop.md", "smolpack boot"): "smolvm needs a hypervisor to make these files",
