@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from smolpack.api.arguments import StrPath
+from smolpack.api.readable import find_readable, find_state, parent_of
 from smolpack.api.resolve import (
     BundleHandle,
     BundleLike,
@@ -23,6 +24,7 @@ from smolpack.support.failures import translated_errors
 if TYPE_CHECKING:
     from smolpack.bundle.diff import Change
     from smolpack.fs.overlay import File
+    from smolpack.machine.state import Readable
 
 
 Value = TypeVar("Value")
@@ -31,7 +33,7 @@ Value = TypeVar("Value")
 class BundleFiles:
     """The methods of `Bundle` that read its files."""
 
-    _opened: OpenedBundle
+    _opened: "Readable"
 
     @translated_errors()
     def read_file(self, path: AnyPath, offset: int = 0, size: int | None = None) -> bytes:
@@ -76,7 +78,7 @@ class BundleFiles:
         """
         from smolpack.machine.copy.from_bundle import read_blocks
 
-        return _translated(read_blocks(self._file(path), offset, size))
+        return self._translated(read_blocks(self._file(path), offset, size))
 
     @translated_errors()
     def list_dir(self, path: AnyPath = ".") -> list[Entry]:
@@ -121,7 +123,7 @@ class BundleFiles:
         top = target if target and target.is_folder else top
         files = walk(top) if recursive or not top.is_folder else top.children().values()
         wanted = (file for file in files if file is not top or not top.is_folder)
-        return _translated((path_of(file), entry_of(file)) for file in wanted)
+        return self._translated((path_of(file), entry_of(file)) for file in wanted)
 
     @translated_errors()
     def extract(self, path: AnyPath, output: AnyPath) -> None:
@@ -145,38 +147,53 @@ class BundleFiles:
         extract(self._file(path), None if name in ("", ".", "..") else name, path_text(output))
 
     @translated_errors()
-    def diff(self, other: BundleLike, path: AnyPath = "/") -> list["Change"]:
-        """Compare this bundle's files with those of another bundle.
+    def diff(self, other: BundleLike | None = None, path: AnyPath = "/") -> list["Change"]:
+        """Compare this bundle's files with those of another bundle, or with its own earlier state.
 
         Args:
-            other: The bundle to treat as the newer one.
+            other: The bundle or the machine's name to treat as the newer one. Without it, this
+                checkpoint or machine is the newer one. It is compared with the checkpoint before
+                it, or else with the bundle that the machine came from.
             path: Compare only this guest path and everything below it.
 
         Returns:
-            The files that were added, removed or changed in `other`, in path order.
+            The files that were added, removed or changed in the newer one, in path order.
 
         Raises:
-            NotFoundError: The path exists in neither bundle.
+            UsageError: `other` is missing, and this is an ordinary bundle.
+            NotFoundError: The path exists in neither, or the earlier state is not in the library.
             Error: `other` could not be opened. `smolpack.open` lists the errors.
         """
         from smolpack.bundle.diff import changes
         from smolpack.bundle.view import absolute, open_view
 
-        new, where = finder_for({}).one(other), path_text(path)
-        found = list(changes(self._opened, new, where))
+        old = parent_of(self._opened) if other is None else self._opened
+        new = self._opened if other is None else find_readable(finder_for({}), other)
+        where = path_text(path)
+        if not (isinstance(old, OpenedBundle) and isinstance(new, OpenedBundle)):
+            from smolpack.machine.state_view import differences  # slow to import
+
+            return differences(old, new, where)
+        found = list(changes(old, new, where))
         if not found and not open_view(new).find(absolute(new, where), follow=False):
-            self._file(path, follow=False)  # raises, so that a typo does not look like "no changes"
+            # This raises, so that a typo does not look like "no changes".
+            open_view(old).get(absolute(old, where), follow=False)
         return found
 
     def _file(self, path: AnyPath, *, follow: bool = True) -> "File":
         from smolpack.bundle.view import absolute, open_view
 
-        return open_view(self._opened).get(absolute(self._opened, path_text(path)), follow=follow)
+        source, where = self._opened, path_text(path)
+        if isinstance(source, OpenedBundle):
+            return open_view(source).get(absolute(source, where), follow=follow)
+        from smolpack.machine.state_view import file_in  # slow to import
 
+        return file_in(source, where, follow=follow)
 
-def _translated(values: Iterator[Value]) -> Iterator[Value]:
-    with translated_errors():
-        yield from values
+    def _translated(self, values: Iterator[Value]) -> Iterator[Value]:
+        """As a method, this also keeps a machine's layers open until the last value is read."""
+        with translated_errors():
+            yield from values
 
 
 class Bundle(BundleHandle, BundleFiles):
@@ -188,6 +205,9 @@ class Bundle(BundleHandle, BundleFiles):
 
     The file methods take paths in the guest, and do not check permissions. A relative path starts
     at the bundle's workdir.
+
+    A bundle that was opened by a machine's name shows the machine at that instant. You can inspect
+    it and read its files. To push, save or boot it, take a checkpoint instead.
     """
 
     @translated_errors()
@@ -237,11 +257,11 @@ class Bundle(BundleHandle, BundleFiles):
 
 
 def open(bundle: BundleLike, **options: Unpack[OpenOptions]) -> Bundle:
-    """Open a bundle, reading only its config.
+    """Open a bundle, reading only its config, or open a machine's current state.
 
     Args:
-        bundle: A `Bundle`, a file, a layout folder, a name or id in the library, or a registry
-            reference.
+        bundle: A `Bundle`, a file, a layout folder, a name or id in the library, a registry
+            reference, or a machine's name. If a bundle has the same name, the machine is `NAME:`.
         **options: How to find, verify and decrypt the bundle.
 
     Returns:
@@ -256,15 +276,14 @@ def open(bundle: BundleLike, **options: Unpack[OpenOptions]) -> Bundle:
         DamagedError: The bundle's data is corrupt.
         UnsupportedError: The data is not a bundle, or uses a newer format.
     """
-    return Bundle(finder_for(options).one(bundle))
+    return Bundle(find_readable(finder_for(options), bundle))
 
 
 def open_all(bundle: BundleLike, **options: Unpack[OpenOptions]) -> list[Bundle]:
     """Open a bundle for every platform that it has, or only for `platform` if that is given.
 
     Args:
-        bundle: A `Bundle`, a file, a layout folder, a name or id in the library, or a registry
-            reference.
+        bundle: Anything that `smolpack.open` accepts.
         **options: How to find, verify and decrypt the bundle.
 
     Returns:
@@ -273,28 +292,40 @@ def open_all(bundle: BundleLike, **options: Unpack[OpenOptions]) -> list[Bundle]
     Raises:
         Error: The bundle could not be opened. `smolpack.open` lists the errors.
     """
-    return [Bundle(each) for each in finder_for(every_platform(options)).all(bundle)]
+    finder = finder_for(every_platform(options))
+    state = find_state(finder, bundle)
+    return [Bundle(state)] if state else list(map(Bundle, finder.all(bundle)))
 
 
-def _describe(bundle: OpenedBundle) -> dict[str, Any]:
+def describe(bundle: str, **options: Unpack[OpenOptions]) -> dict[str, Any]:
+    """Like `open(bundle).inspect()`, but a machine's disks are not frozen, so it may be hung."""
+    return Bundle(find_readable(finder_for(options), bundle, with_files=False)).inspect()
+
+
+def _describe(bundle: "Readable") -> dict[str, Any]:
     from smolpack.bundle.signatures.attesting import describe_attestations  # slow to import
     from smolpack.bundle.signatures.signing import describe_signatures
 
-    config, source = bundle.config, bundle.source
+    config = bundle.config
     settings = msgspec.json.decode(msgspec.json.encode(config.settings))  # turns tuples into lists
     requests = _take_requests(settings)
+    parts = [{"name": name, **asdict(config.parts[name])} for name in config.part_names()]
+    stored = bundle if isinstance(bundle, OpenedBundle) else None
+    if not isinstance(bundle, OpenedBundle):
+        disks = bundle.record.disks.items()
+        parts += [{"name": name, "size": chain.size, "index": None} for name, chain in disks]
     return {
-        "id": bundle.id,
-        "kind": config.kind,
+        "id": stored and stored.id,
+        "kind": config.kind if stored else "state",
         "format": config.format,
         "platform": str(config.platform),
-        "encrypted": bool(source and source.cipher.wrapped_key),
+        "encrypted": bool(stored and stored.source and stored.source.cipher.wrapped_key),
         "kernel": config.kit.release,
-        "parts": [{"name": name, **asdict(config.parts[name])} for name in config.part_names()],
+        "parts": parts,
         "requests": requests,
         "settings": settings,
-        "signatures": describe_signatures(bundle),
-        "attestations": describe_attestations(bundle),
+        "signatures": describe_signatures(stored) if stored else [],
+        "attestations": describe_attestations(stored) if stored else [],
         "labels": config.labels,
         "smolfile": config.smolfile,
         "checkpoint": config.checkpoint and asdict(config.checkpoint),
@@ -308,6 +339,7 @@ def _take_requests(settings: dict[str, Any]) -> dict[str, Any]:
         "ports": [],
         "secrets": [],
         "ssh_agent": False,
+        "docker_socket": False,
         **settings.pop("requests", {}),
         "private_ranges": settings.get("network", {}).get("allow_private", []),
     }

@@ -4,7 +4,7 @@ import copy
 import os
 from functools import partial
 from pathlib import Path
-from typing import TypedDict, get_args
+from typing import TYPE_CHECKING, TypedDict, get_args
 
 from smolpack.api.arguments import StrPath, check_options
 from smolpack.api.keys import IdentityLike, public_key, unwrapper
@@ -23,6 +23,9 @@ from smolpack.format.manifest import no_such_platform
 from smolpack.library.library import Library
 from smolpack.platforms import parse_platform
 from smolpack.support.failures import translated_errors
+
+if TYPE_CHECKING:
+    from smolpack.machine.state import MachineState, Readable
 
 
 class Converter:
@@ -74,18 +77,21 @@ class OpenOptions(TypedDict, total=False):
 class BundleHandle:
     """The base of `smolpack.Bundle` and `smolpack.aio.Bundle`, so that calls accept either."""
 
-    def __init__(self, opened: OpenedBundle) -> None:
+    def __init__(self, opened: "Readable") -> None:
         self._opened = opened
 
     @property
     def id(self) -> str:
-        """The bundle's id, which is a hash that covers all of its contents."""
-        return self._opened.id
+        """The bundle's id, which is a hash that covers all of its contents.
+
+        A machine's current state has no id, and raises `UsageError`.
+        """
+        return opened_of(self).id
 
     @property
     def kind(self) -> str:
-        """`machine` for an ordinary bundle, or `checkpoint`."""
-        return self._opened.config.kind
+        """`machine` for an ordinary bundle, `checkpoint`, or `state` for a machine's state."""
+        return "state" if state_of(self) else self._opened.config.kind
 
     @property
     def platform(self) -> str:
@@ -93,7 +99,8 @@ class BundleHandle:
         return str(self._opened.config.platform)
 
     def __repr__(self) -> str:
-        return f"<Bundle {self.id[:19]} {self.platform}>"
+        state = state_of(self)
+        return f"<Bundle {f'{state.name}:' if state else self.id[:19]} {self.platform}>"
 
 
 BundleLike = BundleHandle | StrPath
@@ -101,7 +108,17 @@ BundleLike = BundleHandle | StrPath
 
 def opened_of(bundle: BundleHandle) -> OpenedBundle:
     """Return the private `OpenedBundle` inside a handle, for use by lower layers."""
-    return bundle._opened
+    opened = bundle._opened
+    if not isinstance(opened, OpenedBundle):
+        raise UsageError(
+            f"the current state of {opened.name} is not stored as a bundle, and can only be read",
+            "Take a checkpoint of the machine, and use that.",
+        )
+    return opened
+
+
+def state_of(bundle: BundleHandle) -> "MachineState | None":
+    return None if isinstance(bundle._opened, OpenedBundle) else bundle._opened
 
 
 class Finder:

@@ -21,6 +21,7 @@ from smolpack.format.manifest import (
     require_sha256,
 )
 from smolpack.library.library import Library, Tag
+from smolpack.library.machines import folder_of
 from smolpack.limits import MAX_INDEX_DEPTH, MAX_NESTED_INDEXES
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
 from smolpack.stores import files
@@ -117,6 +118,11 @@ def resolve(library: Library, text: str, options: ResolveOptions) -> list[Opened
         return from_library(library, text, options)
     if os.path.exists(text) or looks_like_file or text.startswith(("/", ".")):
         return _from_address(library, stores.parse_address(path), options)
+    if text.isascii() and folder_of(library, text):
+        raise NotFoundError(
+            f"{text} is a machine, and not a bundle",
+            f"Make a bundle of it with `smolpack checkpoint {text}`.",
+        )
     raise NotFoundError(
         f"there is no file or bundle called {text!r}",
         "Run `smolpack bundles` to list the library. "

@@ -1,4 +1,4 @@
-"""The commands that read a bundle without booting it."""
+"""The commands that read a bundle, or a machine's current state, without booting it."""
 
 import posixpath
 import shlex
@@ -37,24 +37,29 @@ _LATEST_SECOND = 253_402_300_799  # the end of the year 9999
 
 
 @click.command(cls=Sectioned)
-@click.argument("bundle")
+@click.argument("bundle", metavar="BUNDLE|NAME")
 @options.bundle_options
 @options.json_option
 @options.debug_option
 def inspect(bundle: str, as_json: bool, **rest: Any) -> None:
     """Show a bundle's contents, settings and requests.
 
-    Only the bundle's config, signatures and attestations are read.
+    Only the bundle's config, signatures and attestations are read. A machine's name shows the
+    settings that the machine has now.
 
     \b
     smolpack inspect agent.smolmachine
     smolpack inspect registry.example.com/team/agent:v1 --json
     """
-    details = smolpack.open(bundle, **rest).inspect()
+    from smolpack.api.bundle import describe  # `--help` imports every command
+
+    details = describe(bundle, **rest)
     if as_json:
         print_json(details)
         return
-    rows = [(key, str(details[key])) for key in ("id", "kind", "platform", "kernel")]
+    rows = [
+        (key, str(details[key])) for key in ("id", "kind", "platform", "kernel") if details[key]
+    ]
     lineage = details["checkpoint"] or {}
     rows += [
         (key, lineage[key])
@@ -119,10 +124,12 @@ def _requests(requests: dict[str, Any]) -> Iterator[str]:
     yield from (f"private range {each}" for each in requests["private_ranges"])
     if requests["ssh_agent"]:
         yield "the SSH agent"
+    if requests["docker_socket"]:
+        yield "the Docker socket"
 
 
 @click.command(cls=Sectioned)
-@click.argument("bundle")
+@click.argument("bundle", metavar="BUNDLE|NAME")
 @click.argument("path", default="/")
 @click.option(
     "-r", "--recursive", is_flag=True, help="List everything under PATH, with absolute paths."
@@ -131,13 +138,14 @@ def _requests(requests: dict[str, Any]) -> Iterator[str]:
 @options.json_option
 @options.debug_option
 def files(bundle: str, path: str, recursive: bool, as_json: bool, **rest: Any) -> None:
-    """List a bundle's files, without booting it.
+    """List the files of a bundle or a machine, without booting it.
 
     The listing shows what the guest would see: the rootfs, the delta and the workspace, merged.
     PATH defaults to /.
 
     \b
     smolpack files agent.smolcheckpoint /workspace -r
+    smolpack files agent /workspace
     """
     found = smolpack.open(bundle, **rest).walk(path, recursive=recursive)
     if as_json:
@@ -148,12 +156,12 @@ def files(bundle: str, path: str, recursive: bool, as_json: bool, **rest: Any) -
 
 
 @click.command(cls=Sectioned)
-@click.argument("bundle")
+@click.argument("bundle", metavar="BUNDLE|NAME")
 @click.argument("path")
 @options.bundle_options
 @options.debug_option
 def cat(bundle: str, path: str, **rest: Any) -> None:
-    """Print a file from a bundle, without booting it.
+    """Print a file from a bundle or a machine, without booting it.
 
     Output to a pipe or a file is byte for byte. On a terminal, control characters are escaped or
     removed.
@@ -165,7 +173,7 @@ def cat(bundle: str, path: str, **rest: Any) -> None:
 
 
 @click.command(cls=Sectioned)
-@click.argument("bundle")
+@click.argument("bundle", metavar="BUNDLE|NAME")
 @click.argument("path")
 @click.option(
     "-o",
@@ -177,7 +185,7 @@ def cat(bundle: str, path: str, **rest: Any) -> None:
 @options.bundle_options
 @options.debug_option
 def extract(bundle: str, path: str, output: str, **rest: Any) -> None:
-    """Copy a file or a folder out of a bundle.
+    """Copy a file or a folder out of a bundle or a machine.
 
     Nothing outside DIR is changed. End PATH with /. to copy only a folder's contents.
 
@@ -193,22 +201,31 @@ def extract(bundle: str, path: str, output: str, **rest: Any) -> None:
 
 
 @click.command(cls=Sectioned)
-@click.argument("old", metavar="BUNDLE")
-@click.argument("new", metavar="BUNDLE")
-@click.argument("path", default="/")
+@click.argument("first", metavar="BUNDLE|NAME")
+@click.argument("second", metavar="[BUNDLE|NAME]", required=False)
+@click.argument("path", required=False)
 @options.bundle_options
 @options.json_option
 @options.debug_option
-def diff(old: str, new: str, path: str, as_json: bool, **rest: Any) -> None:
-    """List the files that differ between two bundles.
+def diff(first: str, second: str | None, path: str | None, as_json: bool, **rest: Any) -> None:
+    """List the files that differ between two bundles or machines.
 
-    Each file is shown as added, removed or changed, going from the first bundle to the second. The
-    exit code is 0 even if there are differences.
+    Each file is shown as added, removed or changed, going from the first to the second. A machine
+    or a checkpoint alone is compared with the checkpoint before it, or else with the bundle that
+    the machine came from. The exit code is 0 even if there are differences.
 
     \b
+    smolpack diff agent
+    smolpack diff agent /workspace
     smolpack diff before.smolcheckpoint after.smolcheckpoint /workspace
     """
-    changes = smolpack.open(old, **rest).diff(smolpack.open(new, **rest), path)
+    from smolpack.api.readable import lone_machine  # `--help` imports every command
+
+    if path is None and (machine := lone_machine(first, second)):
+        first, second, path = machine, None, second
+    opened = smolpack.open(first, **rest)
+    other = None if second is None else smolpack.open(second, **rest)
+    changes = opened.diff(other, "/" if path is None else path)
     if as_json:
         print_json(changes)
         return

@@ -63,7 +63,7 @@ def _completer(finders: list[Callable[[], list[str]]], with_files: bool) -> Call
         # A shell that is told to list files drops every other suggestion.
         if with_files and not (names and typed):
             return [CompletionItem(typed, type="file")]
-        return list(map(CompletionItem, names))
+        return list(map(CompletionItem, dict.fromkeys(names)))
 
     return complete
 

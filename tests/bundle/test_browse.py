@@ -259,7 +259,7 @@ def test_only_what_is_read_is_fetched(tiny, new_home):
 def test_the_manuals_examples(tiny):
     for step in "12":
         with_disks(tiny(), workspace={"notes.md": step.encode()}).save(f"step{step}.smolcheckpoint")
-    shown = run_shell(*examples("docs/files.md", "sh"))
+    shown = run_shell(examples("docs/files.md", "sh")[0])
     assert shown.endswith(b"2changed  /workspace/notes.md  (content)\n")
     assert Path("results/workspace/notes.md").read_bytes() == b"2"
     results = {"smolpack": smolpack}

@@ -46,7 +46,9 @@ def test_bash_completes_commands_flags_machines_and_bundles(tiny, monkeypatch):
     assert complete("smolpack ch") == ["check", "checkpoint"]
     assert complete("smolpack build --pl") == ["--platform", "--plain-http"]
     assert complete("smolpack stop ") == complete("smolpack exec a") == ["agent"]
-    assert complete("smolpack inspect a") == complete("smolpack boot a") == ["app"]
+    assert complete("smolpack boot a") == ["app"]
+    for line in ("inspect a", "files a", "cat a", "extract a", "diff a", "diff app a"):
+        assert complete(f"smolpack {line}") == ["agent", "app"]
     assert complete("smolpack create app --name a") == []
     for shell in ("zsh", "fish"):
         assert f"{shell}_complete".encode() in cli("completion", shell).stdout

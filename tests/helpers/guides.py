@@ -32,6 +32,7 @@ RUN_BY = {
         "import smolpack",
     ): "guest/test_files.py::test_the_example_in_the_docs",
     ("docs/files.md", "python", ""): "bundle/test_browse.py::test_the_manuals_examples",
+    ("docs/files.md", "sh", "smolpack cat"): "machine/test_state.py::test_the_manuals_example",
     ("docs/files.md", "sh", ""): "bundle/test_browse.py::test_the_manuals_examples",
     ("docs/handoff.md", "sh", ""): "remote/test_machines.py::test_the_guides_commands",
     ("docs/interop.md", "python", ""): "project/test_docs.py::test_the_fragments_of_python",
