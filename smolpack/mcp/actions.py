@@ -1,26 +1,55 @@
-"""Implement the MCP tools and format their results. Run as a program, it performs one grep."""
+"""Carry out the MCP tools for commands and files. Run as a program, it performs one grep."""
 
 import json
+import re
 import signal
 import stat
 import sys
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from smolpack.api.machine import Machine
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.guest.file_client import shown
 from smolpack.guest.file_entry import Entry
-from smolpack.limits import MAX_SHOWN_LINE, MAX_TOOL_FILE, MAX_TOOL_MATCHES, MAX_TOOL_RESULT, MIB
+from smolpack.guest.process import SHELL
+from smolpack.limits import (
+    MAX_SHOWN_LINE,
+    MAX_TOOL_FILE,
+    MAX_TOOL_IMAGE,
+    MAX_TOOL_MATCHES,
+    MAX_TOOL_RESULT,
+    MIB,
+)
 from smolpack.support.text import format_count, format_size, one_line
 
 GREP_TIMEOUT = 120  # seconds
 
+_FIND_BASH = "command -v bash >/dev/null"
+# The guest chooses at every call, because a command may install or remove bash.
+IN_SHELL = (SHELL, "-c", f'{_FIND_BASH} && exec bash -c "$1"; exec {SHELL} -c "$1"', "sh")
+_SHELL_FAILURES = (2, 127)  # a syntax error, and an unknown command
+
+# The formats that models accept, by how their files start.
+_IMAGES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a.*\0",
+    "image/webp": rb"RIFF....WEBPVP8",
+}
+_BRIEF = 200  # characters of a command or a message in a list
 _PIECE = 1 * MIB
 _USE_A_COMMAND = "Use run_command for this file."
 
 
+class Picture(NamedTuple):
+    data: bytes
+    media_type: str
+
+
 def run(machine: Machine, command: str, timeout: float, workdir: str, stdin: str) -> str:
-    result = machine.exec(command, stdin=stdin.encode() or None, workdir=workdir, timeout=timeout)
+    words = [*IN_SHELL, command]
+    result = machine.exec(words, stdin=stdin.encode() or None, workdir=workdir, timeout=timeout)
     killed = f" (killed after the timeout of {timeout:g} s)" if result.timed_out else ""
     parts = [f"exit code: {result.exit_code}{killed}"]
     if result.truncated:
@@ -28,13 +57,19 @@ def run(machine: Machine, command: str, timeout: float, workdir: str, stdin: str
     for label, data in (("stdout", result.stdout), ("stderr", result.stderr)):
         if data:
             parts.append(f"{label}:\n{_both_ends(data, MAX_TOOL_RESULT // 2)}".removesuffix("\n"))
+    if result.exit_code in _SHELL_FAILURES and machine.exec(_FIND_BASH, workdir="/").exit_code:
+        parts.append("[The machine has no bash, so sh ran this command.]")
     return "\n".join(parts)
 
 
-def read(machine: Machine, path: str, offset: int, limit: int) -> str:
+def read(machine: Machine, path: str, offset: int, limit: int) -> str | Picture:
+    start = machine.read_file(path, size=_PIECE)
+    for media_type, pattern in _IMAGES.items():
+        if re.match(pattern, start, re.DOTALL):
+            return Picture(_read_image(machine, path), media_type)
     rows: list[str] = []
     room, number = MAX_TOOL_RESULT, 0
-    for number, data in enumerate(_lines(machine, path), start=1):
+    for number, data in enumerate(_lines(machine, path, start), start=1):
         if number >= offset:
             row = f"{number}\t{_shortened(data.decode(errors='replace'))}"
             if len(rows) == limit or (room := room - len(row) - 1) < 0:
@@ -71,11 +106,11 @@ def edit(machine: Machine, path: str, old_text: str, new_text: str, replace_all:
 
 
 def list_dir(machine: Machine, path: str) -> str:
-    return _listed(map(_describe, machine.list_dir(path))) or "[The folder is empty.]"
+    return listed(map(_describe, machine.list_dir(path))) or "[The folder is empty.]"
 
 
 def glob(machine: Machine, pattern: str) -> str:
-    return _listed(map(one_line, machine.glob(pattern))) or "[Nothing matches.]"
+    return listed(map(one_line, machine.glob(pattern))) or "[Nothing matches.]"
 
 
 def grep(machine: Machine, pattern: str, path: str, include: str, ignore_case: bool) -> str:
@@ -83,15 +118,27 @@ def grep(machine: Machine, pattern: str, path: str, include: str, ignore_case: b
         pattern, path, include=include, ignore_case=ignore_case, max_matches=MAX_TOOL_MATCHES + 1
     )
     rows = (f"{one_line(each.path)}:{each.line_number}:{each.line}" for each in matches)
-    return _listed(rows, MAX_TOOL_MATCHES) or "[Nothing matches.]"
+    return listed(rows, MAX_TOOL_MATCHES) or "[Nothing matches.]"
 
 
-def _lines(machine: Machine, path: str) -> Iterator[bytes]:
+def _read_image(machine: Machine, path: str) -> bytes:
+    data = machine.read_file(path, size=MAX_TOOL_IMAGE + 1)
+    if len(data) > MAX_TOOL_IMAGE:
+        raise UnsupportedError(
+            f"{shown(path)} exceeds this tool's limit of {format_size(MAX_TOOL_IMAGE)}",
+            "Make a smaller copy of the image with run_command, and read that.",
+        )
+    return data
+
+
+def _lines(machine: Machine, path: str, start: bytes) -> Iterator[bytes]:
     rest = b""
     for offset in range(0, MAX_TOOL_FILE, _PIECE):
-        piece = machine.read_file(path, offset, _PIECE)
+        piece = machine.read_file(path, offset, _PIECE) if offset else start
         if b"\0" in piece:
-            raise UnsupportedError(f"{shown(path)} is not text", _USE_A_COMMAND)
+            raise UnsupportedError(
+                f"{shown(path)} is not text, or a PNG, JPEG, GIF or WebP image", _USE_A_COMMAND
+            )
         *lines, rest = (rest + piece).split(b"\n")
         yield from lines
         if len(piece) < _PIECE:
@@ -117,7 +164,7 @@ def _both_ends(data: bytes, room: int) -> str:
     return data.decode(errors="replace")
 
 
-def _listed(rows: Iterable[str], most: int | None = None) -> str:
+def listed(rows: Iterable[str], most: int | None = None) -> str:
     kept: list[str] = []
     room = MAX_TOOL_RESULT
     for row in rows:
@@ -125,6 +172,10 @@ def _listed(rows: Iterable[str], most: int | None = None) -> str:
             return "\n".join([*kept, f"[The list was cut after {len(kept)}. Narrow the request.]"])
         kept.append(row)
     return "\n".join(kept)
+
+
+def brief(text: str) -> str:
+    return one_line(text[:_BRIEF]) + "..." * (len(text) > _BRIEF)
 
 
 def _describe(entry: Entry) -> str:

@@ -1,22 +1,23 @@
 """The MCP tool definitions. Each tool's docstring is the description that a model reads."""
 
+import base64
 import inspect
 import json
 import signal
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import anyio
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import ImageContent, ToolAnnotations
 from pydantic import Field
 
 from smolpack.api.machine import Machine
 from smolpack.errors import Error
 from smolpack.limits import MAX_TOOL_CALLS
-from smolpack.mcp import actions
+from smolpack.mcp import actions, checkpoints, jobs
 from smolpack.support.threads import Cancellation
 from smolpack.version import VERSION
 
@@ -26,14 +27,21 @@ _INSTRUCTIONS = (
     "These tools act in the Linux virtual machine {name!r}, and not on the user's own computer. "
     "Relative paths start at the machine's working directory. Files last between calls, except "
     "under /tmp, /run and /dev/shm: those, and background processes, end whenever the machine "
-    "stops, as it may when idle. The next call starts it again. It may have no network."
+    "stops, as it may when idle. The next call starts it again. It may have no network. "
+    "Use start_job for a server or a long task, and checkpoint before a risky change."
 )
 _READS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 _WRITES = ToolAnnotations(destructive_hint=True, idempotent_hint=True, open_world_hint=False)
 _EDITS = ToolAnnotations(destructive_hint=True, idempotent_hint=False, open_world_hint=False)
+_SAVES = ToolAnnotations(destructive_hint=False, idempotent_hint=False, open_world_hint=False)
 _RUNS = ToolAnnotations(destructive_hint=True, idempotent_hint=False, open_world_hint=True)
 
 GuestPath = Annotated[str, Field(description="Absolute, or relative to the working directory.")]
+ShellCommand = Annotated[
+    str, Field(description="Run by `bash -c` if the machine has bash, and otherwise by `sh -c`.")
+]
+JobId = Annotated[int, Field(ge=1, description="The job's number.")]
+Outcome = TypeVar("Outcome")
 
 
 class _Tools:
@@ -42,10 +50,12 @@ class _Tools:
         # The SDK reads its input on the default limiter's threads, so calls must not exhaust them.
         self._threads = anyio.CapacityLimiter(MAX_TOOL_CALLS)
         self._writing = anyio.Lock()  # models send several edits of one file at once
+        self._saving = anyio.Lock()  # calls that follow a checkpoint or an undo wait for it
+        self._commands = 0
 
     async def run_command(
         self,
-        command: Annotated[str, Field(description="Run by `sh -c`.")],
+        command: ShellCommand,
         timeout: Annotated[
             float, Field(gt=0, description="Seconds until it is killed, with its children.")
         ] = DEFAULT_TIMEOUT,
@@ -54,23 +64,34 @@ class _Tools:
     ) -> str:
         """Run a shell command in the machine, and get its exit code and output.
 
-        Each call is a new shell with no terminal, so `cd` and variables do not carry over. The
-        middle of long output is cut: send it to a file to see it all. To leave a server running,
-        redirect its output and end the command with `&`.
+        The shell is bash if the machine has it, and otherwise a POSIX sh. Each call is a new shell
+        with no terminal, so `cd` and variables do not carry over. The middle of long output is
+        cut: send it to a file to see it all. For a server or a long task, use start_job.
         """
-        return await self._call(lambda it: actions.run(it, command, timeout, workdir, stdin))
+        await self._turn()
+        self._commands += 1
+        try:
+            return await self._in_thread(
+                lambda it: actions.run(it, command, timeout, workdir, stdin)
+            )
+        finally:
+            self._commands -= 1
 
     async def read_file(
         self,
         path: GuestPath,
         offset: Annotated[int, Field(ge=1, description="The first line to show.")] = 1,
         limit: Annotated[int, Field(ge=1, description="How many lines.")] = 2000,
-    ) -> str:
-        """Read a text file in the machine. Each line comes after its number and a tab.
+    ) -> str | ImageContent:
+        """Read a text file in the machine, or look at a PNG, JPEG, GIF or WebP image.
 
-        If there is more than fits, the last line says which offset to go on from.
+        Each line of text comes after its number and a tab. If there is more than fits, the last
+        line says which offset to go on from.
         """
-        return await self._call(lambda it: actions.read(it, path, offset, limit))
+        found = await self._call(lambda it: actions.read(it, path, offset, limit))
+        if isinstance(found, str):
+            return found
+        return ImageContent(data=base64.b64encode(found.data).decode(), mime_type=found.media_type)
 
     async def write_file(self, path: GuestPath, content: str) -> str:
         """Create a text file in the machine, or replace all of one. Missing folders are made."""
@@ -121,6 +142,7 @@ class _Tools:
         # killed. -P keeps the current folder, which a guest may be able to write, off sys.path.
         command = [sys.executable, "-P", "-m", actions.__name__]
         question = json.dumps([self._name, pattern, path, include, ignore_case]).encode()
+        await self._turn()
         async with self._threads:
             done = await anyio.run_process(command, input=question, check=False)
         if done.returncode == -signal.SIGALRM:
@@ -129,16 +151,102 @@ class _Tools:
             raise ToolError(done.stderr.decode(errors="replace").strip())
         return done.stdout.decode()
 
+    async def start_job(
+        self,
+        command: ShellCommand,
+        workdir: Annotated[str, Field(description="Where it runs.")] = ".",
+        timeout: Annotated[
+            float | None, Field(gt=0, description="Seconds until it is killed. Default: never.")
+        ] = None,
+    ) -> str:
+        """Start a shell command in the background, such as a server or a long build.
+
+        The job outlasts this conversation, and keeps the machine from stopping when idle. It has
+        no input. Do not end the command with `&`. Use read_job to see how it is going.
+        """
+        return await self._change(lambda it: jobs.start(it, command, workdir, timeout))
+
+    async def list_jobs(self) -> str:
+        """List the machine's jobs, newest first: each one's number, state and command."""
+        return await self._call(jobs.describe_all)
+
+    async def read_job(
+        self,
+        job: JobId,
+        lines: Annotated[int, Field(ge=1, description="How many of the last lines.")] = 200,
+        wait: Annotated[
+            float, Field(ge=0, description="Seconds to wait first, unless the job ends sooner.")
+        ] = 0,
+    ) -> str:
+        """Get a job's state and exit code, and the end of its stdout and stderr."""
+        return await self._call(lambda it: jobs.read(it, job, lines, wait))
+
+    async def kill_job(self, job: JobId) -> str:
+        """End a job and its children. They get SIGTERM, and then SIGKILL if they do not exit."""
+        return await self._call(lambda it: jobs.kill(it, job))
+
+    async def checkpoint(
+        self, message: Annotated[str, Field(description="A few words to find it by.")] = ""
+    ) -> str:
+        """Save the machine's files, so that undo can go back to them. Nothing is interrupted.
+
+        Processes, /tmp, /run, /dev/shm and folders shared with the user are not saved.
+        """
+        return await self._alone(lambda it: checkpoints.take(it, message))
+
+    async def list_checkpoints(self) -> str:
+        """List the machine's checkpoints, newest first: each one's id, time and message.
+
+        A `*` marks the one that was last saved or restored.
+        """
+        return await self._call(checkpoints.describe_all)
+
+    async def undo(
+        self,
+        checkpoint: Annotated[
+            str, Field(description="Its id. Default: the one that was last saved or restored.")
+        ] = "",
+    ) -> str:
+        """Put all of the machine's files back as they were at a checkpoint.
+
+        The present files are first saved as a new checkpoint, so an undo can itself be undone.
+        The machine restarts: every process ends, and /tmp, /run and /dev/shm are lost for good.
+        Folders shared with the user do not change. It is refused while a job or command runs.
+        """
+
+        def unless_busy(machine: Machine) -> str:
+            if self._commands:
+                raise Error("nothing was undone, because a run_command call has not finished")
+            return checkpoints.undo(machine, checkpoint)
+
+        return await self._alone(unless_busy)
+
+    async def _turn(self) -> None:
+        async with self._saving:
+            pass
+
+    async def _alone(self, action: Callable[[Machine], str]) -> str:
+        async with self._saving:
+            return await self._to_the_end(action)
+
     async def _change(self, action: Callable[[Machine], str]) -> str:
+        await self._turn()
+        return await self._to_the_end(action)
+
+    async def _call(self, action: Callable[[Machine], Outcome]) -> Outcome:
+        await self._turn()
+        return await self._in_thread(action)
+
+    async def _to_the_end(self, action: Callable[[Machine], str]) -> str:
         async with self._writing:
             with anyio.CancelScope(shield=True):  # an interrupted write would lose the file
-                result = await self._call(action)
+                result = await self._in_thread(action)
         return result
 
-    async def _call(self, action: Callable[[Machine], str]) -> str:
+    async def _in_thread(self, action: Callable[[Machine], Outcome]) -> Outcome:
         cancellation = Cancellation()
 
-        def work() -> str:
+        def work() -> Outcome:
             with cancellation:
                 return action(Machine.get(self._name))
 
@@ -167,6 +275,13 @@ def make_server(name: str) -> MCPServer[None]:
         (tools.list_dir, "List a folder", _READS),
         (tools.glob, "Find files", _READS),
         (tools.grep, "Search in files", _READS),
+        (tools.start_job, "Start a job", _RUNS),
+        (tools.list_jobs, "List the jobs", _READS),
+        (tools.read_job, "Read a job's output", _READS),
+        (tools.kill_job, "Kill a job", _WRITES),
+        (tools.checkpoint, "Save a checkpoint", _SAVES),
+        (tools.list_checkpoints, "List the checkpoints", _READS),
+        (tools.undo, "Go back to a checkpoint", _EDITS),
     ]
     for tool, title, hints in offered:
         description = inspect.getdoc(tool)

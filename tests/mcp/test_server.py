@@ -1,6 +1,8 @@
 """`smolpack mcp`, driven by the SDK's own client."""
 
+import base64
 import os
+import re
 import subprocess
 import sys
 
@@ -10,15 +12,22 @@ from mcp import Client, StdioServerParameters
 
 import smolpack
 from helpers import SMOLPACK, cli, eventually
-from smolpack.limits import MAX_TOOL_RESULT
+from smolpack.limits import MAX_TOOL_IMAGE, MAX_TOOL_RESULT
 
 NAME = "mcp-test"
+# One pixel in each format.
+IMAGES = {
+    "png": "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg==",
+    "gif": "R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7",
+    "webp": "UklGRhoAAABXRUJQVlA4TA0AAAAvAAAAEAcQERGIiP4HAA==",
+    "jpeg": "/9j/4AAQSkZJRgABAQAAAQABAAD/2Q==",  # only the header and the end
+}
 
 
 @pytest.fixture
 def machine(warm):
     yield smolpack.Machine.create("busybox", name=NAME, workdir="/workspace")
-    smolpack.Machine.get(NAME).delete(force=True)
+    smolpack.Machine.get(NAME).delete(force=True, checkpoints=True)
 
 
 def converse(conversation):
@@ -50,6 +59,8 @@ def test_the_tools(machine):
         assert {tool.name: bool(tool.annotations.read_only_hint) for tool in tools} == {
             **dict.fromkeys(["run_command", "write_file", "edit_file"], False),
             **dict.fromkeys(["read_file", "list_dir", "glob", "grep"], True),
+            **dict.fromkeys(["start_job", "kill_job", "checkpoint", "undo"], False),
+            **dict.fromkeys(["list_jobs", "read_job", "list_checkpoints"], True),
         }
 
         ran = await call("run_command", command="cat; pwd >&2; exit 3", stdin="é", workdir="/etc")
@@ -73,6 +84,16 @@ def test_the_tools(machine):
         assert "not text" in await call("read_file", True, path="/bin/sh")
         assert "No such file" in await call("read_file", True, path=__file__)
 
+        for kind, encoded in IMAGES.items():
+            machine.write_file("shot", base64.b64decode(encoded))
+            (image,) = (await client.call_tool("read_file", {"path": "shot"})).content
+            assert (image.type, image.mime_type, image.data) == ("image", f"image/{kind}", encoded)
+        await call("run_command", command=f"truncate -s {MAX_TOOL_IMAGE + 1} shot")
+        assert "smaller copy" in await call("read_file", True, path="shot")
+        await call("write_file", path="text.png", content="GIF89a is a format")
+        assert await call("read_file", path="text.png") == "1\tGIF89a is a format"
+        assert "no bash" in await call("run_command", command="declare -A map")
+
         await call("write_file", path="json", content='{"a": null}')
         assert machine.read_file("json") == b'{"a": null}'
         await call("edit_file", path="json", old_string="null", new_string="[1, 2]")
@@ -85,6 +106,64 @@ def test_the_tools(machine):
         assert "cut after 200" in await call("grep", pattern="1", path="long")
         assert "regular expression" in await call("grep", True, pattern="(")
 
+    converse(conversation)
+
+
+def test_commands_and_jobs_run_in_bash_where_there_is_one(named, debian):
+    async def conversation(client, call):
+        script = 'words=(a "b c"); echo "${words[1]}" $#'
+        assert await call("run_command", command=script) == "exit code: 0\nstdout:\nb c 0"
+        assert "no bash" not in await call("run_command", command="absent")
+        await call("start_job", command=script)
+        assert (await call("read_job", job=1, wait=60)).endswith("\nb c 0")
+
+    smolpack.Machine.create(debian, name=NAME)
+    converse(conversation)
+
+
+def test_jobs_checkpoints_and_undo(named):
+    async def conversation(client, call):
+        assert "no checkpoint" in await call("undo", True)
+        await call("write_file", path="/note", content="old")
+        # A change that is sent right behind a checkpoint must not get into it.
+        async with anyio.create_task_group() as calls:
+            calls.start_soon(lambda: call("checkpoint", message="safe"))
+            calls.start_soon(lambda: call("run_command", command="echo new > /note"))
+        first, _, message = (await call("list_checkpoints")).split()
+        assert (first[-1], message) == ("*", "safe")
+
+        assert await call("start_job", command="seq 5; echo e >&2; exit 3") == "Started job 1."
+        assert await call("read_job", job=1, wait=60, lines=99) in {
+            f"job 1 (exited, exit code 3)\n{each}"
+            for each in ("1\n2\n3\n4\n5\ne", "e\n1\n2\n3\n4\n5")
+        }
+        assert "Earlier output" in await call("read_job", job=1, lines=2)
+        assert "no job 9" in await call("read_job", True, job=9)
+        await call("start_job", command="sleep 999")
+        assert (await call("list_jobs")).startswith("job 2 (running): sleep 999\njob 1 (exited")
+        assert "these jobs: 2" in await call("undo", True)
+        assert "killed" in await call("kill_job", job=2)
+
+        async with anyio.create_task_group() as stuck:
+            stuck.start_soon(lambda: call("run_command", command="sleep 999"))
+            await until(lambda: machine.exec(["pidof", "sleep"]).exit_code == 0)
+            assert "has not finished" in await call("undo", True)
+            stuck.cancel_scope.cancel()
+        await until(lambda: machine.exec(["pidof", "sleep"]).exit_code)
+        for other in ("busybox", machine.bundle.id, foreign.id, "saved.smolcheckpoint"):
+            assert "is not the id" in await call("undo", True, checkpoint=other)
+
+        undone = await call("undo")
+        assert undone.endswith("never saved or undone: /shared")
+        assert await call("read_file", path="/note") == "1\told"
+        await call("undo", checkpoint=re.findall(r"checkpoint ([0-9a-f]+)\.", undone)[1])
+        assert await call("read_file", path="/note") == "1\tnew"
+
+    foreign = smolpack.Machine.create("busybox", name="other").checkpoint(
+        output="saved.smolcheckpoint"
+    )
+    os.mkdir("shared")
+    machine = smolpack.Machine.create("busybox", name=NAME, volumes=["shared:/shared"])
     converse(conversation)
 
 

@@ -224,6 +224,11 @@ def tool_file(size):
     mcp_actions.edit(_Guest(b"x" * size), "a", "y", "z", replace_all=False)
 
 
+@limit("MAX_TOOL_IMAGE", "exceeds this tool", lowered=999)
+def tool_image(size):
+    mcp_actions.read(_Guest(b"\xff\xd8\xff".ljust(size)), "a", 1, 1)
+
+
 @limit("MAX_TOOL_MATCHES")
 def tool_matches(count):
     return mcp_actions.grep(_Guest(b"x\n" * count), "x", "a", "*", ignore_case=False).count(":x")
