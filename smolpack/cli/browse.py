@@ -61,6 +61,8 @@ def inspect(bundle: str, as_json: bool, **rest: Any) -> None:
         (key, str(details[key])) for key in ("id", "kind", "platform", "kernel") if details[key]
     ]
     lineage = details["checkpoint"] or {}
+    if details["kind"] == "state":
+        del lineage["created"]  # it is the present time, and would be taken for the machine's age
     rows += [
         (key, lineage[key])
         for key in ("created", "machine", "message", "parent")

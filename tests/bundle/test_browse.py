@@ -22,7 +22,7 @@ IMAGE = {
     "etc/gone": b"gone",
     "opt/hidden": b"hidden",
     "srv/old/inner/file": b"moved",
-    "tmp/covered": b"covered",
+    "dev/covered": b"covered",
 }
 
 
@@ -72,7 +72,7 @@ def test_the_disks_are_merged(worked):
         "/etc/gone",
         "/opt/hidden",
         "/srv/old",
-        "/tmp/covered",
+        "/dev/covered",
         "/loop",
         "notes/",
         "/work",
@@ -89,12 +89,12 @@ def test_the_disks_are_merged(worked):
 
 
 def test_a_mount_point_may_be_a_symlink(tmp_path):
-    members = [tar_file("var/tmp/covered"), tar_file("srv/app/a", b"a")]
-    members += [tar_symlink("tmp", "var/tmp"), tar_symlink("workspace", "srv/app")]
+    members = [tar_file("var/dev/covered"), tar_file("srv/app/a", b"a")]
+    members += [tar_symlink("dev", "var/dev"), tar_symlink("workspace", "srv/app")]
     built = smolpack.build(
         image=make_tar("image.tar", members), kernel=fake_kernel(tmp_path, NATIVE)
     )
-    assert (built.list_dir("/var/tmp"), built.read_file("/workspace/a")) == ([], b"a")
+    assert (built.list_dir("/var/dev"), built.read_file("/workspace/a")) == ([], b"a")
     assert summary(built.diff(with_disks(built, workspace={}))) == {"/srv/app/a": "removed"}
 
 
