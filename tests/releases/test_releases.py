@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from helpers import SMALL_MACHINE, eventually, need, needs, run
+from helpers import SMALL_MACHINE, downloads, eventually, need, needs, run
 from releases.programs import installed
 
 pytestmark = pytest.mark.timeout(900)  # the first test also makes the library
@@ -75,6 +75,21 @@ def test_its_supervisor_runs_commands_takes_checkpoints_and_stops_cleanly(world)
 
 def test_its_checkpoint_with_memory_resumes(world):
     check_resume(world, world.new, world.memory, "resumed")
+
+
+def test_a_machine_with_its_kit_moves_to_one_that_has_bridges(world):
+    new, bridge = world.new, ("--", "ip", "link", "add", "one", "type", "bridge")
+    new("create", "app", "--name", "dated")
+    new.sh("dated", "mkdir -p /usr/bin; echo kept > /usr/bin/dockerd", "--stop-after")
+    assert b"kit is too old" in new("exec", "dated", *bridge, code=2).stderr
+    new("stop", "dated")
+    new("build", "--from", "dated", "-t", "dated-old")
+    kernel = downloads.packages(downloads.NATIVE).kernel
+    new("build", ".", "--image", "library:dated-old", "--kernel", kernel, "-t", "dated-new")
+    new("update", "dated", "--bundle", "dated-new")
+    assert b"too old" not in new("exec", "dated", *bridge).stderr
+    assert new.sh("dated", "cat /usr/bin/dockerd") == "kept\n"
+    new("rm", "--force", "--checkpoints", "dated")
 
 
 def test_its_stopped_machine_and_its_fork_go_on_apart(world):

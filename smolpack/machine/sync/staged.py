@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from smolpack.bundle.view import disk_root
+from smolpack.bundle.view import PartDisk, disk_root
 from smolpack.errors import DamagedError, Error
-from smolpack.fs.content import pieces
 from smolpack.fs.ext4.read import Ext4
-from smolpack.fs.inode_read import Range
 from smolpack.fs.overlay import File
 from smolpack.guest.accounts import Account
 from smolpack.guest.channel import Channel
@@ -16,13 +14,13 @@ from smolpack.guest.file_client import FileClient, shown
 from smolpack.guest.lifecycle import INIT_FOLDER
 from smolpack.guest.process import Call
 from smolpack.guest.protocol import Program
-from smolpack.launcher.qcow2 import CLUSTER
 from smolpack.limits import MAX_COPY_DEPTH, MAX_SYNC_BASE
 from smolpack.machine.checkpoint.freeze import disks_mounted
 from smolpack.machine.checkpoint.stack import Stack
 from smolpack.machine.ephemeral import EphemeralMachine
 from smolpack.machine.record import MachineStore
 from smolpack.machine.setup import Mount
+from smolpack.machine.state import LayersPart
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.machine.sync import staging
 from smolpack.machine.sync.apply import (
@@ -142,20 +140,6 @@ def decode_base(file: File) -> Base:
     return Base(versions, base.stamps)
 
 
-class _StackDisk:
-    def __init__(self, stack: Stack, size: int) -> None:
-        self._stack, self.size = stack, size
-
-    def read(self, offset: int, size: int) -> bytes:
-        return b"".join(
-            self._stack.read(number * CLUSTER + start, count)
-            for number, start, count in pieces(offset, size, CLUSTER)
-        )
-
-    def prefetch(self, ranges: Iterable[Range]) -> None:
-        pass
-
-
 @contextmanager
 def _frozen_disk(machine: Backend) -> Iterator[File | None]:
     """Freeze the machine, and yield its folder of copies as it was at that instant."""
@@ -163,8 +147,8 @@ def _frozen_disk(machine: Backend) -> Iterator[File | None]:
     with store.layers_lock():
         chain = machine.freeze(None).record.disks["workspace"]
         with Stack(store.folder, chain) as stack:
-            root = disk_root(Ext4(_StackDisk(stack, chain.size), "workspace"))
-            yield root.child(STAGED.encode())
+            disk = PartDisk(store.bundle(), "workspace", LayersPart(stack, chain))
+            yield disk_root(Ext4(disk, "workspace")).child(STAGED.encode())
 
 
 @contextmanager
