@@ -1,9 +1,13 @@
 """Prepares a guest for an init system, and knows what systemd needs in order to start and stop."""
 
 import posixpath
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import ClassVar
 
+from smolpack.errors import LaunchError
 from smolpack.guest.channel import Channel
 from smolpack.guest.lifecycle import read_files
 from smolpack.guest.protocol import ENOENT, MAX_BLOCK
@@ -17,18 +21,19 @@ from smolpack.guest.steps import (
     share_mounts,
     write,
 )
+from smolpack.smolfile.settings import Settings, overlay_settings
 
-# With this set, an init system leaves the disks and the hardware to the launcher.
-VARIABLES = {"container": "smolpack"}
 # SIGRTMIN+4 powers systemd off, and it gives each service 90 seconds. SIGTERM only reloads it.
-SYSTEMD_STOP_SIGNAL, SYSTEMD_STOP_TIMEOUT = 38, 100
-
+_STOPPING_SYSTEMD = Settings(stop_signal=38, stop_timeout=100)
 _SYSTEMD = ("/lib/systemd/systemd", "/usr/lib/systemd/systemd")
+_SYSTEMD_SOCKET = "/run/systemd/private"
 _INIT_PROGRAMS = ("init", "systemd", "openrc-init", "runit-init")
 _UNITS = "/run/systemd/system.control"
 # Each would wait for somebody to type at the console.
 _MASKED = ("console-getty.service", "getty.target", "systemd-firstboot.service")
+_HOST_NAME = "/run/hostname"
 _POLL = 0.05
+_LONGEST_SPAWN = 10  # this passes only if the workload cannot be started at all
 _LONGEST_START = 120
 
 
@@ -41,33 +46,46 @@ def hint_for(command: Sequence[str]) -> str | None:
     return None
 
 
-def prepare(channel: Channel, host_name: str) -> None:
-    steps = [
-        share_mounts(),
-        *make_folders(_UNITS),
-        *(make_link("/dev/null", f"{_UNITS}/{unit}") for unit in _MASKED),
-        # An init system sets the host name from this file, which names the image's builder.
-        write("/run/hostname", f"{host_name}\n".encode(), 0o644),
-        mount("/run/hostname", "/etc/hostname", "", BIND),
-    ]
-    perform(channel, [step.optional() for step in steps])
+class Pid1:
+    # With this set, an init system leaves the disks and the hardware to the launcher.
+    VARIABLES: ClassVar = {"container": "smolpack"}
 
+    def __init__(self, channel: Channel, host_name: str) -> None:
+        self._channel, self._host_name = channel, host_name
+        self._has_started = threading.Event()
+        self._has_exited: Callable[[], bool] = lambda: False
 
-def is_systemd_running(channel: Channel) -> bool:
-    return _exists(channel, "/run/systemd/system")
+    def prepare(self) -> None:
+        # An init system sets the host name from /etc/hostname, which names the image's builder.
+        steps = [write(_HOST_NAME, f"{self._host_name}\n".encode(), 0o644)]
+        if not self._exists(f"{_UNITS}/{_MASKED[0]}"):  # else this is a restart or a resume
+            steps += [share_mounts(), mount(_HOST_NAME, "/etc/hostname", "", BIND)]
+            steps += make_folders(_UNITS)
+            steps += (make_link("/dev/null", f"{_UNITS}/{unit}") for unit in _MASKED)
+        perform(self._channel, [step.optional() for step in steps])
 
+    def started(self, has_exited: Callable[[], bool]) -> None:
+        self._has_exited = has_exited
+        self._has_started.set()
 
-def await_systemd(channel: Channel, paths: Sequence[str], is_over: Callable[[], bool]) -> None:
-    """If the program at one of `paths` is systemd, wait until `systemctl` can reach it."""
-    starts = read_files(channel, [*_SYSTEMD, *paths], MAX_BLOCK)
-    program = next(filter(None, starts[len(_SYSTEMD) :]), None)
-    if program in starts[: len(_SYSTEMD)]:
-        deadline = time.monotonic() + _LONGEST_START
-        while not (_exists(channel, "/run/systemd/private") or is_over()):
-            if time.monotonic() > deadline:
+    def await_start(self, paths: Sequence[str]) -> None:
+        """Wait for PID 1. If its program, at one of `paths`, is systemd, wait until it listens."""
+        if not self._has_started.wait(_LONGEST_SPAWN):
+            return
+        starts = read_files(self._channel, [*_SYSTEMD, *paths], MAX_BLOCK)
+        program = next(filter(None, starts[len(_SYSTEMD) :]), None)
+        deadline = time.monotonic() + (_LONGEST_START if program in starts[: len(_SYSTEMD)] else 0)
+        while time.monotonic() < deadline and not self._has_exited():
+            if self._exists(_SYSTEMD_SOCKET):
                 return
             time.sleep(_POLL)
 
+    def for_stopping(self, settings: Settings) -> Settings:
+        """Return the settings, with systemd's defaults for a stop if systemd is running."""
+        with suppress(LaunchError):
+            if self._exists(_SYSTEMD_SOCKET):
+                return overlay_settings(_STOPPING_SYSTEMD, settings)
+        return settings
 
-def _exists(channel: Channel, path: str) -> bool:
-    return channel.call([look_for(path)])[0].status != -ENOENT
+    def _exists(self, path: str) -> bool:
+        return self._channel.call([look_for(path)])[0].status != -ENOENT

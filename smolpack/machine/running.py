@@ -11,57 +11,44 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from msgspec.structs import replace
 
-from smolpack.bundle.disk_cache import part_file
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.errors import LaunchError, NotFoundError, UnsupportedError
-from smolpack.guest import lifecycle, pid1
+from smolpack.errors import NotFoundError, UnsupportedError
+from smolpack.guest import lifecycle
 from smolpack.guest.accounts import Account, add_account, find_account
 from smolpack.guest.containers import ContainerStorage
 from smolpack.guest.defaults import login_variables
+from smolpack.guest.pid1 import Pid1
 from smolpack.guest.process import Call, Process
 from smolpack.guest.protocol import Ask, Program, Request, workload_tag
 from smolpack.guest.setup import configure_guest
 from smolpack.guest.spawn import GuestProcess, program_paths
 from smolpack.guest.steps import make_folders, perform, set_clock
-from smolpack.launcher.host import HostCache, total_memory_mib
+from smolpack.launcher.host import HostCache
 from smolpack.launcher.launch import launch
 from smolpack.launcher.vm_config import (
-    NIC_NEED,
-    RELAY_NEED,
     Disk,
-    KitFiles,
     Memory,
-    VmConfig,
     Wiring,
 )
 from smolpack.launcher.warm import SavedGuests
 from smolpack.library.paths import Folder
 from smolpack.limits import MAX_ACCOUNT_FILE
 from smolpack.machine.credentials import Credentials, without_withheld
+from smolpack.machine.hardware import make_link, make_vm_config, make_volume_link
 from smolpack.machine.host_paths import check_volume_path, record_exposure
 from smolpack.machine.reclaim import Reclaimer
-from smolpack.machine.setup import DEFAULT_HOST_NAME, Mount, Setup
+from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
 from smolpack.machine.volumes import as_9p_share, kept_folders, mount_volumes, over_9p, with_staged
-from smolpack.smolfile.settings import Settings
-from smolpack.smolfile.syntax import parse_ports
-from smolpack.support import report
-from smolpack.support.streams import Redactor, redact
-from smolpack.support.threads import on_cancel, usable_cores
+from smolpack.support.streams import Redactor
+from smolpack.support.threads import on_cancel
 
 if TYPE_CHECKING:
     from smolpack.machine.docker_socket import DockerSocket
-    from smolpack.machine.network_link import Link
-    from smolpack.machine.volume_link import VolumeLink
     from smolpack.transfer.lazy import LazyBundle
 
 
-_DEFAULT_CPUS = 4
-_DEFAULT_MEMORY_MIB = 8192
-_LEAST_MEMORY_MIB = 160  # with less, Debian's kernel cannot unpack its initramfs
-
 AGENT_SOCKET = "/run/ssh-agent.sock"
 _CLOCK_SLACK = 1.0
-_PID1_TIMEOUT = 10  # it passes only if the workload cannot be started at all
 # The first word of a command may be `KEY=secret` or a whole shell line, which must not be stored.
 _PLAIN_PROGRAM = r"[\w./+-]{1,255}"
 
@@ -75,76 +62,6 @@ class SupervisorHooks(NamedTuple):
     on_refusal: Callable[[str], None] | None = None  # by default, each refusal is printed as a note
     on_launch: Callable[[], object] = lambda: None  # after this, the disks may change
     folder: Path | None = None  # the machine's own, where a socket has the same path at each start
-
-
-def make_link(
-    setup: Setup, credentials: Credentials, hooks: SupervisorHooks, memory: Memory | None
-) -> "Link | None":
-    """Return the machine's network link, or None if it needs no network device.
-
-    A resumed guest keeps its device, even if no traffic is allowed any more.
-    """
-    if not (setup.needs_nic or (memory and memory.needs.get(NIC_NEED) == "present")):
-        return None
-    from smolpack.machine.network_link import Link  # most machines have no network
-
-    grants, reporter = setup.grants, report.current()
-
-    def note(line: str) -> None:
-        reporter.note(redact(line.encode(), credentials.secrets.values()).decode())
-
-    ports = list(map(parse_ports, grants.ports))
-    return Link(setup.settings.network, grants.loopback_ports, ports, hooks.on_refusal or note)
-
-
-def make_volume_link(
-    volumes: Sequence[Mount], folder: Path, memory: Memory | None
-) -> "VolumeLink | None":
-    """Return the link to a volume server, or None if the machine needs none.
-
-    A resumed guest keeps its server, even if no volume is granted any more.
-    """
-    if not (volumes or (memory and memory.needs.get(RELAY_NEED) == "present")):
-        return None
-    from smolpack.machine.volume_link import VolumeLink  # a boot with no volume need not load it
-
-    return VolumeLink(volumes, folder)
-
-
-def make_vm_config(
-    bundle: OpenedBundle,
-    setup: Setup,
-    disks: Mapping[str, Disk],
-    wiring: Wiring,
-    host_name: str,
-) -> VmConfig:
-    config = bundle.config
-    settings = setup.over(config.settings)
-    kit = KitFiles(
-        config.parts["kernel"].index + config.parts["initramfs"].index,
-        config.kit.modules,
-        lambda: (part_file(bundle, "kernel"), part_file(bundle, "initramfs")),
-    )
-    return VmConfig(
-        architecture=config.architecture,
-        cpus=settings.cpus or min(_DEFAULT_CPUS, usable_cores()),
-        memory_mib=_memory_mib(settings),
-        kit=kit,
-        disks=disks,
-        wiring=wiring,
-        host_name=host_name,
-        accel=setup.accel,
-    )
-
-
-def _memory_mib(settings: Settings) -> int:
-    memory = settings.memory or min(_DEFAULT_MEMORY_MIB, total_memory_mib() // 2 // 64 * 64)
-    if memory < _LEAST_MEMORY_MIB:
-        report.note(
-            f"memory is raised to {_LEAST_MEMORY_MIB} MiB, the minimum that the kernel needs to "
-            "boot"
-        )
-    return max(memory, _LEAST_MEMORY_MIB)
 
 
 class RunningMachine:
@@ -176,8 +93,6 @@ class RunningMachine:
         self._grants = setup.grants  # kept up to date by `reconfigure`
         self._agent_relay: Process | None = None
         self._host_name, self._keeps_workspace = hooks.host_name, keeps_workspace
-        self._pid1: GuestProcess | None = None
-        self._has_started_pid1 = threading.Event()
         self._containers: ContainerStorage | None = None
         self.docker_socket: DockerSocket | None = None
         self._naming_user = threading.Lock()
@@ -190,7 +105,7 @@ class RunningMachine:
         served = [each for each in volumes if not (each.staged or each in self.volumes_over_9p)]
         memory, staged_needs = with_staged(None if cold else memory, volumes)
         with ExitStack() as stack:
-            self.link = make_link(setup, credentials, hooks, memory)
+            self.link = make_link(setup, credentials, hooks.on_refusal, memory)
             if self.link:
                 stack.callback(self.link.close)
             self.folder = stack.enter_context(library.scratch())
@@ -220,6 +135,7 @@ class RunningMachine:
                 stack.callback(lazy.close)
             self.channel = stack.enter_context(self.vm).channel
             self.accelerator = self.vm.accelerator
+            self._pid1 = Pid1(self.channel, hooks.host_name) if self.settings.pid1 else None
             inherited = self.restored and memory is not None and memory.held_secrets
             self.has_held_secrets = inherited or bool(credentials.secrets)
             self._clock_offset = time.time() - time.monotonic()
@@ -260,8 +176,8 @@ class RunningMachine:
     def spawn(self, call: Call) -> GuestProcess:
         is_plain = call.program == Program.COMMAND and not call.tag
         is_workload = is_plain and call.command == self.settings.workload()
-        is_pid1 = is_workload and bool(self.setup.over(self.bundle.config.settings).pid1)
-        if is_pid1 or call.program > Program.AGENT_RELAY:
+        pid1 = self._pid1 if is_workload else None
+        if pid1 or call.program > Program.AGENT_RELAY:
             self._check_init()
         self.correct_clock()
         self._make_workdir()
@@ -273,19 +189,18 @@ class RunningMachine:
             folder = folder.removeprefix(f"{lifecycle.INIT_FOLDER}/")
         complete = replace(
             call,
-            env=(pid1.VARIABLES if is_pid1 else {}) | self._environment(call, account, is_workload),
+            env=self._environment(call, account, is_workload),
             workdir=folder,
-            program=Program.PID1 if is_pid1 else call.program,
+            program=Program.PID1 if pid1 else call.program,
             tag=workload_tag(call.command) if is_workload else call.tag,
         )
-        process = self.attach(complete)
-        if process is None:
-            if is_pid1:
-                pid1.prepare(self.channel, self._host_name)
-            process = GuestProcess(self.channel, complete, account, self._after_command)
-        if is_pid1:
-            self._pid1 = process
-            self._has_started_pid1.set()
+        if pid1:
+            pid1.prepare()
+        process = self.attach(complete) or GuestProcess(
+            self.channel, complete, account, self._after_command
+        )
+        if pid1:
+            pid1.started(lambda: process.has_exited)
         if self.volumes:
             self.volumes.started(process, account)
         on_cancel(process.kill)
@@ -294,21 +209,12 @@ class RunningMachine:
 
     def await_workload(self) -> None:
         """Wait until commands can join PID 1, which another thread is starting, and talk to it."""
-        settings = self.settings
-        if settings.pid1 and settings.workload() and self._has_started_pid1.wait(_PID1_TIMEOUT):
-            paths = program_paths(settings.workload(), settings.search_path)
-            pid1.await_systemd(self.channel, paths, lambda: not self._pid1 or self._pid1.has_exited)
+        if self._pid1 and (workload := self.settings.workload()):
+            self._pid1.await_start(program_paths(workload, self.settings.search_path))
 
     def how_to_stop(self) -> tuple[int, int]:
         """Return the signal that stops the workload, and the seconds that it has to exit."""
-        settings = self.settings
-        with suppress(LaunchError):
-            if self._pid1 and pid1.is_systemd_running(self.channel):
-                timeout = settings.stop_timeout
-                return (
-                    settings.stop_signal or pid1.SYSTEMD_STOP_SIGNAL,
-                    pid1.SYSTEMD_STOP_TIMEOUT if timeout is None else timeout,
-                )
+        settings = self._pid1.for_stopping(self.settings) if self._pid1 else self.settings
         return settings.signal_to_stop, settings.time_to_stop
 
     def attach(self, call: Call) -> GuestProcess | None:
@@ -354,6 +260,7 @@ class RunningMachine:
             "PATH": self.settings.search_path,
             "HOME": account.home,
             **({"HOSTNAME": self._host_name} if self.is_initialised else {}),
+            **(Pid1.VARIABLES if is_workload and self._pid1 else {}),
             **({"TERM": "xterm"} if has_terminal else {}),
             **(login_variables(account, has_terminal=has_terminal) if is_login else {}),
             **self.settings.variables,
