@@ -8,7 +8,7 @@ import msgspec
 
 from smolpack.api.commands import Command, checked, checked_call
 from smolpack.api.env_files import EnvFiles, with_env_files
-from smolpack.errors import UsageError
+from smolpack.errors import Error, UsageError
 from smolpack.machine.jobs import Ending, JobRecord, JobStore
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.machine.supervisor.logs import Source, read_log
@@ -115,11 +115,14 @@ class Jobs(ABC):
         Raises:
             UsageError: The machine is ephemeral.
             NotFoundError: The machine has no such job.
+            Error: The machine was suspended before the job ended.
         """
         machine = self._named("run jobs")
         if (found := _find(machine, job)).state in ("running", "suspended"):
             machine.kill_job(found.id)
-        return _find(machine, job)
+            if (found := _find(machine, job)).state in ("running", "suspended"):
+                raise Error(f"job {job} is still {found.state}", "Try again.")
+        return found
 
     def logs(
         self, source: Source = "output", *, job: int | None = None, tail: int | None = None

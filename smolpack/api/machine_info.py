@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from smolpack.api.arguments import parsed
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.library.library import Library
+from smolpack.machine.docker_socket import socket_path
 from smolpack.machine.record import all_machines, find_machine
 from smolpack.machine.setup import Grants
 from smolpack.machine.supervisor.client import NamedMachine
@@ -53,6 +54,8 @@ class MachineInfo(msgspec.Struct, frozen=True):
             cases.
         disk_bytes: The space that its folder takes on the host, including files that it shares with
             forks. It is None unless `usage` was asked for.
+        docker_socket: The host's socket for its Docker daemon, or None if that is not granted. The
+            socket exists while the machine runs.
     """
 
     name: str
@@ -77,6 +80,7 @@ class MachineInfo(msgspec.Struct, frozen=True):
     cpu_percent: float | None = None
     memory_bytes: int | None = None
     disk_bytes: int | None = None
+    docker_socket: str | None = None
 
 
 @translated_errors()
@@ -144,6 +148,7 @@ def describe(machine: NamedMachine, usage: bool = False) -> MachineInfo:
     else:  # still listed, so that the user can see what to repair
         platform, settings = "unknown", record.setup.settings
         error = "its bundle is missing from the library"
+    has_socket = record.setup.grants.docker_socket
     return MachineInfo(
         name=stored.name,
         state="running" if is_running else "suspended" if record.suspended else "stopped",
@@ -164,4 +169,5 @@ def describe(machine: NamedMachine, usage: bool = False) -> MachineInfo:
         settings=settings,
         grants=record.setup.grants,
         labels=settings.labels_by_key,
+        docker_socket=str(socket_path(stored.folder)) if has_socket else None,
     )

@@ -18,7 +18,8 @@ class UpdateOptions(MachineOptions, OpenOptions, total=False):
     """The changes to make to a named machine."""
 
     bundle: BundleLike | None
-    """Switch to this bundle, keeping the workspace and home folders. A running machine restarts."""
+    """Switch to this bundle, keeping the workspace, home folders and volumes. A running machine
+    restarts."""
     workspace_from: BundleLike | None
     """Take the workspace and home folders from this bundle."""
     workspace_key: StrPath | None
@@ -35,6 +36,8 @@ class UpdateOptions(MachineOptions, OpenOptions, total=False):
     """Stop publishing these ports, each as `HOST:GUEST[/udp]`."""
     remove_secrets: Sequence[str]
     """Revoke the secrets with these names."""
+    remove_labels: Sequence[str]
+    """Remove the labels with these keys."""
     discard_edits: bool
     """Remove or replace a staged volume even if its copy has edits that are not synced."""
 
@@ -57,7 +60,7 @@ def update_machine(machine: NamedMachine, options: UpdateOptions) -> None:
 
         def combine(saved: OpenedBundle) -> Admitted:
             own = admit(library, saved)
-            return with_workspace_of(library, base or own, source or own)
+            return with_workspace_of(library, base or own, source or own, own if base else None)
 
         update.apply_with_new_disks(base, source, combine)
 
@@ -72,4 +75,5 @@ def _removals(options: UpdateOptions) -> Removals:
         parsed(str, options.get("remove_ports")),
         parsed(str, options.get("remove_secrets")),
         options.get("discard_edits", False),
+        parsed(str, options.get("remove_labels")),
     )

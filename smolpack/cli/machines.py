@@ -13,7 +13,6 @@ from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned, machine_options
 from smolpack.cli.options import repeatable
 from smolpack.cli.output import print_json, print_log
-from smolpack.cli.status import ps as ps
 from smolpack.limits import MIB
 from smolpack.mcp.server import serve_mcp
 from smolpack.support.text import parse_duration
@@ -158,7 +157,7 @@ def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
 @click.option(
     "--bundle",
     metavar="BUNDLE",
-    help="Switch the machine to this bundle, keeping the workspace and home folders.",
+    help="Switch the machine to this bundle, keeping the workspace, home folders and volumes.",
 )
 @machine_options
 @repeatable(
@@ -180,6 +179,7 @@ def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
     "--remove-port", "remove_ports", metavar="HOST:GUEST", help="Stop publishing this port."
 )
 @repeatable("--remove-secret", "remove_secrets", metavar="NAME", help="Revoke this secret.")
+@repeatable("--remove-label", "remove_labels", metavar="KEY", help="Remove this label.")
 @click.option(
     "--discard-edits",
     is_flag=True,

@@ -258,6 +258,9 @@ def create(command: list[str], as_json: bool, **rest: Any) -> None:
     "--stop-after", is_flag=True, help="Stop the machine when its last running command exits."
 )
 @options.json_option
+@click.option(
+    "--base64", is_flag=True, help="With --json, give the exact bytes of the output, in base64."
+)
 @options.debug_option
 def exec(
     name: str,
@@ -266,13 +269,13 @@ def exec(
     interactive: bool,
     tty: bool,
     as_json: bool,
+    base64: bool,
     **how: Any,
 ) -> int:
     """Run a command in a machine, starting the machine if needed.
 
     The exit code is the command's own, or 125 if smolpack failed, or 124 after a timeout. --json
-    keeps the last 16 MiB of stdout and of stderr. A stream that is not valid UTF-8 is also given
-    exactly, in base64.
+    keeps the last 16 MiB of stdout and of stderr.
 
     \b
     smolpack exec agent -it -- bash
@@ -281,8 +284,10 @@ def exec(
     """
     if not command:
         raise click.UsageError("Give a command after --.")
-    if detach and (interactive or tty):
-        raise click.UsageError("-d cannot be used with -i or -t.")
+    if detach and (interactive or tty or base64):
+        raise click.UsageError("-d cannot be used with -i, -t or --base64.")
+    if base64 and not as_json:
+        raise click.UsageError("--base64 needs --json.")
     machine = smolpack.Machine.get(name)
     if detach:
         job = machine.start_job(command, **how)
@@ -293,9 +298,7 @@ def exec(
         return 0
     result = attach(machine, command, how, interactive=interactive, tty=tty, capture=as_json)
     if as_json:
-        fields = msgspec.structs.asdict(result)
-        for key, data in (("stdout", result.stdout), ("stderr", result.stderr)):
-            text = fields[key] = data.decode(errors="replace")
-            fields[f"{key}_base64"] = None if text.encode() == data else data  # as JSON gives bytes
-        print_json(fields)
+        streams = {"stdout": result.stdout, "stderr": result.stderr}
+        texts = {key: data.decode(errors="replace") for key, data in streams.items()}
+        print_json(result if base64 else msgspec.structs.asdict(result) | texts)
     return result.exit_code

@@ -80,7 +80,8 @@ def raise_version_for(connection: sqlite3.Connection, record: bytes) -> None:
     )
     settings = setup.get("settings", {})
     has_newer_setting = any(settings.get(name) not in (None, []) for name in _NEWER_SETTINGS)
-    if has_newer_volume or has_newer_setting or fields.get("suspended"):
+    has_newer_choice = setup.get("removed_labels") or setup.get("grants", {}).get("docker_socket")
+    if has_newer_volume or has_newer_setting or has_newer_choice or fields.get("suspended"):
         connection.execute(f"PRAGMA user_version = {_NEWEST_VERSION}")
 
 

@@ -82,7 +82,7 @@ def _onto(
     library: Library, base: OpenedBundle, source: OpenedBundle, plan: Plan
 ) -> tuple[OpenedBundle, list[str]]:
     admit(library, base)
-    rebased = rebase(base, source)
+    rebased = rebase(base, source, source)
     config, own = rebased.bundle.config, plan.source.settings
     # Keep the settings that the user chose. In particular, never turn on a network unasked.
     settings = replace(overlay_settings(config.settings, own), network=own.network)

@@ -103,6 +103,7 @@ class Description(Message, frozen=True):
     contents: dict[str, str] = {}  # a fingerprint of each volume that is to be copied
     staged: Annotated[list[GuestPath], Meta(max_length=MAX_VOLUMES)] = []
     can_sync: bool = False  # an older source would ignore `sync`
+    docker_socket: bool = False
 
 
 class Save(Message, frozen=True):

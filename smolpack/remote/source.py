@@ -81,6 +81,7 @@ def describe(library: Library, request: Describe) -> Description:
         contents=contents,
         staged=[each.guest for each in grants.volumes if each.staged],
         can_sync=True,
+        docker_socket=grants.docker_socket,
     )
 
 

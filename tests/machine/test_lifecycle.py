@@ -94,7 +94,7 @@ def test_a_qemu_that_lingers_keeps_another_off_its_disks(machine, monkeypatch):
         for pid in (watchdog, supervisor):
             os.kill(pid, signal.SIGKILL)
         assert machine.wait(timeout=60)
-        monkeypatch.setattr("smolpack.machine.supervisor.client._LOCK_WAIT", 0.2)
+        monkeypatch.setattr("smolpack.machine.supervisor.link._LOCK_WAIT", 0.2)
         with pytest.raises(smolpack.LaunchError, match="is still using the disks"):
             machine.start()
     finally:

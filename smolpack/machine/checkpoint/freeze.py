@@ -5,7 +5,7 @@ new overlay is recorded before it is used, and a file is deleted only after it i
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -86,8 +86,13 @@ def freeze_running(store: MachineStore, running: RunningMachine, memory: Path | 
 
 
 @contextmanager
-def guest_held(running: RunningMachine, *, for_memory: bool) -> Iterator[None]:
-    """Keep the disks clean and unchanged. With `for_memory`, keep the whole guest still."""
+def guest_held(
+    running: RunningMachine, *, for_memory: bool, on_frozen: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """Keep the disks clean and unchanged. With `for_memory`, keep the whole guest still.
+
+    `on_frozen` is called once the disks are frozen, while the guest still answers.
+    """
     channel = running.channel
     with ExitStack() as held:
         if for_memory:
@@ -95,6 +100,7 @@ def guest_held(running: RunningMachine, *, for_memory: bool) -> Iterator[None]:
             if running.volumes:  # or a copy would later write these pages over newer data
                 lifecycle.sync(channel)
         held.enter_context(pausing.disks_frozen(channel))
+        on_frozen()
         if for_memory:
             if running.volumes:  # last, as a write to a disk may be waiting for a volume
                 held.enter_context(running.volumes.saved_in_guest())

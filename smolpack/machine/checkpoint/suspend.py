@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from smolpack.errors import Error, LaunchError, UnsupportedError
 from smolpack.guest import lifecycle
 from smolpack.launcher.memory import saving_memory
 from smolpack.machine.checkpoint.freeze import guest_held
+from smolpack.machine.last_trim import trim_frozen_disks
 from smolpack.machine.record import MachineStore, Suspension
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.suspension import delete_memory, memory_folder, set_suspension
@@ -36,7 +38,8 @@ def suspend_running(
         folder.mkdir(mode=0o700)
         lifecycle.sync(channel)  # so that the freeze has little left to write
         copy_memory = saving.enter_context(saving_memory(vm, folder))
-        held.enter_context(guest_held(running, for_memory=True))
+        trim = partial(trim_frozen_disks, store, vm)
+        held.enter_context(guest_held(running, for_memory=True, on_frozen=trim))
         copy_memory()
         saving.close()
         for path in (*folder.iterdir(), folder, store.folder, *vm.layers.written_files()):

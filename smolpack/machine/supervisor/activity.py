@@ -71,6 +71,8 @@ class Activity:
             cpu_seconds = self._used.cpu_seconds - self._measurements * _MEASURE_CPU
             used = self._used._replace(cpu_seconds=cpu_seconds)
             busy = traffic != self._traffic or is_busy(used, seconds)
+            docker = self._running.docker_socket
+            busy |= bool(docker and docker.was_used())
             self._quiet = 0 if busy or self._quiet is None else self._quiet + seconds
             self._used, self._since, self._traffic = Counters(0, 0), now, traffic
             self._measurements = 0

@@ -25,7 +25,7 @@ class Lifetime:
 
     @property
     def is_shutting_down(self) -> bool:
-        return self.ending not in (None, "crashed")
+        return self.ending not in (None, "crashed") and not self.is_suspended
 
     def offer(self, running: RunningMachine | None) -> None:
         """Make the machine available to calls. Pass None to hold new calls for a while."""

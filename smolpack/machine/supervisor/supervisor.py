@@ -9,25 +9,22 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import Error, LaunchError
 from smolpack.guest import lifecycle
 from smolpack.guest.process import KILL, STDOUT, Call
-from smolpack.launcher.vm_config import Memory
 from smolpack.machine import suspension
+from smolpack.machine.dead_clusters import free_dead_clusters
 from smolpack.machine.jobs import JobStore
-from smolpack.machine.layers import open_disks, record_growth, saved_memory
-from smolpack.machine.provisioning import initialise, prepare_workload
-from smolpack.machine.record import Frozen, Record, Status, StoredMachine, Suspension
+from smolpack.machine.last_trim import trim_frozen_disks
+from smolpack.machine.record import Frozen, Status, StoredMachine, Suspension
 from smolpack.machine.running import RunningMachine, SupervisorHooks
 from smolpack.machine.supervisor import messages
 from smolpack.machine.supervisor.activity import Activity
 from smolpack.machine.supervisor.jobs import Jobs
 from smolpack.machine.supervisor.lifetime import Lifetime
 from smolpack.machine.supervisor.logs import Log, Logger
+from smolpack.machine.supervisor.startup import Startup
 from smolpack.machine.supervisor.workload import Restarts, Workload
-from smolpack.smolfile.settings import Settings
 from smolpack.support.failures import translated_errors
 from smolpack.support.text import timestamp
 
@@ -44,7 +41,7 @@ class Supervisor:
         self.activity: Activity | None = None
         self.terminals: set[int] = set()  # the tags of the commands that have one
         self._workload: Workload | None = None
-        self._resumed: Suspension | None = None
+        self._startup = Startup(stored, begin, self.lifetime)
         self._runs_workload = begin.workload and not begin.to_stop
         secrets: Collection[str] | None = begin.credentials.secrets.values()
         if begin.to_stop and not secrets and stored.record().setup.grants.secrets:
@@ -52,8 +49,8 @@ class Supervisor:
         self.output = Log(stored.folder, "output", secrets)
         self._console = Log(stored.folder, "console", secrets)
         self._refusals = Log(stored.folder, "network", secrets)
-        self._logger, self._job_store = Logger(secrets), JobStore(stored)
-        self.jobs = Jobs(self._job_store, self.lifetime, self._logger)
+        self._logger = Logger(secrets)
+        self.jobs = Jobs(JobStore(stored), self.lifetime, self._logger)
         self._restarts = Restarts()
         self._current: RunningMachine | None = None  # set before the init and on_start steps run
         self._reloading, self._freezing = threading.Lock(), threading.Lock()
@@ -141,12 +138,13 @@ class Supervisor:
             except BaseException:
                 lifetime.offer(running)
                 raise
-            workload.stop(0, lambda: True)
+            workload.stop(KILL, lambda: True)
             self._await_output(workload)
             suspension.write_held_output(self.stored, self._logger.held)
             if self._status.exit_code != state.exit_code:  # it changed while the memory was saved
                 state = replace(state, exit_code=self._status.exit_code)
                 suspension.set_suspension(self.stored, state)
+            free_dead_clusters(self.stored)
 
     def kill(self) -> None:
         if self._current:
@@ -154,14 +152,11 @@ class Supervisor:
 
     def _run_with_restarts(self, on_ready: Callable[[], None]) -> None:
         lifetime = self.lifetime
-        if not self.stored.record().suspended:
-            self._job_store.end_unfinished("crashed")
-        elif self._begin.cold:
-            suspension.discard(self.stored)
         while lifetime.ending is None:
             started = time.monotonic()
-            with self._start() as running:
-                self._prepare(running)
+            with self._launch() as running:
+                self.reload()  # for an update that came during the boot
+                self._startup.prepare(running)
                 self._serve(running, on_ready)
                 if lifetime.is_suspended or not running.channel.is_broken():
                     return
@@ -178,78 +173,19 @@ class Supervisor:
             self._publish(restarts=self._restarts.count)
             lifetime.wait_for(lambda: lifetime.ending, delay)
 
-    def _start(self) -> RunningMachine:
+    def _launch(self) -> RunningMachine:
         stored = self.stored
-        with stored.library.in_use():
-            stored.library.database.back_up_machine(stored.folder.name)
-            bundle = admit(stored.library, stored.bundle()).bundle
-            record = stored.record()
-            setup, memory, state = record.setup, self._take_memory(bundle), record.suspended
-            if state:
-                setup = suspension.setup_to_resume(state, setup)
-                memory = suspension.memory_of(stored, state)
-            if self._begin.to_stop:  # another machine may have taken them
-                setup = replace(setup, grants=replace(setup.grants, ports=()))
-            elif state:
-                lower = bundle.config.settings
-                suspension.note_changes_put_off(stored.name, state, record.setup, lower)
-            disks = open_disks(stored, bundle, setup.over(bundle.config.settings))
-            hooks = SupervisorHooks(
-                stored.name,
-                [self._lock],
-                self._console.write,
-                self._log_refusal,
-                self._use_up_memory,
-            )
-            credentials, cold = self._begin.credentials, self._begin.cold
-            self._logger.held = suspension.read_held_output(stored) if state else {}
-            with suspension.resuming(stored, state):
-                running = RunningMachine(
-                    bundle, setup, credentials, disks, cold=cold, memory=memory, hooks=hooks
-                )
-        self._resumed = state if running.restored else None
-        if state and not running.restored:
-            self._logger.held = {}
-            self._job_store.end_unfinished("stopped" if self._begin.to_stop else "crashed")
+        hooks = SupervisorHooks(
+            stored.name,
+            [self._lock],
+            self._console.write,
+            self._log_refusal,
+            self._startup.use_up_memory,
+            stored.folder,
+        )
+        running = self._current = self._startup.launch(hooks)
         self._publish(accelerator=running.accelerator, warm=running.warm, restored=running.restored)
         return running
-
-    def _take_memory(self, bundle: OpenedBundle) -> Memory | None:
-        """Return the saved memory to resume, only once: it is invalid after the disks change."""
-        given, self._begin = self._begin.memory, replace(self._begin, memory=None)
-        if given:
-            return Memory.in_folder(Path(given.folder), given.needs, given.held_secrets)
-        return saved_memory(bundle) if self.stored.record().resumes else None
-
-    def _use_up_memory(self) -> None:
-        if (record := self.stored.record()).resumes or record.suspended:
-            self.stored.change(lambda record: replace(record, resumes=False, suspended=None))
-
-    def _prepare(self, running: RunningMachine) -> None:
-        record = self.stored.record()
-        try:
-            self._current = running
-            self.reload()  # for an update that came during the boot
-            if any(chain.filesystem_size < chain.size for chain in record.disks.values()):
-                lifecycle.sync(running.channel)
-                record_growth(self.stored)
-            if self._begin.to_stop:
-                return
-            with self.lifetime.starting:
-                if not record.initialised:
-                    initialise(running, record.init_ran, partial(self._record_init, running))
-                    self.stored.change(partial(_after_init, running.bundle.config.settings))
-                prepare_workload(running)
-        except Error:
-            with suppress(Error):
-                lifecycle.shut_down_disks(running.channel)
-            if self.lifetime.ending:
-                raise LaunchError(f"{self.stored.name} was stopped while it was starting") from None
-            raise
-
-    def _record_init(self, running: RunningMachine, done: tuple[str, ...]) -> None:
-        lifecycle.sync(running.channel)
-        self.stored.change(lambda record: replace(record, init_ran=done))
 
     def _serve(self, running: RunningMachine, on_ready: Callable[[], None]) -> None:
         """Run the workload until the machine stops and its disks are flushed, or the VM dies."""
@@ -265,6 +201,8 @@ class Supervisor:
 
         threading.Thread(target=watch_vm, daemon=True).start()
         activity = Activity(running)
+        running.reclaimer.excused = activity.excused
+        running.reclaimer.free_frozen = partial(free_dead_clusters, self.stored)
         workload = Workload(
             running, self._logger, self.output, self._restarts, self._publish, on_end
         )
@@ -287,6 +225,9 @@ class Supervisor:
             workload.stop(signal, is_late)
             lifecycle.ask_all_to_end(channel, is_late)
             lifecycle.shut_down_disks(channel)
+            running.reclaimer.close()
+            trim_frozen_disks(self.stored, running.vm)
+            free_dead_clusters(self.stored)
         except LaunchError:
             with self._freezing:
                 workload.stop(KILL, lambda: True)
@@ -299,14 +240,14 @@ class Supervisor:
         self, running: RunningMachine, workload: Workload, activity: Activity
     ) -> None:
         """Start the workload, or pick up the processes that the guest was resumed with."""
-        if state := self._resumed:
+        self._logger.held = self._startup.held_output
+        if state := self._startup.resumed:
             self._restarts.count = state.restarts
             self._publish(restarts=state.restarts, exit_code=state.exit_code)
             self.jobs.resume(running)
-            for terminal in filter(
-                None, (running.attach(Call(tag=tag)) for tag in state.terminals)
-            ):
-                terminal.close_stream(STDOUT)  # which hangs it up
+            for tag in state.terminals:
+                if terminal := running.attach(Call(tag=tag)):
+                    terminal.close_stream(STDOUT)  # which hangs it up
             self._runs_workload = state.runs_workload
         if running.restored:
             running.release_unattached(but_workload=self._runs_workload)
@@ -353,9 +294,3 @@ class Supervisor:
             if status != self._status:
                 self._status = status
                 self.stored.write_status(status)
-
-
-def _after_init(lower: Settings, record: Record) -> Record:
-    """Mark the record as initialised, unless an update added steps while `init` was running."""
-    steps = record.setup.over(lower).init
-    return replace(record, initialised=steps == record.init_ran[: len(steps)])

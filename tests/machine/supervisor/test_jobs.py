@@ -41,9 +41,8 @@ def test_a_job_outlives_its_caller_and_its_result_outlives_the_machine(named, mo
     assert cli_json("jobs", "a", "--kill", "3")[0]["state"] == "killed"
     machine.start_job(["sleep", "600"])
 
-    result = json.loads(cli("exec", "a", "--json", "--", "printf", r"\377ok").stdout)
-    assert (result["stdout"], result["stderr_base64"]) == ("\ufffdok", None)
-    assert base64.b64decode(result["stdout_base64"]) == b"\xffok"
+    result = json.loads(cli("exec", "a", "--json", "--base64", "--", "printf", r"\377ok").stdout)
+    assert (base64.b64decode(result["stdout"]), result["stderr"]) == (b"\xffok", "")
 
     machine.stop()
     assert states(machine) == [("exited", 3), ("exited", 124), ("killed", 143), ("stopped", 143)]

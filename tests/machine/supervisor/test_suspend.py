@@ -1,6 +1,5 @@
 import socket
 import time
-from pathlib import Path
 
 import pytest
 import requests
@@ -128,13 +127,3 @@ def test_a_suspend_or_a_resume_that_fails_loses_no_data():
     machine.stop(timeout=0)
     assert machine.info().state == "stopped"
     assert b"is stopped" in cli("suspend", "a").stderr
-
-
-def test_a_machine_with_9p_refuses_and_runs_on():
-    Path("shared").mkdir()
-    machine = smolpack.boot("busybox", name="a", volumes=["shared:/shared:9p"])
-    with pytest.raises(smolpack.UnsupportedError, match="9p"):
-        machine.suspend()
-    machine.update(idle_action="suspend", idle_timeout=0.5)
-    eventually(lambda: "cannot suspend" in (machine.info().error or ""), 60)
-    assert machine.running
