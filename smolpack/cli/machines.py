@@ -284,8 +284,8 @@ def mcp(name: str) -> None:
     """Run an MCP server that gives a coding agent access to a machine.
 
     The agent starts this command, and talks to it over standard input and output. The agent can run
-    commands, and read, write, edit and search files, but only in that machine. This command needs
-    smolpack's `mcp` extra.
+    commands and jobs, work with files, and take and restore checkpoints, but only in that machine.
+    This command needs smolpack's `mcp` extra.
 
     \b
     smolpack mcp agent
