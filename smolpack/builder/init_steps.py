@@ -12,6 +12,7 @@ from smolpack.builder.leftovers import Leftovers
 from smolpack.builder.writable import InitMachine
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.format.config import WRITABLE_DISKS, Config, PartRef, encode_config
+from smolpack.guest.seeds import keep_run_folders
 from smolpack.library.library import Library
 from smolpack.machine.credentials import Credentials
 from smolpack.machine.layers import wanted_size
@@ -65,7 +66,7 @@ class InitSteps:
     def _keys(self, draft: Config) -> list[_Keys]:
         settings, grants = draft.settings, self._setup.grants
         key = step_key(
-            "init",
+            "init, keeping /run",
             draft.architecture,
             sorted(draft.parts.items()),  # the files and the kit
             sorted(settings.variables.items()),
@@ -110,6 +111,7 @@ class InitSteps:
             for number in range(done + 1, len(steps) + 1):
                 started, is_last = time.monotonic(), number == len(steps)
                 run_step(machine.running, "init", steps, number)
+                keep_run_folders(machine.running.channel)
                 can_resume = bool(leftovers and not leftovers.exist_after(steps[number - 1]))
                 if is_last or can_resume:
                     with machine.frozen(is_last=is_last):

@@ -136,7 +136,7 @@ def from_smolpack(context, images, options):
     bundle = smolpack.build(context, dockerfile=context / "Dockerfile", net=False, **options)
     config = bundle._opened.config
     settings, health = config.settings, config.settings.health
-    # The whole view would hide /tmp and /run, as a running machine does.
+    # The whole view would add the mount points, as a running machine does.
     files = describe_tree(rootfs.read(bundle._opened))
     for path, each in describe_view(bundle, "/workspace").items():
         files[f"workspace/{path}"] = each | {"same as": f"workspace/{each['same as']}"}
