@@ -22,12 +22,14 @@ MAX_PATH = 4095  # Linux's PATH_MAX, less the NUL
 
 ORDER, FLUSH = 1, 2
 MORE = 1
-KEEP_MODE = -1
+KEEP_MODE = BY_PATH = -1
 KEEP_TIME = (0, (1 << 30) - 2)  # UTIME_OMIT
 
 REQUEST = struct.Struct("<IHH3q")  # the size of the rest, kind, flags, numbers
 REPLY = struct.Struct("<Ii")  # the size of the data, status
 RECORD = struct.Struct("<qq6I")  # size, seconds, nanoseconds, mode, uid, gid, sizes of two strings
+CHANGES = struct.Struct("<8q")  # size, uid, gid and mode, or -1 to keep each; atime, mtime
+SPACE = struct.Struct("<8x6Q8x3Q32x")  # Linux's struct statfs, without the type and the id
 
 # Linux errno values, which may differ from the host's `errno` module.
 ENOTDIR, EISDIR, ENAMETOOLONG, ENOTEMPTY = 20, 21, 36, 39
@@ -35,9 +37,11 @@ _ERRORS = {
     6: "Not a regular file",
     11: "No data is available yet",
     16: "The file is in use, or is a mount point",
+    18: "The paths are on different filesystems",
     26: "The file is a running program",
     27: "File too large",
     ENAMETOOLONG: "File name too long",
+    38: "An older smolpack saved the memory that it resumed. Stop the machine, and try again",
     ENOTEMPTY: "The folder is not empty",
     95: "Operation not supported",
     122: "Disk quota exceeded",
@@ -67,6 +71,17 @@ class Do(IntEnum):
     FOLDER = 9  # mode
     UNLINK = 10  # whether it is a folder
     SETTLE = 11  # Does nothing. Its reply confirms that all earlier orders succeeded.
+    # The first release's init lacks the rest. With a descriptor, the path is only for messages.
+    HOLD = 12  # flags for open, mode. Returns a descriptor, as an int.
+    READ = 13  # descriptor, offset, size
+    WRITE = 14  # descriptor, offset; data
+    SYNC = 15  # descriptor
+    CLOSE = 16  # descriptor
+    CHANGE = 17  # a descriptor or BY_PATH, whether to follow a symlink; CHANGES as data
+    RENAME = 18  # ; the old path as data
+    HARD_LINK = 19  # ; the existing path as data
+    SYMLINK = 20  # ; the target as data
+    SPACE = 21  # Returns SPACE.
 
 
 class Request(NamedTuple):
@@ -166,7 +181,8 @@ class Answer:
         self.blocks = self._read(request, replies)
 
     def _read(self, request: Request, replies: Iterator[Reply]) -> Iterator[bytes]:
-        limits = {Do.FETCH: sum(request.numbers[1:]), Do.LIST: MAX_LISTED}
+        size = sum(request.numbers[-1:])
+        limits = {Do.FETCH: size, Do.READ: size, Do.LIST: MAX_LISTED}
         room = limits.get(request.kind, MAX_BLOCK)
         for status, data in replies:
             if (room := room - len(data)) < 0:

@@ -179,7 +179,7 @@ def _open(spawn: Spawn, program: Program, address: Address, user: str | None) ->
     try:
         return attempt(first)
     except SocketError:
-        for other in others:
+        for other in others if program == Program.CONNECT else ():
             with suppress(SocketError):
                 return attempt(other)
         raise

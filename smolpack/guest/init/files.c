@@ -4,7 +4,12 @@
  */
 #include "init.h"
 
-enum file_request { STATUS = 1, LIST, FETCH, OPEN, APPEND, SKIP, LINK, FINISH, FOLDER, UNLINK, SETTLE };
+#include <asm/statfs.h>
+
+enum file_request {
+    STATUS = 1, LIST, FETCH, OPEN, APPEND, SKIP, LINK, FINISH, FOLDER, UNLINK, SETTLE,
+    HOLD_FILE, READ_FILE, WRITE_FILE, SYNC_FILE, CLOSE_FILE, CHANGE, RENAME, HARD_LINK, SYMLINK, SPACE,
+};
 enum file_flag { ORDER = 1, FLUSH = 2 };
 
 #define MORE 1
@@ -133,6 +138,28 @@ static long finish(const char *path, long mode, long seconds, long nanoseconds) 
     return result;
 }
 
+static long write_at(long fd, long offset, const char *data, long size) {
+    for (long written; size > 0; offset += written, data += written, size -= written)
+        if ((written = sys(pwrite64, fd, data, size, offset)) < 0) return written;
+    return 0;
+}
+
+static long change(long fd, const char *path, long follow, const char *data) {
+    struct { i64 size, uid, gid, mode; struct timespec times[2]; } to;
+    struct statx status;
+    long result = 0, flags = follow ? 0 : AT_SYMLINK_NOFOLLOW;
+    memcpy(&to, data, sizeof to);
+    /* By path, the size and the mode can be set only through a symlink. */
+    if (!follow && (to.size >= 0 || to.mode >= 0) && look(AT_FDCWD, path, flags, &status) == 0 && S_ISLNK(status.stx_mode))
+        return -EOPNOTSUPP;
+    if (to.size >= 0) result = fd < 0 ? sys(truncate, path, to.size) : sys(ftruncate, fd, to.size);
+    if (result == 0 && (to.uid >= 0 || to.gid >= 0))
+        result = fd < 0 ? sys(fchownat, AT_FDCWD, path, to.uid, to.gid, flags) : sys(fchown, fd, to.uid, to.gid);
+    if (result == 0 && to.mode >= 0) result = fd < 0 ? sys(fchmodat, AT_FDCWD, path, to.mode) : sys(fchmod, fd, to.mode);
+    if (result == 0) result = fd < 0 ? sys(utimensat, AT_FDCWD, path, to.times, flags) : sys(utimensat, fd, 0, to.times);
+    return result;
+}
+
 /* Returns -errno, or the size of the last reply's data. */
 static long carry_out(const char *path, const char *other, const char *data, long size) {
     const i64 *numbers = asked.numbers;
@@ -166,6 +193,29 @@ static long carry_out(const char *path, const char *other, const char *data, lon
         return sys(unlinkat, AT_FDCWD, path, numbers[0] ? AT_REMOVEDIR : 0);
     case SETTLE:
         return 0;
+    case HOLD_FILE:
+        if ((fd = open_path(path, numbers[0] | O_NONBLOCK, numbers[1])) < 0) return fd;
+        memcpy(reply_data(), &fd, sizeof(int));
+        return sizeof(int);
+    case READ_FILE:
+        return fetch(numbers[0], numbers[1], numbers[2]);
+    case WRITE_FILE:
+        return write_at(numbers[0], numbers[1], data, size);
+    case SYNC_FILE:
+        return sys(fsync, numbers[0]);
+    case CLOSE_FILE:
+        return sys(close, numbers[0]);
+    case CHANGE:
+        return change(numbers[0], path, numbers[1], data);
+    case RENAME:
+        return sys(renameat2, AT_FDCWD, data, AT_FDCWD, path);
+    case HARD_LINK:
+        return sys(linkat, AT_FDCWD, data, AT_FDCWD, path);
+    case SYMLINK:
+        return sys(symlinkat, data, AT_FDCWD, path);
+    case SPACE:
+        result = sys(statfs, path, reply_data());
+        return result < 0 ? result : (long)sizeof(struct statfs);
     }
     return -ENOSYS;
 }

@@ -65,18 +65,27 @@ static long take_call(void) {
     return result;
 }
 
-static i64 copy(int from, int to, char *buffer) {
-    i64 total = 0;
-    for (long got; (got = sys(read, from, buffer, MAX_BLOCK)) > 0 && write_all(to, buffer, got) == 0;) total += got;
-    return total;
+/* Returns whether it was the writing that failed. */
+static int copy(int from, int to, char *buffer, i64 *total) {
+    for (long got; (got = sys(read, from, buffer, MAX_BLOCK)) > 0; *total += got)
+        if (write_all(to, buffer, got) < 0) return 1;
+    return 0;
+}
+
+static void end_direction(void) {
+    static _Atomic int ended;
+    if (ended++) sys(exit_group, 0);
 }
 
 static void copy_input(void) {
     static char buffer[MAX_BLOCK];
-    copy(0, SOCKET, buffer);
+    struct pollfd output = {1, 0, 0};
+    copy(0, SOCKET, buffer, &(i64){0});
     sys(shutdown, SOCKET, SHUT_WR);
     sys(close, 0);
-    for (;;) sys(exit, 0);
+    end_direction();
+    while (sys(ppoll, &output, 1) < 0) {} /* until the host has closed that too */
+    for (;;) sys(exit_group, 0);
 }
 
 /* Each direction has a thread, and the process ends when both have. */
@@ -91,8 +100,10 @@ _Noreturn void connect_socket(const char *hex) {
     sys(setsockopt, SOCKET, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     for (int stream = 0; stream < 2; stream++) sys(fcntl, stream, F_SETPIPE_SZ, MAX_BLOCK);
     if (start_thread(copy_input, stack + sizeof stack) < 0) sys(exit, 1);
-    i64 total = copy(SOCKET, 1, buffer);
+    i64 total = 0;
+    if (copy(SOCKET, 1, buffer, &total)) sys(exit_group, 1); /* the peer gets a reset */
     write_all(2, (char *)&total, sizeof total);
+    end_direction();
     for (;;) sys(exit, 0);
 }
 
