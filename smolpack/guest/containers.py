@@ -12,6 +12,7 @@ from smolpack.guest.lifecycle import CONTAINERS, ENGINES, SIGNS_OF_ENGINES, read
 from smolpack.guest.protocol import ENOENT, ENOTDIR
 from smolpack.guest.steps import (
     BIND,
+    Step,
     adopt,
     look_for,
     make_folder,
@@ -31,6 +32,7 @@ _ROOT_FOLDERS = {
     "/var/lib/containers": "storage",
 }
 _ROOTLESS_FOLDERS = {".local/share/containers": "storage", ".local/share/docker": "volumes"}
+_LONGEST_HOME = 255
 _ENGINE_NAMES = [name.encode() + b"\0" for name in ENGINES]
 
 
@@ -80,13 +82,7 @@ class ContainerStorage:
             )
             # Data that an engine has already put on the root disk stays in use.
             if has_home and (is_kept or not has_data):
-                steps += [make_folder(CONTAINERS, 0o700), *make_folders(CONTAINERS + path)]
-                for step in make_folders(path):
-                    steps.append(step)
-                    if owner.uid and (made := step.request.strings[0]).startswith(f"{owner.home}/"):
-                        steps.append(adopt(made, owner.uid, owner.gid))
-                steps.append(adopt(CONTAINERS + path, owner.uid, owner.gid))
-                steps.append(mount(CONTAINERS + path, path, "", BIND))
+                steps += _mount_steps(owner, path)
         perform(self._channel, [step.optional() for step in steps])
 
     def _exist(self, *paths: str) -> list[bool]:
@@ -94,15 +90,27 @@ class ContainerStorage:
         return [-reply.status not in (ENOENT, ENOTDIR) for reply in replies]
 
 
+def _mount_steps(owner: Account, path: str) -> Iterator[Step]:
+    yield make_folder(CONTAINERS, 0o700)
+    yield from make_folders(CONTAINERS + path)
+    yield adopt(CONTAINERS + path, owner.uid, owner.gid)
+    for step in make_folders(path):
+        yield step
+        if (folder := step.request.strings[0]).startswith(f"{owner.home}/"):
+            yield adopt(folder, owner.uid, owner.gid)
+    yield mount(CONTAINERS + path, path, "", BIND)
+
+
 def _folders(passwd: bytes, subuid: bytes) -> Iterator[tuple[Account, str, str]]:
     """Yield the owner, the folder and its usual entry. A rootless engine needs subordinate uids."""
     for folder, entry in _ROOT_FOLDERS.items():
         yield _ROOT, folder, entry
     names = {line.partition(":")[0] for line in subuid.decode(errors="replace").split("\n")}
-    users = [each for each in accounts_among(names, passwd) if each.uid and each.home[1:]]
+    users = [each for each in accounts_among(names, passwd) if len(each.home) <= _LONGEST_HOME]
     for user in users[:MAX_ROOTLESS_USERS]:
-        for folder, entry in _ROOTLESS_FOLDERS.items():
-            yield user._replace(home=posixpath.normpath(f"/{user.home.lstrip('/')}")), folder, entry
+        home = posixpath.normpath("/" + user.home.lstrip("/"))
+        for folder, entry in _ROOTLESS_FOLDERS.items() if user.uid and home != "/" else ():
+            yield user._replace(home=home), folder, entry
 
 
 def _mount_points(table: bytes) -> set[str]:

@@ -22,6 +22,7 @@ from helpers import (
 )
 from helpers.downloads import FOREIGN, NATIVE, packages
 from smolpack.builder import debian
+from smolpack.library.library import Library
 
 
 class Quiet(SimpleHTTPRequestHandler):
@@ -168,3 +169,10 @@ def test_a_kernel_of_the_users(kits):
         smolpack.build(kernel=fake_kernel(Path(), FOREIGN))
     with pytest.raises(smolpack.UnsupportedError, match="not a Linux kernel"):
         smolpack.build(kernel="Smolfile")
+
+
+def test_a_library_with_only_the_first_releases_kit_still_builds_offline(kits):
+    library = Library(kits)
+    library.database.run("UPDATE kits SET name = replace(name, '-containers', '')")
+    Path("Smolfile").touch()
+    assert b"older kit" in cli("build", ".").stderr

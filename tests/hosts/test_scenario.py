@@ -137,6 +137,18 @@ def test_a_stop_keeps_the_disks_and_nothing_else(working):
     assert SAW_KVM.search(working("smolpack exec a -- dmesg"))
 
 
+def test_a_suspended_machine_wakes_with_its_processes_and_loads_a_module(working):
+    working("smolpack suspend a")
+    assert working(f"smolpack exec a -- sh -c {READ}").split() == ["disk", "memory"]
+    assert "bridge" in working(
+        "smolpack exec a -- sh -c 'ip link add one type bridge; cat /proc/modules'"
+    )
+
+
+def test_a_workload_as_pid_1(host):
+    assert host(f"{BOOT} app --pid1 -- sh -c 'echo $$'").split() == ["1"]
+
+
 def test_a_fork_has_the_processes_and_its_own_disks(working):
     working("smolpack fork a b; smolpack exec a -- rm /workspace/file /tmp/file")
     assert working(f"smolpack exec b -- sh -c {READ}").split() == ["disk", "memory"]

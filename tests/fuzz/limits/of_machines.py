@@ -20,7 +20,7 @@ from smolpack.api.commands import Capture
 from smolpack.api.env_files import with_env_files
 from smolpack.api.files import FileTools
 from smolpack.errors import StepError
-from smolpack.guest import file_client
+from smolpack.guest import containers, file_client
 from smolpack.guest.file_client import RECORD, REPLY, REQUEST, Do
 from smolpack.guest.protocol import MAX_BLOCK, Ask, Event, Request, Told, encode_request
 from smolpack.library.library import Library
@@ -115,6 +115,12 @@ def account_file(_):
     machine = mock.Mock(channel=endless)
     with mock.patch.object(running, "find_account", lambda _, passwd, group: len(passwd)):
         return running.RunningMachine.account(machine, "root")
+
+
+@limit("MAX_ROOTLESS_USERS")
+def rootless_users(count):
+    passwd = b"".join(b"user:x:%d:1::/home/%d:\n" % (each + 1, each) for each in range(count))
+    return len({owner for owner, *_ in containers._folders(passwd, b"user:1:1") if owner.uid})
 
 
 @limit("CONSOLE_TAIL")

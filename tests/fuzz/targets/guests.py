@@ -12,10 +12,10 @@ from pathlib import Path
 from fuzz.target import CUT, sections, target
 from helpers import digest, noise
 from smolpack import NotFoundError
-from smolpack.guest import file_client, ssh_agent as agent_relay
+from smolpack.guest import containers, file_client, ssh_agent as agent_relay
 from smolpack.guest.accounts import find_account
 from smolpack.guest.file_client import FileClient
-from smolpack.guest.protocol import EventDecoder
+from smolpack.guest.protocol import EventDecoder, encode_request
 from smolpack.launcher import nbd as nbd_server
 from smolpack.launcher.vm_config import Export
 from smolpack.machine.copy import host, rules
@@ -102,6 +102,22 @@ def accounts(data):
             found = find_account(name, passwd, group)
             assert all(0 <= each < (1 << 32) - 1 for each in (found.uid, found.gid, *found.groups))
             assert "\0" not in found.home
+
+
+_MOUNT_TABLE = (
+    b"20 1 0:18 / / rw - overlay overlay rw\n21 20 8:1 /a /my\\040disk rw - ext4 vdc rw\n"
+)
+
+
+@target(lambda: [CUT.join([b"me:x:1:2::/home/me:/bin/sh\n", b"me:100000:65536\n", _MOUNT_TABLE])])
+def container_folders(data):
+    """A guest's files cannot lead a mount's source out of its folder on the workspace disk."""
+    passwd, subuid, table = sections(data, 3)
+    assert "/" not in containers._mount_points(table)
+    for owner, folder, _ in containers._folders(passwd, subuid):
+        for step in containers._mount_steps(owner, os.path.join(owner.home, folder)):
+            assert not any(".." in each.split("/") for each in step.request.strings)
+            encode_request(step.request, 1)
 
 
 @target(lambda: [b"\1\0\0\0\x0b\0\0\0" + b"\0\0\0\1\x0b" + b"\0\0\0\2\x13x"], refusals=())
