@@ -47,6 +47,8 @@ SECTIONS = {
         "wait": "machines",
         "exec": "run",
         "jobs": "status",
+        "ssh": "ssh",
+        "ssh-config": "ssh",
         "update": "machines",
         "ps": "status",
         "logs": "machines",
@@ -74,7 +76,7 @@ SECTIONS = {
     },
 }
 MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
-_RUN_GUEST_COMMANDS = ("boot", "exec")
+_RUN_GUEST_COMMANDS = ("boot", "exec", "ssh")
 
 
 class _Commands(click.Group):
@@ -87,7 +89,7 @@ class _Commands(click.Group):
         invocation = ctx.ensure_object(Invocation)
         invocation.name = cmd_name
         module = importlib.import_module(f"smolpack.cli.{MODULES[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         invocation.command = command
         if VARIABLE in os.environ:
             add_completions(command)

@@ -22,7 +22,9 @@ from smolpack.support.text import format_age, format_duration, parse_duration
 
 @pytest.mark.parametrize("name", MODULES)
 def test_help_has_examples_and_their_flags_exist(name):
-    command = getattr(importlib.import_module(f"smolpack.cli.{MODULES[name]}"), name)
+    command = getattr(
+        importlib.import_module(f"smolpack.cli.{MODULES[name]}"), name.replace("-", "_")
+    )
     examples = re.findall(rf"smolpack {name}\b(.*)", command.help.partition("\b")[2])
     assert examples
     commands = [command, *getattr(command, "commands", {}).values()]
