@@ -281,6 +281,8 @@ def options_for(plan: Plan, old: Grants | None) -> MachineOptions:
         options["ports"] = [*(p for p in source.ports if parse_ports(p)[1:] not in taken), *flags]
         if options.get("ssh_agent") is None:
             options["ssh_agent"] = source.ssh_agent
+        if options.get("docker_socket") is None:
+            options["docker_socket"] = source.docker_socket
     return options
 
 
@@ -315,6 +317,8 @@ def notes_on(plan: Plan, setup: Setup, synced: list[Mount], *, is_return: bool) 
             yield f"the port {port} is dropped; pass -p to publish it"
     if source.ssh_agent and not grants.ssh_agent and plan.options.get("ssh_agent") is None:
         yield "the SSH agent is dropped; pass --ssh-agent to grant the destination's agent"
+    if source.docker_socket and not grants.docker_socket and "docker_socket" not in plan.options:
+        yield "the Docker socket is dropped; pass --docker-socket to open it at the destination"
     if plan.sync and not (is_return or plan.copied):
         yield f"{plan.name} is a new machine, so no edits are applied to a folder"
     for mount in grants.volumes:
