@@ -184,8 +184,8 @@ class Saved:
             if (opened := tree.nodes.get(node_id)) and opened not in lost:
                 _reopen(server, opened, number, access, is_direct)
         for node, _ in nodes:
-            if node.id in locked and node not in lost:
-                _lock_again(server, node, locked[node.id])
+            if node not in lost and (file := locked.pop(node.id, None)):
+                _lock_again(server, node, file)
         folders = [each.folder for each in tree.volumes if each.export.file]
         folders += (each for each in tree.nodes.values() if each.is_folder)
         for folder in folders:

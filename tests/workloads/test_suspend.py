@@ -68,7 +68,7 @@ def test_no_output_is_lost_while_suspends_and_commands_race():
 @pytest.mark.parametrize("sign", ["suspended", "suspended/devices"])
 def test_a_supervisor_that_is_killed_while_it_suspends_loses_no_data(sign):
     machine = smolpack.Machine.create("busybox", name="a")
-    shell(machine, "head -c 200m /dev/urandom > /tmp/big; echo kept > /file")
+    shell(machine, "dd if=/dev/zero of=/tmp/big bs=1M count=150; echo kept > /file")
     folder, pid = find_machine(Library.default(), "a").folder, machine.info().pid
     if sign == "suspended":  # nothing has been flushed by then
         shell(machine, "sync")
@@ -100,7 +100,7 @@ def test_a_sync_wakes_the_machine_and_a_handoff_stops_it_cleanly():
     shell(machine, "ls /tmp/kept")
 
     machine.suspend()
-    smolpack.handoff("a", "b", volumes="copy")
+    smolpack.handoff("a", "b", volume_contents="copy")
     assert machine.info().state == "stopped"
     moved = smolpack.Machine.get("b")
     assert moved.running

@@ -108,7 +108,10 @@ def volume_requests(data):
 
 def _states():
     with _guarded() as relay:
-        _use(relay)
+        for _, file, handle in _use(relay):
+            relay.send(Op.SETLK, file, lock_body(handle, 0))
+            relay.send(Op.SETLK, file, lock_body(handle, 0, flock=True))
+        assert relay.server.locks.held()
         return [state.save(relay.server)]
 
 
@@ -116,7 +119,7 @@ def _states():
 def volume_state(data):
     saved = state.Saved(data)
     with _guarded() as relay:
-        saved.restore(relay.server)
+        saved.restore(relay.server, is_original=True)
         for node in list(relay.server.tree.nodes)[:12]:
             for request in changes(node, node, node % 4)[:-2]:
                 relay.send(*request)
