@@ -158,10 +158,14 @@ MAX_BANNER = 64 * KIB  # what a login script prints before the greeting
 MAX_NAMES = 1 << 16  # chunk names per request, so that the request fits in a message
 MAX_SEEN = 64  # ancestors recorded for a machine; the oldest are dropped
 
+# SSH
+
+MAX_SSH_CHANNELS = 192  # per connection; each is a process, and the guest's init can run 256
+
 # The MCP tools
 
 MAX_TOOL_CALLS = 32  # concurrent calls; further calls wait
 MAX_TOOL_RESULT = 40_000  # characters; clients refuse or cut a result of some 25,000 tokens
 MAX_TOOL_MATCHES = 200  # a model does better to search again than to read more
-MAX_TOOL_IMAGE = 3_750_000  # 5 MB as base64, the most that common model APIs accept
+MAX_TOOL_IMAGE = 3660 * KIB  # under 5 MB as base64, the most that common model APIs accept
 MAX_TOOL_FILE = 32 * MIB  # the file is held in memory, to count lines or to edit

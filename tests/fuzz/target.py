@@ -25,6 +25,7 @@ _MODULES = (
     "keys",
     "network",
     "smolvm",
+    "sockets",
     "syncs",
     "texts",
     "volumes",

@@ -42,6 +42,7 @@ RUN_BY = {
         "python",
         "",
     ): "trust/test_required_signatures.py::test_the_manuals_example",
+    ("docs/ssh.md", "sh", ""): "ssh/test_sessions.py::test_the_manuals_example",
     ("docs/signing.md", "sh", ""): "project/test_docs.py::test_the_guide_to_signing",
 }
 
@@ -63,6 +64,8 @@ NOT_RUN = {
     ("docs/registries.md", "smolpack login"): "it asks for a password",
     ("docs/serving.md", "smolpack serve"): "it takes a fixed port, and does not end",
     ("docs/serving.md", "htpasswd"): "it listens beyond loopback",
+    ("docs/ssh.md", "mkdir -p ~/.ssh"): "it changes the user's own configuration",
+    ("docs/ssh.md", "ssh box"): "forms; tests/ssh and workloads/test_ssh.py have these cases",
     ("docs/signing.md", "cosign"): "a form; trust/test_cosign.py runs cosign",
 }
 

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import smolpack
 from helpers import SMALL_MACHINE, cli, eventually, free_port, make_tar, run, tar_file, tar_symlink
 from helpers.downloads import DEBIAN
 from network import far_hosts
+from smolpack.guest import sockets
 from smolpack.machine.network_link import Link
 
 HOST, NAMED, OTHER, DENIED = (f"192.0.2.{number}" for number in (1, 7, 8, 9))
@@ -131,6 +133,14 @@ def test_root_in_the_guest_cannot_get_round_a_list(monkeypatch):
         refused = ["example.org", OTHER, "private.example.com", UNLISTED, f"{NAMED}:53"]
         assert reached(machine, NAMED, "www.example.com", *refused) == ["www.example.com"]
         assert b"refused" in machine.exec(f"nc {OTHER} 80").stderr
+
+        spawn = partial(machine._spawn, stop_after=False)  # as for `ssh -L`
+        with sockets.connect(spawn, ("www.example.com", 80)) as connection:
+            connection.write(b"GET / HTTP/1.0\r\n\r\n")
+            assert b"".join(each.data for each in connection).endswith(NAMED.encode())
+        for host, problem in [("example.org", "cannot find"), (OTHER, "refused")]:
+            with pytest.raises(smolpack.Error, match=problem):
+                sockets.connect(spawn, (host, 80))
 
         changes = [
             f"echo {OTHER} example.com >> /etc/hosts; echo nameserver {NAMED} > /etc/resolv.conf",

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from helpers import SMALL_MACHINE, downloads, eventually, need, needs, run
+from helpers.ssh_clients import Clients
 from releases.programs import installed
 
 pytestmark = pytest.mark.timeout(900)  # the first test also makes the library
@@ -90,6 +91,17 @@ def test_a_machine_with_its_kit_moves_to_one_that_has_bridges(world):
     assert b"too old" not in new("exec", "dated", *bridge).stderr
     assert new.sh("dated", "cat /usr/bin/dockerd") == "kept\n"
     new("rm", "--force", "--checkpoints", "dated")
+
+
+def test_ssh_to_its_resumed_guest_runs_commands_and_explains_what_needs_a_restart(world):
+    world.new("create", world.memory, "--name", "reached")
+    clients, host = Clients(), "reached.smolpack"
+    clients.config.write_bytes(world.new("ssh-config").stdout)
+    assert clients.ssh(host, "cat /tmp/token").stdout.decode().strip() == world.token
+    download = "scp", f"{host}:/tmp/token", "note"
+    assert b"older smolpack" in clients.run(*download, code=1).stderr
+    assert b"older smolpack" in clients.ssh("-W", "localhost:1", host, code=255).stderr
+    world.new("rm", "-f", "reached")
 
 
 def test_its_stopped_machine_and_its_fork_go_on_apart(world):
