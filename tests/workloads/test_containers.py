@@ -13,13 +13,15 @@ PACKAGES = [
     *("docker.io", "docker-compose", "podman", "uidmap", "slirp4netns", "busybox-static"),
     *("iproute2", "procps", "iptables"),
 ]
+# On a busy host, an emulated containerd may start later than dockerd waits for.
+DAEMON = 'cmd = ["dockerd"]\nstop_timeout = 120\nrestart.policy = "on-failure"\n'
 IMAGE = "localhost/busybox"
 MAKE_TAR = """
     mkdir -p /tmp/image/bin /tmp/image/etc; cd /tmp/image; cp /bin/busybox bin; echo old > etc/gone
     for name in $(busybox --list | grep -vx busybox); do ln -s busybox bin/$name; done
     tar -cf /tmp/image.tar .
 """
-AWAIT_DOCKER = "timeout 600 sh -c 'until docker version; do sleep 1; done' > /dev/null 2>&1"
+AWAIT_DOCKER = "timeout 600 sh -c 'until docker version; do sleep 3; done' > /dev/null 2>&1"
 COMPOSE = f"""
 services:
   store:
@@ -55,7 +57,7 @@ def served(port):
 
 
 def test_a_compose_project_survives_a_stop_a_checkpoint_and_a_new_bundle(build_debian):
-    build_debian("containers", PACKAGES, 'cmd = ["dockerd"]\nstop_timeout = 120\n')
+    build_debian("containers", PACKAGES, DAEMON)
     Path("allowed").mkdir()
     Path("allowed/page").write_text("reached")
     port, docker = free_port(), need_file(downloads.DOCKER) / "usr/bin/docker"
@@ -101,7 +103,7 @@ def test_a_compose_project_survives_a_stop_a_checkpoint_and_a_new_bundle(build_d
     machine.stop()
     Path("containers/new").write_text("new")
     copy = '[smolpack]\ncopy = ["new:/workspace/new"]\n'
-    build_debian("containers", PACKAGES, f'cmd = ["dockerd"]\nstop_timeout = 120\n{copy}')
+    build_debian("containers", PACKAGES, DAEMON + copy)
     machine.update(bundle="containers")
     machine.start()
     assert eventually(lambda: served(port), 600) == b"second\n"
