@@ -35,6 +35,7 @@ from .api.library import (
 from .api.machine import Machine as Machine
 from .api.machine_info import MachineInfo as MachineInfo, machines as machines
 from .api.registries import Server as Server, login as login, logout as logout, serve as serve
+from .api.ssh_config import ssh_config as ssh_config
 from .api.transfers import Transfer as Transfer, pull as pull, push as push, save as save
 from .api.trust import (
     Signed as Signed,

@@ -10,16 +10,11 @@ import pytest
 
 import smolpack
 from helpers import eventually
+from helpers.machines import shell
 from smolpack.library.library import Library
 from smolpack.machine.record import find_machine
 
 pytestmark = pytest.mark.usefixtures("named")
-
-
-def shell(machine, script):
-    done = machine.exec(script, timeout=280)
-    assert done.exit_code == 0, done.stdout + done.stderr
-    return done.stdout.decode().strip()
 
 
 def test_tmux_and_a_database_in_memory_survive_several_cycles(build_debian):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 import smolpack
 from helpers import cli, eventually, free_port
+from helpers.machines import shell
 from helpers.processes import children, process_table
 from smolpack.library.library import Library
 from smolpack.machine.record import find_machine
@@ -15,12 +16,6 @@ pytestmark = pytest.mark.usefixtures("named")
 
 SERVICE = "trap 'echo bye > /workspace/bye; exit' TERM; echo up; while :; do sleep 600 & wait; done"
 AWAIT_GO = "until [ -e /tmp/go ]; do sleep 0.1; done"
-
-
-def shell(machine, script):
-    done = machine.exec(script)
-    assert done.exit_code == 0, done.stderr
-    return done.stdout.decode().strip()
 
 
 def stored(name="a"):
