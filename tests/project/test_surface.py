@@ -177,6 +177,8 @@ def test_json_fields_stay_and_are_in_the_manual(named, reported, tiny, new_home,
     monkeypatch.setenv("SMOLPACK_PASSWORD", "")
     smolpack.Machine.create("busybox", name="real")
     reported("exec", "real", "--", "true")
+    smolpack.Machine.get("real").start_job(["true"])
+    reported("jobs", "real")
     reported("doctor")
     os.mkdir("code")
     staged = smolpack.boot("busybox", name="staged", volumes=["code:/code:staged"])
