@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import smolpack
-from helpers import run
+from helpers import eventually, run
 from hosts.images import RELEASES, USER_ID
 
 BOOT = "smolpack boot --accel hardware"
@@ -129,6 +129,24 @@ def working(machines):
     machines("smolpack create app --name a --accel hardware")
     machines(f"smolpack exec a -- sh -c {WORK}")
     return machines
+
+
+def test_space_and_memory_go_back_to_the_host(working):
+    measure = """
+        cat /proc/[0-9]*/status 2>/dev/null |
+            awk '/^Name/ {qemu = /qemu/} qemu && /^RssAnon/ {sum += $2} END {print sum}'
+        du -skc $(find $HOME -name '*.qcow2') | awk 'END {print $1}'
+    """
+    working("smolpack exec a -- sh -c 'head -c 99999999 /dev/zero | tee /tmp/big > /big; sync'")
+    full = list(map(int, working(measure).split()))
+    working("smolpack exec a -- sh -c 'rm /tmp/big /big; sync'")
+
+    def has_returned():
+        now = map(int, working(measure).split())
+        return all(before - after > 80 << 10 for before, after in zip(full, now, strict=True))
+
+    eventually(has_returned, 300)
+    assert working(f"smolpack exec a -- sh -c {READ}").split() == ["disk", "memory"]
 
 
 def test_a_stop_keeps_the_disks_and_nothing_else(working):
