@@ -4,7 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from smolpack.errors import UnsupportedError
@@ -13,6 +13,7 @@ from smolpack.launcher.vm import Vm
 from smolpack.launcher.vm_config import DEVICES, RAM, Nic
 from smolpack.limits import MIB
 from smolpack.support.files import copy_data, write_at
+from smolpack.support.holes import punch_hole
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _ENTRY = 8
@@ -86,6 +87,10 @@ def _directly(vm: Vm, pages: RamPages, folder: Path) -> Iterator[Callable[[], No
         file.truncate(vm.hardware.memory_mib << 20)
         if vm.ram_file is not None:
             copy_data(vm.ram_file, file.fileno())
+        # Otherwise each suspend would keep all that the earlier ones saved.
+        with suppress(OSError):
+            for offset, size in vm.guard.dropped() if vm.guard else ():
+                punch_hole(file.fileno(), offset, size)
 
         def copy() -> None:
             # Despite its name, this command needs no Xen. No other command saves only the devices.

@@ -9,6 +9,7 @@ If that thread is gone, every punch fails.
 import errno
 import fcntl
 import os
+import re
 import struct
 import sys
 import threading
@@ -33,8 +34,9 @@ _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x50000
 _PUNCH_HOLE = 2
 
 _RECEIVE, _ANSWER, _CONTINUE = 0xC0502100, 0xC0182101, 1
-_QUESTION = struct.Struct("=QI20xi44x")  # its id, the thread, and the file's descriptor
+_QUESTION = struct.Struct("=QI20xi12xQQ16x")  # its id, the thread, a descriptor, start and size
 _REPLY = struct.Struct("=QqiI")  # the id, the result, -errno and flags
+_PIECE = 64 << 10  # the least that a guest reports
 
 
 @cache
@@ -48,23 +50,52 @@ def is_available() -> bool:
     return False
 
 
-def start_guarded(start: Callable[[], Started], ram_file: int, stack: ExitStack) -> Started:
-    """Call `start`, and protect `ram_file` from the process that it starts until `stack` closes."""
-    ram = os.fstat(ram_file)
-    stopping, stop = os.pipe()
-    for descriptor in (stopping, stop):
-        stack.callback(os.close, descriptor)
+class RamGuard:
+    def __init__(self, ram_file: int) -> None:
+        self._ram = os.fstat(ram_file)
+        self._dropped = bytearray(self._ram.st_size // _PIECE)
 
-    def start_filtered() -> Started:
-        listener = _install_filter()
-        stack.callback(os.close, listener)
-        server = threading.Thread(target=_serve, args=(listener, stopping, ram), daemon=True)
-        server.start()
-        stack.callback(server.join)
-        stack.callback(os.write, stop, b"\0")
-        return start()
+    def start(self, launch: Callable[[], Started], stack: ExitStack) -> Started:
+        """Call `launch`, and answer the process that it starts until `stack` closes."""
+        stopping, stop = os.pipe()
+        for descriptor in (stopping, stop):
+            stack.callback(os.close, descriptor)
 
-    return _in_new_thread(start_filtered)
+        def launch_filtered() -> Started:
+            listener = _install_filter()
+            stack.callback(os.close, listener)
+            server = threading.Thread(target=self._serve, args=(listener, stopping), daemon=True)
+            server.start()
+            stack.callback(server.join)
+            stack.callback(os.write, stop, b"\0")
+            return launch()
+
+        return _in_new_thread(launch_filtered)
+
+    def dropped(self) -> list[tuple[int, int]]:
+        """Return the offset and size of each part of the file that the guest no longer needs."""
+        runs = re.finditer(b"\1+", bytes(self._dropped))
+        return [(run.start() * _PIECE, len(run[0]) * _PIECE) for run in runs]
+
+    def _serve(self, listener: int, stopping: int) -> None:
+        while stopping not in wait_readable([listener, stopping], None):
+            with suppress(OSError):  # the call was interrupted, or QEMU has exited
+                question = bytearray(_QUESTION.size)
+                fcntl.ioctl(listener, _RECEIVE, question)
+                call, thread, descriptor, start, size = _QUESTION.unpack(question)
+                error, flags = self._answer(f"/proc/{thread}/fd/{descriptor}", start, size)
+                fcntl.ioctl(listener, _ANSWER, _REPLY.pack(call, 0, -error, flags))
+
+    def _answer(self, link: str, start: int, size: int) -> tuple[int, int]:
+        """Return the errno and flags for a punch. Only an overlay is ever really punched."""
+        with suppress(OSError):
+            if os.path.samestat(os.stat(link), self._ram):
+                pieces = slice(-(-start // _PIECE), (start + size) // _PIECE)
+                self._dropped[pieces] = b"\1" * len(self._dropped[pieces])
+                return 0, 0
+            if os.readlink(link).endswith(".qcow2"):
+                return 0, _CONTINUE
+        return errno.EOPNOTSUPP, 0
 
 
 def _in_new_thread(job: Callable[[], Started]) -> Started:
@@ -110,23 +141,3 @@ def _install_filter() -> int:
     if listener < 0:
         raise OSError(ctypes.get_errno(), "cannot install a seccomp filter")
     return listener
-
-
-def _serve(listener: int, stopping: int, ram: os.stat_result) -> None:
-    while stopping not in wait_readable([listener, stopping], None):
-        with suppress(OSError):  # the call was interrupted, or QEMU has exited
-            question = bytearray(_QUESTION.size)
-            fcntl.ioctl(listener, _RECEIVE, question)
-            call, thread, descriptor = _QUESTION.unpack(question)
-            error, flags = _verdict(f"/proc/{thread}/fd/{descriptor}", ram)
-            fcntl.ioctl(listener, _ANSWER, _REPLY.pack(call, 0, -error, flags))
-
-
-def _verdict(link: str, ram: os.stat_result) -> tuple[int, int]:
-    """Return the errno and flags for a punch. Only an overlay is ever really punched."""
-    with suppress(OSError):
-        if os.path.samestat(os.stat(link), ram):
-            return 0, 0
-        if os.readlink(link).endswith(".qcow2"):
-            return 0, _CONTINUE
-    return errno.EOPNOTSUPP, 0

@@ -154,6 +154,9 @@ class Vm:
                 if ram and not ram.shared
                 else None
             )
+            self.guard = None
+            if hardware.balloon and self.ram_file is not None and ram_guard.is_available():
+                self.guard = ram_guard.RamGuard(self.ram_file)
             with ExitStack() as handed_over:
                 pairs = [wide_pair() for _ in range(4)]
                 monitor, channel, console, log = (stack.enter_context(pair[0]) for pair in pairs)
@@ -187,10 +190,7 @@ class Vm:
                     env=bare_environment(),
                     process_group=watchdog.pid,
                 )
-                if hardware.balloon and self.ram_file is not None and ram_guard.is_available():
-                    self._process = ram_guard.start_guarded(start, self.ram_file, stack)
-                else:
-                    self._process = start()
+                self._process = self.guard.start(start, stack) if self.guard else start()
             self.pid = self._process.pid
             writers = {
                 console.fileno(): [self._console.write, on_console],

@@ -27,7 +27,7 @@ _GROUPS_AT_ONCE = 8  # init answers nothing else during a trim
 _SMALL_DISK = 8 * MIB
 
 _PERIOD = 5.0
-_REST = 20  # times as long as a round took, so that a huge disk gets fewer rounds
+_REST = 20  # times the CPU time of a round, so that a huge disk gets fewer rounds
 _QUIET_ROUNDS, _QUIET_CPU = 12, 0.05  # the share of a core that a quiet guest may use
 _GROWTH = 32 * MIB
 _KEPT_CACHE, _CACHE_STEP = 64 * MIB, 64 * MIB
@@ -59,12 +59,12 @@ class Reclaimer:
 
     def _run(self) -> None:
         took = 0.0
-        while not self._closed.wait(max(_PERIOD, min(_REST * took, _REST * _PERIOD))):
-            began = time.monotonic()
+        while not self._closed.wait(max(_PERIOD, _REST * took)):
+            began = time.thread_time()
             for job in (self._return_memory, self._return_space):
                 with suppress(Error, OSError):  # the machine is stopping, or its layers changed
                     job()
-            took = time.monotonic() - began
+            took = time.thread_time() - began
 
     def _return_space(self) -> None:
         disks = {name: self._vm.layers.overlays(name) for name in WRITABLE_DISKS}

@@ -40,19 +40,22 @@ def test_only_an_overlay_is_punched_and_nothing_once_the_guard_is_gone():
         child.stdin.flush()
         return int(child.stdout.readline()), Path(name).read_bytes() == DATA
 
-    with open("ram") as ram, ExitStack() as guard:
-        child = ram_guard.start_guarded(start, ram.fileno(), guard)
+    with open("ram") as ram, ExitStack() as stack:
+        guard = ram_guard.RamGuard(ram.fileno())
+        child = guard.start(start, stack)
         with child:
+            assert not guard.dropped()
             assert punch("ram") == (0, True)
+            assert guard.dropped() == [(0, len(DATA))]
             assert punch("top.qcow2") == (0, False)
             assert punch("other-ram") == (errno.EOPNOTSUPP, True)
             with open("ours", "r+b") as file:  # the caller's own thread has no filter
                 punch_hole(file.fileno(), 0, len(DATA))
-            guard.close()
+            stack.close()
             assert punch("ram") == (errno.ENOSYS, True)
     assert not any(Path("ours").read_bytes())
 
 
 def test_a_failure_to_start_reaches_the_caller():
-    with open("ram", "w") as ram, ExitStack() as guard, pytest.raises(FileNotFoundError):
-        ram_guard.start_guarded(partial(subprocess.Popen, ["./none"]), ram.fileno(), guard)
+    with open("ram", "w") as ram, ExitStack() as stack, pytest.raises(FileNotFoundError):
+        ram_guard.RamGuard(ram.fileno()).start(partial(subprocess.Popen, ["./none"]), stack)

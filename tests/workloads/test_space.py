@@ -20,6 +20,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hosts 
 
 PATIENCE = 240
 SIZES = {"overlay": 2, "storage": 2}
+# 200 MiB that are not zeros, which a merge or a save of memory would leave out anyway
+BIG = "head -c 1048576 /dev/urandom > /tmp/a; for n in $(seq 200); do cat /tmp/a; done > /big"
 
 
 @pytest.mark.parametrize("path", ["/big", "/workspace/big"])
@@ -42,28 +44,28 @@ def test_writing_and_deleting_does_not_grow_the_folder_for_good(named, path):
 
 def test_fstrim_and_many_small_files(named):
     machine = smolpack.boot("busybox", name="agent", workdir="/workspace")
-    shell(machine, "mkdir d; cd d; yes | head -c 60000000 | split -b 20000 -a 4; seq 9 > ../kept")
+    shell(machine, "mkdir d; for n in $(seq 3000); do printf %20000s $n > d/$n; done; seq 9 > kept")
     first = machine.checkpoint()
     full = folder_mib(machine)
     shell(machine, "rm -r d; sync; fstrim .")
     eventually(lambda: folder_mib(machine) < full - 48, PATIENCE)
     second = machine.checkpoint()
     assert len(list(second._opened.part("workspace").extents())) < 100
-    assert len(smolpack.open(first.id).read_file("/workspace/d/xaaaa")) == 20000
+    assert len(smolpack.open(first.id).read_file("/workspace/d/1")) == 20000
     assert smolpack.open(second.id).read_file("/workspace/kept").split()[-1] == b"9"
 
 
 def test_data_that_running_forks_share_returns_when_the_last_deletes_it(named):
     source = smolpack.boot("busybox", name="source", **SIZES)
     limit = folder_mib(source) + 20
-    shell(source, f"seq 1000000 > /kept; yes | head -c 200000000 > /big; {fill('/own', 50)}")
+    shell(source, f"seq 100000 > /kept; {BIG}; {fill('/own', 50)}")
     sums = shell(source, "md5sum /kept /big")
     for _ in range(6):  # enough for layers to be merged under the running guest
         source.checkpoint()
     (fork,) = source.fork(["fork"])
     shell(source, "rm /big /own")
     shell(fork, "rm /own")
-    eventually(lambda: folder_mib(source) < limit + 191, PATIENCE)
+    eventually(lambda: folder_mib(source) < limit + 200, PATIENCE)
     assert shell(fork, "echo 3 > /proc/sys/vm/drop_caches; md5sum /kept /big") == sums
     shell(fork, "rm /big")
     eventually(lambda: folder_mib(source) < limit and folder_mib(fork) < limit, PATIENCE)
@@ -114,7 +116,7 @@ def test_memory_returns_after_every_kind_of_start(kits, tmp_path, monkeypatch, k
 
     with smolpack.boot(bundle) as machine:
         check(machine)
-        kept = shell(machine, "seq 2000000 > /tmp/kept; md5sum /tmp/kept")
+        kept = shell(machine, "seq 300000 > /tmp/kept; md5sum /tmp/kept")
         saved = machine.checkpoint(with_memory=True)
         first, second = machine.fork(2)
         with first, second:
@@ -136,6 +138,25 @@ def test_a_cold_named_machine_returns_memory_and_its_idle_cache(named):
     shell(machine, fill("/big", 400))
     full = resident_mib(pid)
     eventually(lambda: resident_mib(pid) < full - 280, PATIENCE)
+
+
+@on_linux
+def test_a_suspend_keeps_neither_deleted_files_nor_freed_memory(named):
+    machine = smolpack.boot("busybox", name="agent", memory=1024, **SIZES)
+    shell(machine, f"seq 100000 | tee /kept > /tmp/kept; {BIG}; cp /big /tmp")
+    sums = shell(machine, "md5sum /kept /tmp/kept")
+    machine.suspend()
+    full = folder_mib(machine)
+    shell(machine, "rm /tmp/big /big")
+    # The guest reports its free pages at its own pace, so try until it has.
+    for _ in range(10):
+        shell(machine, "sleep 15")
+        machine.suspend()
+        if folder_mib(machine) < full - 500:
+            break
+    assert folder_mib(machine) < full - 500
+    check_disks(machine)
+    assert shell(machine, "echo 3 > /proc/sys/vm/drop_caches; md5sum /kept /tmp/kept") == sums
 
 
 @on_linux
