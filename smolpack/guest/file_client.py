@@ -32,7 +32,7 @@ CHANGES = struct.Struct("<8q")  # size, uid, gid and mode, or -1 to keep each; a
 SPACE = struct.Struct("<8x6Q8x3Q32x")  # Linux's struct statfs, without the type and the id
 
 # Linux errno values, which may differ from the host's `errno` module.
-ENOTDIR, EISDIR, ENAMETOOLONG, ENOTEMPTY = 20, 21, 36, 39
+ENOTDIR, EISDIR, ENAMETOOLONG, ENOSYS, ENOTEMPTY = 20, 21, 36, 38, 39
 _ERRORS = {
     6: "Not a regular file",
     11: "No data is available yet",
@@ -41,7 +41,7 @@ _ERRORS = {
     26: "The file is a running program",
     27: "File too large",
     ENAMETOOLONG: "File name too long",
-    38: "An older smolpack saved the memory that it resumed. Stop the machine, and try again",
+    ENOSYS: "An older smolpack started this guest. Stop the machine, and try again",
     ENOTEMPTY: "The folder is not empty",
     95: "Operation not supported",
     122: "Disk quota exceeded",

@@ -16,6 +16,7 @@ from smolpack.errors import Error
 from smolpack.guest.file_client import (
     BY_PATH,
     CHANGES,
+    ENOSYS,
     KEEP_TIME,
     MAX_PATH,
     SPACE,
@@ -30,11 +31,12 @@ from smolpack.guest.file_client import (
 from smolpack.guest.file_entry import Entry, to_bytes, to_text
 from smolpack.guest.process import Process
 from smolpack.guest.protocol import EEXIST, ENOENT, MAX_BLOCK
+from smolpack.support import report
 
 Outcome = TypeVar("Outcome")
 
 # Linux values, which may differ from the host's.
-_EPERM, _EACCES = 1, 13
+_EPERM, _EACCES, _ENOSPC = 1, 13, 28
 _WRITE_ONLY, _READ_WRITE, _PATH_ONLY = 1, 2, 0o10000000
 _OPEN_FLAGS = {
     asyncssh.FXF_CREAT: 0o100,
@@ -232,7 +234,10 @@ def _content(answer: Answer) -> bytes:
 
 def _check(answer: Answer) -> None:
     if errno := answer.outcome():
-        raise _ERRORS.get(errno, asyncssh.SFTPFailure)(failure(answer.path, errno).message)
+        message = failure(answer.path, errno).message
+        if errno in (_ENOSPC, ENOSYS):  # OpenSSH's clients would say only "Failure"
+            report.note(message)
+        raise _ERRORS.get(errno, asyncssh.SFTPFailure)(message)
 
 
 def _unpack(layout: struct.Struct, data: bytes) -> tuple[int, ...]:

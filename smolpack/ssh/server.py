@@ -60,6 +60,8 @@ class _Server(asyncssh.SSHServer):
                 connection,
                 config=None,
                 server_factory=lambda: self,
+                # ssh reports that its output has closed only to a server with this prefix.
+                server_version="OpenSSH_compatible smolpack",
                 server_host_keys=[_host_key(self._machine)],
                 encryption_algs=_CIPHERS,
                 compression_algs=["none"],

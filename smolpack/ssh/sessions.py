@@ -49,9 +49,16 @@ class Session(SSHServerStreamSession[bytes]):
 
     def session_started(self) -> None:
         assert self._chan is not None
+        # asyncssh has no callback for this request, but finds a channel's handlers by name.
+        vars(self._chan)["_process_eow_at_openssh_dot_com_request"] = self._output_closed
         stdin, stdout = Reader(self, self._chan), Writer(self, self._chan)
         stderr = Writer(self, self._chan, EXTENDED_DATA_STDERR)
         self._channels.start(self._serve(stdin, stdout, stderr))
+
+    def _output_closed(self, _: object) -> bool:
+        """Give the command a broken pipe, or `ssh host yes | head` would never end."""
+        self._process.add_done_callback(lambda done: done.result().close_stream(STDOUT))
+        return True
 
     # asyncssh would queue these three behind any input that the command has not read.
 

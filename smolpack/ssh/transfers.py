@@ -31,6 +31,8 @@ def is_scp_server(line: str) -> bool:
 
 
 async def serve_sftp(login: Login, stdin: Reader, stdout: Writer) -> None:
+    # OpenSSH swaps the arguments of `symlink`, and every client does so for a server of its name.
+    stdout.channel.set_extra_info(client_version="OpenSSH")
     with await _start_server(login) as process:
         await run_sftp_server(GuestFiles(stdout.channel, process), stdin, stdout, _SFTP_VERSION)
 

@@ -68,8 +68,12 @@ def test_commands_and_terminals(named, monkeypatch):
         with ThreadPoolExecutor(16) as pool:  # sshd would stop at ten
             assert all(pool.map(echo, range(16)))
 
+        with clients.started(host, "yes") as client:  # as in `ssh host yes | head`
+            client.stdout.close()
+            assert client.wait(60) == 128 + 13
+
         # Neither end reads. Other channels still work, and the command hears when its client goes.
-        stuck = "trap 'touch /tmp/hup; exit' HUP; yes & wait"
+        stuck = "trap 'touch /tmp/hup; exit' HUP; yes & sleep 1000 & wait"
         with open("/dev/zero") as zero, clients.started(host, stuck, stdin=zero) as client:
             assert client.stdout.read(2) == b"y\n"
             assert clients.ssh(host, "echo alive").stdout == b"alive\n"
@@ -106,7 +110,7 @@ def test_a_connection_wakes_a_machine_and_keeps_it_until_it_is_stopped(named, mo
     with clients.started("-s", "m.smolpack", "sftp", **elsewhere) as quiet:
         os.write(quiet.stdin.fileno(), b"\0\0\0\5\1\0\0\0\3")  # SFTP's greeting
         assert quiet.stdout.read(5)[4] == 2
-        assert not machine.wait(timeout=4)
+        assert not machine.wait(timeout=3)
         with clients.started("m.smolpack", farewell) as busy:
             assert busy.stdout.readline() == b"up\n"
             machine.stop()

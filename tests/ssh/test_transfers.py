@@ -83,7 +83,14 @@ def test_scp_and_sftp(named):
             == 0
         )
         for flags in ([], ["-O"]):
-            clients.run("scp", *flags, "tree/big", f"{HOST}:/mnt/small/{len(flags)}", code=1)
+            upload = (
+                "scp",
+                "-oControlPath=none",
+                *flags,
+                "tree/big",
+                f"{HOST}:/mnt/small/{len(flags)}",
+            )
+            assert b"No space left" in clients.run(*upload, code=1).stderr
 
 
 def test_no_operation_is_left_to_the_class_that_serves_the_hosts_files():

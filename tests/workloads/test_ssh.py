@@ -109,6 +109,8 @@ def test_another_client_with_signals_and_more_channels_than_the_limit(machine):
                 async with files.open("data", "ab") as file:
                     await file.write(b"more")
                     assert (await file.stat()).size == 5 * MIB + 4
+                await files.symlink("data", "link")
+                assert await files.readlink("link") == "data"
                 await files.truncate("data", 3)
                 assert await files.realpath("../root/new") == "/root/new"
             assert machine.read_file("/root/data") == noise(5 * MIB)[:3]
