@@ -103,10 +103,17 @@ class GuestFiles(asyncssh.SFTPServer):
         return await self._ask(Request(Do.READ, file_obj.path, numbers))
 
     async def write(self, file_obj: Any, offset: int, data: bytes) -> int:
-        for start in range(0, len(data), MAX_BLOCK):
+        def request(start: int) -> Request:
             numbers = file_obj.descriptor, min(offset + start, _MAX_OFFSET)
-            block = data[start : start + MAX_BLOCK]
-            await self._ask(Request(Do.WRITE, file_obj.path, numbers, data=block))
+            return Request(Do.WRITE, file_obj.path, numbers, data=data[start : start + MAX_BLOCK])
+
+        def write_all(client: FileClient) -> None:
+            # The replies are too small to fill a pipe, so all blocks can go in one round trip.
+            answers = [client.ask(request(start)) for start in range(0, len(data), MAX_BLOCK)]
+            for failed in [each for each in answers if each.outcome()]:
+                _check(failed)
+
+        await self._call(write_all)
         return len(data)
 
     async def fsync(self, file_obj: Any) -> None:
