@@ -9,29 +9,23 @@ from smolpack.errors import Error
 from smolpack.guest.accounts import Account, accounts_among
 from smolpack.guest.channel import Channel
 from smolpack.guest.lifecycle import CONTAINERS, ENGINES, SIGNS_OF_ENGINES, read_files
-from smolpack.guest.protocol import ENOENT, ENOTDIR
+from smolpack.guest.protocol import ENOENT, ENOTDIR, Ask, Request
 from smolpack.guest.steps import (
-    BIND,
     Step,
     adopt,
     look_for,
     make_folder,
     make_folders,
-    mount,
     perform,
     share_mounts,
 )
 from smolpack.limits import MAX_ACCOUNT_FILE, MAX_ROOTLESS_USERS
 from smolpack.support import report
 
-_ROOT = Account(0, 0, (), "/")
-# Each folder, with an entry that its engine always creates there.
-_ROOT_FOLDERS = {
-    "/var/lib/docker": "volumes",
-    "/var/lib/containerd": "tmpmounts",
-    "/var/lib/containers": "storage",
-}
-_ROOTLESS_FOLDERS = {".local/share/containers": "storage", ".local/share/docker": "volumes"}
+_ROOT = Account(0, 0, (), "/var/lib")
+# Some distributions ship files in /var/lib/containers, and only the folder inside it is then used.
+_ROOT_FOLDERS = ("docker", "containerd", "containers", "containers/storage")
+_ROOTLESS_FOLDERS = (".local/share/containers", ".local/share/docker")
 _LONGEST_HOME = 255
 _ENGINE_NAMES = [name.encode() + b"\0" for name in ENGINES]
 
@@ -69,20 +63,10 @@ class ContainerStorage:
         self._has_engine = any(self._exist(*SIGNS_OF_ENGINES))
         if not self._has_engine:
             return
-        paths = ["/proc/1/mountinfo", "/etc/passwd", "/etc/subuid"]
-        table, passwd, subuid = read_files(self._channel, paths, MAX_ACCOUNT_FILE)
-        mounted = _mount_points(table)
-        steps = [share_mounts()]
-        for owner, folder, entry in _folders(passwd, subuid):
-            path = posixpath.join(owner.home, folder)
-            if any(f"{path}/".startswith(f"{each}/") for each in mounted):
-                continue
-            has_home, is_kept, has_data = self._exist(
-                owner.home, CONTAINERS + path, f"{path}/{entry}"
-            )
-            # Data that an engine has already put on the root disk stays in use.
-            if has_home and (is_kept or not has_data):
-                steps += _mount_steps(owner, path)
+        files = read_files(self._channel, ["/etc/passwd", "/etc/subuid"], MAX_ACCOUNT_FILE)
+        steps = [share_mounts(), make_folder(CONTAINERS, 0o700), *make_folders(_ROOT.home)]
+        for owner, folder in _folders(*files):
+            steps += _mount_steps(owner, folder)
         perform(self._channel, [step.optional() for step in steps])
 
     def _exist(self, *paths: str) -> list[bool]:
@@ -90,31 +74,18 @@ class ContainerStorage:
         return [-reply.status not in (ENOENT, ENOTDIR) for reply in replies]
 
 
-def _mount_steps(owner: Account, path: str) -> Iterator[Step]:
-    yield make_folder(CONTAINERS, 0o700)
-    yield from make_folders(CONTAINERS + path)
-    yield adopt(CONTAINERS + path, owner.uid, owner.gid)
-    for step in make_folders(path):
-        yield step
-        if (folder := step.request.strings[0]).startswith(f"{owner.home}/"):
-            yield adopt(folder, owner.uid, owner.gid)
-    yield mount(CONTAINERS + path, path, "", BIND)
+def _mount_steps(owner: Account, folder: str) -> list[Step]:
+    source, ids = f"{CONTAINERS}{owner.home}/{folder}", (owner.uid, owner.gid)
+    request = Request(Ask.MOUNT_STORAGE, ids, (source, owner.home, *folder.split("/")))
+    return [*make_folders(source), adopt(source, *ids), Step(f"mount {folder}", request)]
 
 
-def _folders(passwd: bytes, subuid: bytes) -> Iterator[tuple[Account, str, str]]:
-    """Yield the owner, the folder and its usual entry. A rootless engine needs subordinate uids."""
-    for folder, entry in _ROOT_FOLDERS.items():
-        yield _ROOT, folder, entry
+def _folders(passwd: bytes, subuid: bytes) -> Iterator[tuple[Account, str]]:
+    """Yield each owner, with a folder in its home. A rootless engine needs subordinate uids."""
+    yield from ((_ROOT, folder) for folder in _ROOT_FOLDERS)
     names = {line.partition(":")[0] for line in subuid.decode(errors="replace").split("\n")}
     users = [each for each in accounts_among(names, passwd) if len(each.home) <= _LONGEST_HOME]
     for user in users[:MAX_ROOTLESS_USERS]:
         home = posixpath.normpath("/" + user.home.lstrip("/"))
-        for folder, entry in _ROOTLESS_FOLDERS.items() if user.uid and home != "/" else ():
-            yield user._replace(home=home), folder, entry
-
-
-def _mount_points(table: bytes) -> set[str]:
-    """Return the mount points other than the root, under which overlayfs is no obstacle."""
-    rows = (line.split(b" ") for line in table.split(b"\n"))
-    points = (row[4].replace(b"\\040", b" ") for row in rows if len(row) > 4)
-    return {each.decode(errors="surrogateescape") for each in points} - {"/"}
+        if user.uid and home != "/":
+            yield from ((user._replace(home=home), folder) for folder in _ROOTLESS_FOLDERS)

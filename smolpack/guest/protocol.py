@@ -61,6 +61,8 @@ class Ask(IntEnum):
     # folder, tmpfs options, a spare folder, overlay options for a folder that is too large to copy
     MOUNT_SEEDED = 31
     COPY_FOLDERS = 32  # most files to examine; source, destination, names to skip at the top
+    # uid, gid; source, a folder, names below it to create. Mounts only on an empty overlay folder.
+    MOUNT_STORAGE = 33
 
 
 class Program(IntEnum):

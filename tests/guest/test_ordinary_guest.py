@@ -32,7 +32,9 @@ def test_containers_data_moves_to_ext4_as_soon_as_an_engine_is_installed(named):
         machine,
         """test ! -e /var/lib/docker; mkdir -p /var/lib/containers/storage /home/dev
         echo dev:x:1000:1000::/home/dev:/bin/sh >> /etc/passwd; echo dev:100000:65536 > /etc/subuid
-        echo old > /var/lib/containers/storage/file; chown 1000 /home/dev""",
+        echo old > /var/lib/containers/storage/file; chown 1000 /home/dev
+        mkdir -p /home/dev/.local/share /opt/roots; chown -R 1000 /home/dev
+        ln -s /opt/roots /home/dev/.local/share/docker""",
     )
     nested = """mkdir lower upper work merged; echo kept > lower/file
         mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none merged"""
@@ -43,6 +45,9 @@ def test_containers_data_moves_to_ext4_as_soon_as_an_engine_is_installed(named):
         cd /var/lib/docker; {nested}""",
     )
     shell(machine, "cd; echo own > .local/share/containers/file; touch .local/x", user="dev")
+    # A link is left alone, and a further engine adds no second mount.
+    assert shell(machine, "touch /usr/local/bin/podman; stat -c %u /opt/roots") == "0"
+    assert shell(machine, "grep -c /containers/ /proc/self/mountinfo") == "3"
     machine.stop()
     first = machine.checkpoint()
     seen = shell(

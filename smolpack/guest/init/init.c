@@ -139,6 +139,8 @@ static long handle(struct request *request) {
         return mount_seeded(request);
     case COPY_FOLDERS:
         return copy_folders(request);
+    case MOUNT_STORAGE:
+        return mount_storage(request);
     case SERVE_VOLUMES:
         return serve_volumes(request);
     }

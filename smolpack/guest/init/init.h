@@ -7,7 +7,7 @@ enum request_kind {
     PING = 1, SET_CLOCK, MOUNT, MAKE_FOLDER, MAKE_LINK, ADOPT, READ, WRITE, IOCTL, ENTER_ROOT,
     SPAWN, INPUT, CLOSE_STREAM, SIGNAL, RESIZE, CONSUMED, END_ALL, SIGNAL_ALL, SYNC, REMOVE,
     HOLD, DETACH_ALL, ATTACH, SERVE_VOLUMES, RELEASE, IS_CURRENT,
-    MAKE_DEVICE, WATCH, FREEZE_CGROUPS, HAS_STARTED, MOUNT_SEEDED, COPY_FOLDERS,
+    MAKE_DEVICE, WATCH, FREEZE_CGROUPS, HAS_STARTED, MOUNT_SEEDED, COPY_FOLDERS, MOUNT_STORAGE,
 };
 enum event_kind { REPLY = 1, STDOUT, STDERR, EXITED, APPEARED };
 
@@ -61,6 +61,9 @@ long freeze_cgroups(const char *value);
 /* seeds.c */
 long mount_seeded(struct request *request);
 long copy_folders(struct request *request);
+
+/* storage.c */
+long mount_storage(struct request *request);
 
 /* volumes.c */
 long serve_volumes(struct request *request);

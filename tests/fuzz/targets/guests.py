@@ -104,18 +104,11 @@ def accounts(data):
             assert "\0" not in found.home
 
 
-_MOUNT_TABLE = (
-    b"20 1 0:18 / / rw - overlay overlay rw\n21 20 8:1 /a /my\\040disk rw - ext4 vdc rw\n"
-)
-
-
-@target(lambda: [CUT.join([b"me:x:1:2::/home/me:/bin/sh\n", b"me:100000:65536\n", _MOUNT_TABLE])])
+@target(lambda: [CUT.join([b"me:x:1:2::/home/me:/bin/sh\n", b"me:100000:65536\n"])])
 def container_folders(data):
     """A guest's files cannot lead a mount's source out of its folder on the workspace disk."""
-    passwd, subuid, table = sections(data, 3)
-    assert "/" not in containers._mount_points(table)
-    for owner, folder, _ in containers._folders(passwd, subuid):
-        for step in containers._mount_steps(owner, os.path.join(owner.home, folder)):
+    for owner, folder in containers._folders(*sections(data, 2)):
+        for step in containers._mount_steps(owner, folder):
             assert not any(".." in each.split("/") for each in step.request.strings)
             encode_request(step.request, 1)
 
