@@ -12,7 +12,8 @@ from volumes import interpreter
 from volumes.user import Machines
 
 # scripts/test-volumes sets this.
-collect_ignore = [] if os.environ.get("SMOLPACK_TEST_VOLUMES") == "all" else ["test_node.py"]
+SLOW = ["test_node.py", "test_suspend.py"]
+collect_ignore = [] if os.environ.get("SMOLPACK_TEST_VOLUMES") == "all" else SLOW
 
 
 class Folder(NamedTuple):

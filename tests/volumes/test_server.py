@@ -31,7 +31,7 @@ from smolpack.limits import MAX_VOLUME_DESCRIPTORS
 from smolpack.volumes import protocol, state, tree
 from smolpack.volumes.nodes import Export
 from smolpack.volumes.protocol import FromGuest, Op, Task
-from smolpack.volumes.system import UNLOCK, WRITE_LOCK
+from smolpack.volumes.system import UNLOCK, WRITE_LOCK, Range, set_lock
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_PATH"), reason="it expects Linux's errors")
 
@@ -265,6 +265,36 @@ def test_a_resumed_handle_is_the_same_file_or_an_error(now):
             with pytest.raises(OSError, match="ESTALE"):
                 relay.write(handle, b"x")
         assert (relay.read_file("0/inner/file") is None) == (now == "not granted")
+
+
+@pytest.mark.parametrize("flock", [False, True])
+@pytest.mark.parametrize("now", ["same", "a copy", "edited", "locked"])
+def test_only_the_original_gets_the_lock_on_an_unused_file_back(now, flock):
+    with Relay(export("shared")) as relay:
+        handle = relay.open(file := relay.find("0/inner/file"), READ_WRITE)
+        relay.send(Op.SETLK, file, lock_body(handle, WRITE_LOCK, flock=flock))
+        saved = state.Saved(state.save(relay.server))
+    with open("shared/inner/file", "a") as ours, Relay(export("shared")) as relay:
+
+        def lock():
+            if flock:
+                fcntl.flock(ours, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            else:  # the server is in this process, so its first close would end a POSIX lock
+                set_lock(ours.fileno(), Range(WRITE_LOCK, 0, 0))
+
+        if now == "edited":
+            print("more", file=ours, flush=True)
+        if now == "locked":
+            lock()
+        saved.restore(relay.server, is_original=now != "a copy")
+        if now == "same":
+            relay.write(handle, b"x")
+            with pytest.raises(BlockingIOError):
+                lock()
+        else:
+            with pytest.raises(OSError, match="ESTALE"):
+                relay.write(handle, b"x")
+            lock()
 
 
 def test_an_open_file_that_has_left_the_volume_gives_no_new_access():

@@ -110,3 +110,26 @@ def test_a_machine_with_9p_refuses_and_runs_on():
     machine.update(idle_action="suspend", idle_timeout=0.5)
     eventually(lambda: "cannot suspend" in (machine.info().error or ""), 60)
     assert machine.running
+
+
+def test_an_idle_machine_suspends_and_its_memory_can_be_forked_and_saved():
+    machine = smolpack.Machine.create("busybox", name="a", command="echo once; exit 4")
+    shell(machine, "touch /tmp/kept")
+    eventually(lambda: machine.info().exit_code == 4)
+    machine.update(idle_action="suspend", idle_timeout=1)
+    eventually(lambda: machine.info(usage=True).state == "suspended", 60)
+    assert machine.wait(timeout=60)
+    assert machine.info().stop_reason == "idle"
+    machine.update(idle_timeout=0)
+
+    (fork,) = machine.fork(["b"])
+    shell(fork, "rm /tmp/kept")
+    saved = machine.checkpoint(with_memory=True)
+    shell(machine, "rm /tmp/kept")
+    assert (machine.logs(), machine.info().exit_code) == (b"once\n", 4)
+
+    machine.start_job(["sleep", "600"])
+    machine.suspend()
+    machine.rollback(saved)
+    assert (machine.info().state, machine.jobs()[0].state) == ("stopped", "stopped")
+    shell(machine, "ls /tmp/kept")

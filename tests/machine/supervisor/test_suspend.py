@@ -74,29 +74,6 @@ def test_processes_jobs_and_ports_continue_and_a_stop_is_still_clean(monkeypatch
     assert machine.logs() == b"up\n"
 
 
-def test_an_idle_machine_suspends_and_its_memory_can_be_forked_and_saved():
-    machine = smolpack.Machine.create("busybox", name="a", command="echo once; exit 4")
-    shell(machine, "touch /tmp/kept")
-    eventually(lambda: machine.info().exit_code == 4)
-    machine.update(idle_action="suspend", idle_timeout=1)
-    eventually(lambda: machine.info(usage=True).state == "suspended", 60)
-    assert machine.wait(timeout=60)
-    assert machine.info().stop_reason == "idle"
-    machine.update(idle_timeout=0)
-
-    (fork,) = machine.fork(["b"])
-    shell(fork, "rm /tmp/kept")
-    saved = machine.checkpoint(with_memory=True)
-    shell(machine, "rm /tmp/kept")
-    assert (machine.logs(), machine.info().exit_code) == (b"once\n", 4)
-
-    machine.start_job(["sleep", "600"])
-    machine.suspend()
-    machine.rollback(saved)
-    assert (machine.info().state, machine.jobs()[0].state) == ("stopped", "stopped")
-    shell(machine, "ls /tmp/kept")
-
-
 def test_a_suspend_or_a_resume_that_fails_loses_no_data():
     machine = smolpack.Machine.create("busybox", name="a")
     shell(machine, "touch /tmp/kept")
@@ -118,7 +95,9 @@ def test_a_suspend_or_a_resume_that_fails_loses_no_data():
     assert b"boots from its disks only: its QEMU was 1.0" in woken.stderr
     assert machine.jobs()[0].state == "crashed"
 
-    machine.suspend()
+    machine.update(idle_action="suspend", idle_timeout=0.5)
+    assert machine.wait(timeout=60)
+    assert (machine.info().state, machine.info().stop_reason) == ("suspended", "idle")
     machine.stop(timeout=0)
     assert machine.info().state == "stopped"
     assert b"is stopped" in cli("suspend", "a").stderr
