@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from smolpack.api.arguments import checked_env, parsed
 from smolpack.api.env_files import EnvFiles, with_env_files
@@ -239,3 +240,17 @@ class Capture:
         self._tails[stream].write(data)
         if listener := self._listeners[stream]:
             listener(data)
+
+
+def spawn_workload(
+    machine: Commands,
+    command: Command,
+    *,
+    timeout: float | None,
+    stop_after: bool,
+    terminal: tuple[int, int] | None,
+) -> Process:
+    """Start a command in place of the machine's workload, even if the settings have another."""
+    call = checked_call(command, None, None, None, timeout, terminal)
+    with translated_errors():
+        return machine._spawn(replace(call, is_workload=True), stop_after=stop_after)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from smolpack.api.commands import Capture, Result
+from smolpack.api.commands import Capture, Result, spawn_workload
 from smolpack.cli.output import print_error
 from smolpack.guest.process import KILL, Process
 from smolpack.smolfile.syntax import parse_signal
@@ -35,6 +35,7 @@ def attach(
     interactive: bool,
     tty: bool,
     capture: bool = False,
+    is_workload: bool = False,
 ) -> Result:
     """Run a command in the guest, attached to this process's standard streams.
 
@@ -42,7 +43,8 @@ def attach(
     instead of being printed.
     """
     called = time.monotonic()
-    process = machine.spawn(command, terminal=_terminal_size() if tty else None, **how)
+    spawn = partial(spawn_workload, machine) if is_workload else machine.spawn
+    process = spawn(command, terminal=_terminal_size() if tty else None, **how)
     kept = Capture(process, called)
     writers = (kept.stdout, kept.stderr) if capture else (partial(_write, 1), partial(_write, 2))
     # Handlers only queue their signal. Sending it from one could deadlock on the channel's lock.

@@ -146,7 +146,9 @@ def boot(
         stops_later = stops and bool(copies)
         how = {"timeout": timeout, "stop_after": stops and not stops_later}
         try:
-            result = attach(machine, workload, how, interactive=interactive, tty=tty)
+            result = attach(
+                machine, workload, how, interactive=interactive, tty=tty, is_workload=True
+            )
         finally:
             copied = _copy_out(machine, copies)
             if stops_later and machine.running:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from smolpack.errors import LaunchError
 from smolpack.guest.channel import Channel
@@ -22,6 +22,9 @@ from smolpack.guest.steps import (
     write,
 )
 from smolpack.smolfile.settings import Settings, overlay_settings
+
+if TYPE_CHECKING:
+    from smolpack.guest.spawn import GuestProcess
 
 # SIGRTMIN+4 powers systemd off, and it gives each service 90 seconds. SIGTERM only reloads it.
 _STOPPING_SYSTEMD = Settings(stop_signal=38, stop_timeout=100)
@@ -53,7 +56,7 @@ class Pid1:
     def __init__(self, channel: Channel, host_name: str) -> None:
         self._channel, self._host_name = channel, host_name
         self._has_started = threading.Event()
-        self._has_exited: Callable[[], bool] = lambda: False
+        self._process: GuestProcess | None = None
 
     def prepare(self) -> None:
         # An init system sets the host name from /etc/hostname, which names the image's builder.
@@ -64,8 +67,8 @@ class Pid1:
             steps += (make_link("/dev/null", f"{_UNITS}/{unit}") for unit in _MASKED)
         perform(self._channel, [step.optional() for step in steps])
 
-    def started(self, has_exited: Callable[[], bool]) -> None:
-        self._has_exited = has_exited
+    def started(self, process: "GuestProcess") -> None:
+        self._process = process
         self._has_started.set()
 
     def await_start(self, paths: Sequence[str]) -> None:
@@ -75,7 +78,7 @@ class Pid1:
         starts = read_files(self._channel, [*_SYSTEMD, *paths], MAX_BLOCK)
         program = next(filter(None, starts[len(_SYSTEMD) :]), None)
         deadline = time.monotonic() + (_LONGEST_START if program in starts[: len(_SYSTEMD)] else 0)
-        while time.monotonic() < deadline and not self._has_exited():
+        while time.monotonic() < deadline and self._is_running():
             if self._exists(_SYSTEMD_SOCKET):
                 return
             time.sleep(_POLL)
@@ -86,6 +89,15 @@ class Pid1:
             if self._exists(_SYSTEMD_SOCKET):
                 return overlay_settings(_STOPPING_SYSTEMD, settings)
         return settings
+
+    def stop(self, signal: int, is_late: Callable[[], bool]) -> None:
+        if self._process and self._is_running():
+            self._process.send_signal(signal)
+        while self._is_running() and not is_late():
+            time.sleep(_POLL)
+
+    def _is_running(self) -> bool:
+        return self._process is not None and not self._process.has_exited
 
     def _exists(self, path: str) -> bool:
         return self._channel.call([look_for(path)])[0].status != -ENOENT

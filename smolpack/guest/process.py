@@ -34,6 +34,7 @@ class Call(Struct, frozen=True):
     timeout: float | None = None
     program: Program = Program.COMMAND
     tag: int = 0  # 32 bits by which a resumed guest finds the command again
+    is_workload: bool | None = None  # by default, it is if the settings have the same command
 
 
 class Output(NamedTuple):

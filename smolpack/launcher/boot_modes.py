@@ -1,5 +1,6 @@
 """Starts a VM and mounts its disks, either by a cold boot or from saved memory."""
 
+import errno
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -37,6 +38,7 @@ Callback = Callable[[Channel], None]
 
 _BALLOON_MODULES = ("virtio_balloon",)
 _RESUME_TIMEOUT = 15
+_SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
 _CONFIGURATION = b"\x07"  # the first section of a migration stream
 
 
@@ -118,6 +120,9 @@ class BootModes:
                     setup.name_host(vm.channel, self._host_name)
                 return vm
             except (LaunchError, OSError) as error:
+                # A suspended machine's memory would be deleted, though a later try may succeed.
+                if memory.is_original and isinstance(error, OSError) and error.errno in _SHORTAGES:
+                    raise
                 reason = str(error).splitlines()[0]
         note_not_resumed(reason)
         return None

@@ -58,8 +58,8 @@ def _free(store: MachineStore, disk: str, layer: str) -> None:
             locks.enter_context(other.layers_lock(wait=False))
             if os.path.samestat((other.folder / layer).stat(), status):
                 views.append(_above(other, disk, layer))
-        if len(views) != status.st_nlink:
-            return  # a throw-away fork or a backup has a link too
+        if not len(views) == status.st_nlink == path.stat().st_nlink:
+            return  # a new fork, a throw-away one or a backup has a link too
         if len(views) > 1 and not (dead := _dead_ranges(path, views)):
             return
         locks.enter_context(locked(path, wait=False))  # a `Stack` may be reading an older state

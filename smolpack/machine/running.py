@@ -174,8 +174,10 @@ class RunningMachine:
         self._offer_docker(is_granted=setup.grants.docker_socket and self.is_running())
 
     def spawn(self, call: Call) -> GuestProcess:
-        is_plain = call.program == Program.COMMAND and not call.tag
-        is_workload = is_plain and call.command == self.settings.workload()
+        is_workload = call.is_workload
+        if is_workload is None:
+            is_plain = call.program == Program.COMMAND and not call.tag
+            is_workload = is_plain and call.command == self.settings.workload()
         pid1 = self._pid1 if is_workload else None
         if pid1 or call.program > Program.AGENT_RELAY:
             self._check_init()
@@ -200,7 +202,7 @@ class RunningMachine:
             self.channel, complete, account, self._after_command
         )
         if pid1:
-            pid1.started(lambda: process.has_exited)
+            pid1.started(process)
         if self.volumes:
             self.volumes.started(process, account)
         on_cancel(process.kill)
@@ -216,6 +218,11 @@ class RunningMachine:
         """Return the signal that stops the workload, and the seconds that it has to exit."""
         settings = self._pid1.for_stopping(self.settings) if self._pid1 else self.settings
         return settings.signal_to_stop, settings.time_to_stop
+
+    def stop_pid1(self, signal: int, is_late: Callable[[], bool]) -> None:
+        """Stop a PID 1 that a client started, before the other processes are told to end."""
+        if self._pid1:
+            self._pid1.stop(signal, is_late)
 
     def attach(self, call: Call) -> GuestProcess | None:
         """Return the process with the call's tag, if it was running when the memory was saved."""

@@ -3,7 +3,7 @@
 import pytest
 
 import smolpack
-from helpers import eventually
+from helpers import cli, eventually
 from helpers.machines import shell
 
 
@@ -76,6 +76,22 @@ def test_a_workload_as_pid_1(named):
     machine.start(workload=False)
     assert shell(machine, "cat /workspace/end") == "stopped"
 
+    # Another command is PID 1 when `boot` runs it in place of the workload.
+    assert (
+        cli("boot", "busybox", "--pid1", "--name", "other", "--", "sh", "-c", "echo $$").stdout
+        == b"1\n"
+    )
+
     shell(machine, "printf '#!/bin/sh\\nexit 1' > /init; chmod +x /init")
     result = machine.exec(["/init"])
     assert (result.exit_code, b"--pid1" in result.stderr) == (1, True)
+
+
+def test_a_login_shell_is_not_taken_for_the_workload(named):
+    machine = smolpack.Machine.create("busybox", name="box", command=["/bin/sh"])
+    first = machine.spawn(["/bin/sh"], terminal=(24, 80))
+    first.read()
+    machine.suspend()
+    with machine.spawn(["/bin/sh"], terminal=(24, 80), user="1234", timeout=60) as second:
+        second.write(b"exit $(id -u | cut -c3-)\n")
+        assert second.wait() == 34

@@ -122,7 +122,10 @@ class Service:
             return False
         connection.send(messages.Accepted())
         call, terminals = request.call, self._supervisor.terminals
-        if call.terminal and call.command != running.settings.workload():  # that has its own tag
+        # A login shell is often the same command as the workload, and must not take its place.
+        if call.is_workload is None and (call.terminal or self._supervisor.runs_workload):
+            call = replace(call, is_workload=False)
+        if call.terminal and not call.is_workload:  # the workload has its own tag
             call = replace(call, tag=new_tag())
             terminals.add(call.tag)
         try:

@@ -42,7 +42,7 @@ class Supervisor:
         self.terminals: set[int] = set()  # the tags of the commands that have one
         self._workload: Workload | None = None
         self._startup = Startup(stored, begin, self.lifetime)
-        self._runs_workload = begin.workload and not begin.to_stop
+        self.runs_workload = begin.workload and not begin.to_stop
         secrets: Collection[str] | None = begin.credentials.secrets.values()
         if begin.to_stop and not secrets and stored.record().setup.grants.secrets:
             secrets = None
@@ -128,7 +128,7 @@ class Supervisor:
                 dict(running.needs),
                 running.has_held_secrets,
                 running.setup,
-                self._runs_workload,
+                self.runs_workload,
                 self._status.exit_code,
                 self._restarts.count,
                 tuple(self.terminals),
@@ -223,6 +223,7 @@ class Supervisor:
                 return channel.is_broken() or time.monotonic() - began >= grace
 
             workload.stop(signal, is_late)
+            running.stop_pid1(signal, is_late)
             lifecycle.ask_all_to_end(channel, is_late)
             lifecycle.shut_down_disks(channel)
             running.reclaimer.close()
@@ -248,10 +249,10 @@ class Supervisor:
             for tag in state.terminals:
                 if terminal := running.attach(Call(tag=tag)):
                     terminal.close_stream(STDOUT)  # which hangs it up
-            self._runs_workload = state.runs_workload
+            self.runs_workload = state.runs_workload
         if running.restored:
-            running.release_unattached(but_workload=self._runs_workload)
-        if self._runs_workload:
+            running.release_unattached(but_workload=self.runs_workload)
+        if self.runs_workload:
             workload.start(state.exit_code if state else None)
             workload.watch_health(activity)
 
