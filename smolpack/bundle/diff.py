@@ -206,6 +206,3 @@ def differ_beside_workspace(old: OpenedBundle, new: OpenedBundle) -> bool:
     # A sync that only rewrites a base changes no copy.
     has_edit = any(each.path.split("/")[3:4] == ["copy"] for each in changes_in(STAGED))
     return has_edit or any(changes_in(CONTAINERS))
-
-
-staged_copies_differ = differ_beside_workspace

@@ -80,8 +80,6 @@ def ephemeral_forks(
                         hooks=SupervisorHooks(name),
                     )
                 )
-                if running.restored:
-                    running.release_unattached()
                 if not record.initialised:
                     initialise(running, record.init_ran)
                 prepare_workload(running)
