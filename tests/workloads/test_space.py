@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -39,6 +40,19 @@ def test_writing_and_deleting_does_not_grow_the_folder_for_good(named, path):
         shell(machine, f"rm {path}")
         finish()
         eventually(lambda: folder_mib(machine) < limit, PATIENCE * machine.running)
+    check_disks(machine)
+
+
+def test_a_kill_after_trims_loses_nothing_and_the_next_start_returns_the_rest(named):
+    machine = smolpack.boot("busybox", name="agent", workdir="/workspace", **SIZES)
+    limit = folder_mib(machine) + 8
+    shell(machine, f"{fill('big', 50)}; rm big; sync; fstrim /workspace; {fill('big', 50)}")
+    kept = shell(machine, "seq 100000 > kept; rm big; sync; md5sum kept")
+    os.kill(qemu_of(machine._backend.store.status().pid), signal.SIGKILL)
+    eventually(lambda: not machine.running)
+    assert shell(machine, "md5sum kept") == kept
+    eventually(lambda: folder_mib(machine) < limit, PATIENCE)
+    machine.stop()
     check_disks(machine)
 
 
