@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import itertools
 import os
 import re
 import shlex
@@ -100,7 +101,8 @@ def command_lines(script):
     for line in script.replace("\\\n", " ").splitlines():
         if match := re.search(r"(?:^|[ (])smolpack (?!env )(.*)", line):
             rest = match[1].partition(")")[0] if "$(smolpack" in line else match[1]
-            yield shlex.split(re.split(r" [|>&]", rest)[0], comments=True)
+            words = shlex.split(rest, comments=True)
+            yield list(itertools.takewhile(lambda word: word[:1] not in ("|", ">", "&"), words))
 
 
 def parse(command, words, parent, monkeypatch):
