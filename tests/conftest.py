@@ -30,11 +30,12 @@ from smolpack.platforms import ARCHITECTURES
 from smolpack_registry.durable import locked
 
 pytest_plugins = ["helpers.markers"]
-collect_ignore = ["hosts", "workloads"]  # scripts/test-hosts and scripts/test-guest run these
+# scripts/test-hosts, scripts/test-guest and scripts/test-long run these.
+LONG = Path(__file__).with_name("long.txt").read_text().split()
+collect_ignore = ["hosts", "workloads", *LONG]
 
 # These start first, so that no worker is left to run a long file alone at the end.
 LONGEST = [
-    "catalog/test_many_checkpoints.py",
     "releases/test_releases.py",
     "model/test_model.py",
     "network/test_traffic.py",

@@ -15,7 +15,7 @@ concurrency:
 jobs:
   linux:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     # The tests compare with Debian's tools, of which some need root. They also make namespaces,
     # which Ubuntu 24.04 denies to an ordinary user, and Docker to an ordinary container.
     container:
@@ -40,6 +40,7 @@ jobs:
           path: .cache/downloads
           key: downloads-linux-${{ hashFiles('tests/helpers/downloads.py', 'smolpack/builder/debian.py', 'pyproject.toml') }}
       - run: .ci/run
+      - run: scripts/test-long
 
   versions:
     strategy:

@@ -68,6 +68,7 @@ def _free(store: MachineStore, disk: str, layer: str) -> None:
         with path.open("r+b", 0) as file:
             for start, end in dead:
                 punch_hole(file.fileno(), start, end - start)
+            os.fsync(file.fileno())
 
 
 def _above(store: MachineStore, disk: str, layer: str) -> list[Path]:

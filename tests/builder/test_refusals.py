@@ -11,7 +11,6 @@ import smolpack
 from helpers import LayoutMaker, cli, fake_kernel, make_tar, member, tar_bytes, tar_file
 from helpers.downloads import NATIVE
 from helpers.memory import less_than
-from smolpack.builder import kits
 from smolpack.limits import GIB, MIB
 from smolpack_registry import archive
 from smolpack_registry.errors import StoreError
@@ -60,7 +59,7 @@ def test_a_vast_kernel_in_a_package_is_refused_unread(tiny):
 
 
 def test_modules_have_one_limit_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(kits, "MAX_KIT_PART", MIB)
+    monkeypatch.setattr("smolpack.builder.modules.MAX_KIT_PART", MIB)
     image = tar_file("boot/vmlinuz-1", fake_kernel(tmp_path, NATIVE).read_bytes())
     module = gzip.compress(b"a" * MIB)
     modules = [tar_file(f"lib/virtio_{name}.ko.gz", module) for name in ("pci", "balloon")]

@@ -76,6 +76,7 @@ def test_inspect_shows_the_parts_and_the_requests(tiny):
         "ports": [],
         "secrets": [],
         "ssh_agent": True,
+        "docker_socket": False,
         "private_ranges": ["10.0.0.0/8"],
     }
     assert re.search(
@@ -97,7 +98,8 @@ def test_the_host_code_makes_no_call_that_macos_lacks():
     linux_only = r"memfd_create|O_TMPFILE|prctl|pidfd|epoll|eventfd|fallocate|posix_fadvise|copy_file_range|fdatasync|pipe2|os\.splice"
     sources = [*(PROJECT / "smolpack").rglob("*.py"), *(PROJECT / "registry").rglob("*.py")]
     assert len(sources) > 50
-    sources.remove(PROJECT / "smolpack/volumes/system.py")  # it has a fallback for each of its own
+    for name in ("volumes/system.py", "launcher/ram_guard.py", "support/holes.py"):
+        sources.remove(PROJECT / "smolpack" / name)  # each checks the platform first
     assert [path.name for path in sources if re.search(linux_only, path.read_text())] == []
 
 

@@ -124,7 +124,7 @@ def test_inspect_and_ps_speak_in_the_units_that_people_use(tiny):
     for line in ("idle_timeout 10m", "network any public address", "exec: 'a b'", "interval: 90s"):
         assert f"{line}\n" in shown
     smolpack.Machine.create("app", name="agent")
-    assert cli("ps").stdout.split()[-5:] == [b"agent", b"stopped", b"app", b"just", b"now"]
+    assert re.search(rb"agent +stopped +app +just now +- +- +[\d.]+ kB$", cli("ps").stdout.strip())
     assert [format_age(each) for each in (-5, 61, 7300, 200_000)] == [
         "just now",
         "1 minute ago",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import smolpack
 from helpers import SMALL_MACHINE, downloads, need_file
-from smolpack.builder import kits
+from smolpack.builder import modules
 from volumes.user import guest_shell
 
 
@@ -21,7 +21,8 @@ def test_the_option_selects_9p_for_one_volume(machines, folder):
 
 
 def test_a_kit_without_fuse_gets_9p(warm, machines, folder, monkeypatch):
-    monkeypatch.setattr(kits, "_MODULES", [each for each in kits._MODULES if each != "fuse"])
+    others = [each for each in modules._FOR_LAUNCHERS if each != "fuse"]
+    monkeypatch.setattr(modules, "_FOR_LAUNCHERS", others)
     Path("Smolfile").write_text(SMALL_MACHINE)
     bundle = smolpack.build(kernel=need_file(downloads.packages(downloads.NATIVE).kernel))
     (folder.host / "in").write_text("host\n")
