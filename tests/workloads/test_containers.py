@@ -125,10 +125,10 @@ def test_podman_as_root_and_rootless(build_debian):
             machine,
             f"""cd; podman import -q /tmp/image.tar {IMAGE} > /dev/null
             {container} sh -c 'echo {user} > /data/note; chown 5:5 /data/note; ip route | wc -l'
-            podman info -f '{{{{.Store.GraphDriverName}}}}'""",
+            stat -fc %T $(podman info -f '{{{{.Store.GraphRoot}}}}')""",
             user=user,
         )
-        assert seen.split() in (["2", "overlay"], ["2", "vfs"] if user == "dev" else None)
+        assert seen.split() == ["2", "ext2/ext3"]  # it has routes, and its data is on ext4
     checkpoint = machine.checkpoint()
     machine.stop()
     for each in (machine, smolpack.Machine.create(checkpoint.id, name="copy")):
