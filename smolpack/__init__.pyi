@@ -34,6 +34,7 @@ from .api.library import (
 )
 from .api.machine import Machine as Machine
 from .api.machine_info import MachineInfo as MachineInfo, machines as machines
+from .api.ports import Forwarding as Forwarding, Port as Port
 from .api.registries import Server as Server, login as login, logout as logout, serve as serve
 from .api.ssh_config import ssh_config as ssh_config
 from .api.transfers import Transfer as Transfer, pull as pull, push as push, save as save
@@ -71,12 +72,12 @@ from .guest.process import Output as Output, Process as Process
 from .machine.setup import Grants as Grants, Mount as Mount
 from .machine.sync.apply import SyncChange as SyncChange, Synced as Synced
 from .remote.driver import HandedOff as HandedOff, handoff as handoff
+from .smolfile.credentials import Credential as Credential, Secret as Secret
 from .smolfile.settings import (
     Health as Health,
     Network as Network,
     Requests as Requests,
     Restart as Restart,
-    Secret as Secret,
     Settings as Settings,
 )
 from .support.report import Reporter as Reporter, reporting as reporting

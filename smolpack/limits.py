@@ -108,7 +108,7 @@ MAX_ENV_FILE = 512 * KIB  # its variables must fit in a checkpoint's config
 MAX_ENV_LINE = 64 * KIB  # Docker stops here too; Linux allows a variable 128 KiB
 MAX_VOLUMES = 16  # each is a device, and an x86 guest has room for 24
 MAX_LABELS = 16 * KIB  # together; `ps --json` prints them for every machine
-MAX_DOCKER_CONNECTIONS = 128  # each is a process in the guest, which has room for 256
+MAX_FORWARDED = 128  # connections to one socket; each is a process, and the guest has room for 256
 MAX_LOG = 16 * MIB  # per machine log; the previous log file is kept too
 MAX_RUNNING_JOBS = 64  # the guest runs 256 commands at once, and other calls need some of those
 MAX_ENDED_JOBS = 100  # kept for each machine, each with its log
@@ -150,6 +150,15 @@ MAX_FLOWS = 8192  # per protocol; QEMU has a socket for each flow, and runs out 
 MAX_ADMISSIONS = 8192  # a guest can make up any number of subdomains
 MAX_LOOK_UPS = 64  # concurrent lookups; each needs a thread, since getaddrinfo blocks
 MAX_BACKLOG = 4 * MIB  # queued for a side that is not reading; further frames are dropped
+MAX_INTERCEPTED = 1024  # connections; each has two descriptors, and buffers of about 1 MiB
+MAX_CLIENT_HELLO = 64 * KIB  # with post-quantum keys, one takes 2 KiB
+MAX_HTTP_HEAD = 256 * KIB  # a request's or a response's; few servers accept a quarter of that
+MAX_FORM = 1 * MIB  # it is held in memory to fill in its placeholders; a longer one is streamed
+MAX_HELD_FRAMES = 4096  # of a WebSocket, waiting behind what may be the start of a credential
+MAX_CREDENTIALS = 64
+MAX_CREDENTIAL = 16 * KIB  # it goes into a header, and this much of a response may be held back
+MAX_PAST_VALUES = 8  # per credential; each is searched for in every response
+MAX_CA_FILE = 2 * MIB  # ten times the public roots; it must fit in a request to the guest
 
 # Handoffs
 

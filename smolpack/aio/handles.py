@@ -233,6 +233,7 @@ class Machine:
     wait = method(smolpack.Machine.wait)
     update = method(smolpack.Machine.update)
     sync = method(smolpack.Machine.sync)
+    forward = method(smolpack.Machine.forward)
     info = method(smolpack.Machine.info)
     logs = method(smolpack.Machine.logs)
     delete = method(smolpack.Machine.delete)
@@ -278,6 +279,10 @@ class Machine:
     @property
     def running(self) -> bool:
         return self.blocking.running
+
+    @property
+    def ports(self) -> list[smolpack.Port]:
+        return self.blocking.ports
 
     @property
     def warm(self) -> bool:

@@ -26,8 +26,8 @@ from smolpack.fs.tree import new_folder
 from smolpack.launcher.timeouts import extended
 from smolpack.library.kits import chunk_names
 from smolpack.library.library import Library
-from smolpack.machine.credentials import Credentials
 from smolpack.machine.ephemeral import EphemeralMachine, start_machine
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.setup import Grants, Mount, Setup
 from smolpack.platforms import host_architecture
 from smolpack.smolfile.settings import Settings
@@ -152,7 +152,7 @@ class _Trial:
         with ExitStack() as stack:
             running = stack.enter_context(
                 start_machine(
-                    admitted, Setup(grants=grants), Credentials(), cold=cold, resume=resume
+                    admitted, Setup(grants=grants), HostValues(), cold=cold, resume=resume
                 )
             )
             return Machine(EphemeralMachine(running, stack.pop_all()))

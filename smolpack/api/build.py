@@ -26,12 +26,16 @@ from smolpack.library import step_cache
 from smolpack.library.library import Library, check_name
 from smolpack.machine.choices import Choices
 from smolpack.platforms import parse_platform
+from smolpack.smolfile.credentials import Credential
 from smolpack.smolfile.syntax import parse_copy
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
-_INPUTS = ("image", "copy", "exclude", "kit", "kernel", "secrets", "verify_key")
-_FOR_STEPS = ("secrets", "grant", "accel", "ssh_agent", "net", "allow_hosts", "allow_loopback")
+_INPUTS = ("image", "copy", "exclude", "kit", "kernel", "secrets", "verify_key", "credentials")
+_FOR_STEPS = (
+    *("secrets", "grant", "accel", "ssh_agent", "net", "allow_hosts", "allow_loopback"),
+    *("check_sni", "credentials", "proxy", "ca"),
+)
 _DOCKERFILE_INPUTS = (*DockerfileOptions.__optional_keys__, "cache_from", "cache_to")
 
 
@@ -51,13 +55,22 @@ class BuildOptions(DockerfileOptions, CacheOptions, total=False):
     exclude: Sequence[str]
     """Patterns for files not to copy, in .dockerignore syntax. They apply after the Smolfile's."""
     secrets: Sequence[str]
-    """Secrets for `init` steps and secret mounts, as `NAME=env:VARIABLE` or `NAME=file:PATH`."""
+    """Secrets for `init` steps and secret mounts, as `NAME=env:VARIABLE`, `NAME=file:PATH` or
+    `NAME=cmd:COMMAND`."""
+    credentials: Sequence[str | Credential]
+    """Keys that the host adds to the steps' HTTPS requests, as `NAME=VARIABLE@HOST[,HOST]`."""
+    proxy: str | None
+    """An HTTP proxy for the steps and for `ADD`: a URL, or a source such as `env:HTTPS_PROXY`."""
+    ca: StrPath | None
+    """A file of CA certificates for the steps and `ADD` to trust."""
     ssh_agent: bool | None
     """Whether `init` steps and SSH mounts may sign with the keys of the host's SSH agent."""
     net: bool | None
     """Whether steps can reach public addresses. By default, a Dockerfile's can."""
     allow_hosts: Sequence[str]
     """Let steps reach only these hosts and their subdomains, besides the Smolfile's."""
+    check_sni: bool | None
+    """Whether a step's connection to an allowed host's address must ask for an allowed name."""
     allow_loopback: Sequence[int]
     """Ports on the host's loopback address that steps may reach, at 10.0.2.2."""
     grant: bool

@@ -17,9 +17,9 @@ from smolpack.bundle.signatures.admission import Admitted, admit, may_resume
 from smolpack.errors import UsageError
 from smolpack.library.library import Library
 from smolpack.machine.choices import Choices
-from smolpack.machine.credentials import read_credentials
 from smolpack.machine.ephemeral import EphemeralMachine, start_machine
 from smolpack.machine.host_paths import check_volume_path, record_exposure
+from smolpack.machine.host_values import check_host_values, read_host_values
 from smolpack.machine.layers import new_chains
 from smolpack.machine.provisioning import initialise, prepare_workload
 from smolpack.machine.record import Record, add_machine, check_free
@@ -92,7 +92,7 @@ def create_machine(
     with _in_use(library, bundle):
         admitted, setup, resumes, commit = prepare(library, bundle, command, options)
         if will_start:
-            read_credentials(library, setup.grants)
+            check_host_values(library, setup.grants)
         opened = admitted.bundle
         opened.pull()  # the machine must be able to start without the bundle's source
         settings = setup.over(opened.config.settings)
@@ -228,7 +228,7 @@ def boot(
                 running = start_machine(
                     admitted,
                     setup,
-                    read_credentials(library, setup.grants),
+                    read_host_values(library, setup.grants),
                     cold=cold,
                     resume=resumes,
                 )

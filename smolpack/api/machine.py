@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Self, Unpack
 
 from smolpack.api.commands import Command, Commands
@@ -15,6 +16,7 @@ from smolpack.library.library import Library
 from smolpack.machine.record import find_machine
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.smolfile.settings import Settings
+from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from smolpack.api.bundle import Bundle
     from smolpack.api.checkpoints import Checkpoint, CheckpointOptions, RollbackOptions
     from smolpack.api.create import BootOptions
+    from smolpack.api.ports import Forwarding, Port
     from smolpack.api.resolve import BundleLike
     from smolpack.api.update import UpdateOptions
     from smolpack.bundle.opened import OpenedBundle
@@ -140,6 +143,40 @@ class Machine(Lifecycle, Jobs, Commands):
         """The seconds that processes have to exit during a stop, before they are killed."""
         return self._settings().time_to_stop
 
+    @property
+    def ports(self) -> "list[Port]":
+        """The ports that are published now, with the free port that was chosen for each 0."""
+        from smolpack.api.ports import ports_of
+
+        if isinstance(self._backend, NamedMachine):
+            return self.info().ports
+        ports = self._backend.running.ports if self.running else None
+        return ports_of(map(parse_ports, ports.published if ports else ()))
+
+    @translated_errors()
+    def forward(self, ports: Sequence[str]) -> "Forwarding":
+        """Forward TCP ports to the machine from this process, until the result is closed.
+
+        This needs no network device, and reaches a server that listens on the guest's 127.0.0.1.
+        A named machine is started now, and again by any connection that finds it stopped.
+
+        Args:
+            ports: Each as `[ADDRESS:]HOST:GUEST`. HOST 0 takes a free port.
+
+        Returns:
+            The open ports.
+
+        Raises:
+            UsageError: A port is invalid, or is for UDP.
+            LaunchError: A port is in use, or the machine could not start.
+        """
+        from smolpack.api.ports import Forwarding, forwardable
+
+        mappings = forwardable(ports)
+        if not self.running:
+            self.start()
+        return Forwarding(mappings, partial(self._spawn, stop_after=False))
+
     def workload(self, arguments: Sequence[str] = ()) -> list[str]:
         """Return the machine's `entrypoint` and `cmd` as one command.
 
@@ -155,8 +192,8 @@ class Machine(Lifecycle, Jobs, Commands):
     def update(self, **options: "Unpack[UpdateOptions]") -> None:
         """Change a named machine's settings, grants or bundle.
 
-        In a running machine, network rules and the idle timeout apply immediately. A note lists any
-        changes that must wait for the next start.
+        In a running machine, network rules, ports, credentials and the idle timeout apply
+        immediately. A note lists any changes that must wait for the next start.
 
         Args:
             **options: The changes to make.

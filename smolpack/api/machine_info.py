@@ -9,13 +9,16 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from smolpack.api.arguments import parsed
+from smolpack.api.ports import Port, ports_of
 from smolpack.errors import NotFoundError, UsageError
 from smolpack.library.library import Library
 from smolpack.machine.docker_socket import socket_path
 from smolpack.machine.record import all_machines, find_machine
 from smolpack.machine.setup import Grants
 from smolpack.machine.supervisor.client import NamedMachine
+from smolpack.smolfile.credentials import parse_source
 from smolpack.smolfile.settings import Settings
+from smolpack.smolfile.syntax import parse_ports
 from smolpack.support.failures import translated_errors
 from smolpack.support.threads import map_ordered
 
@@ -46,7 +49,7 @@ class MachineInfo(msgspec.Struct, frozen=True):
         head: The id of its last checkpoint, or of the bundle that it came from.
         handed_off_to: Where it was handed off to, or None.
         settings: The bundle's settings, with the machine's own applied on top.
-        grants: What it may use on the host.
+        grants: What it may use on the host. A proxy's password is masked.
         labels: Its labels, as a value for each key.
         cpu_percent: The percentage of one core that its guest is using. It is None unless `usage`
             was asked for, and the machine is running and answers.
@@ -56,6 +59,8 @@ class MachineInfo(msgspec.Struct, frozen=True):
             forks. It is None unless `usage` was asked for.
         docker_socket: The host's socket for its Docker daemon, or None if that is not granted. The
             socket exists while the machine runs.
+        ports: The ports that are open now, with the free port that was chosen for each 0.
+        pending: The changes to a running machine that wait for its next start.
     """
 
     name: str
@@ -81,6 +86,8 @@ class MachineInfo(msgspec.Struct, frozen=True):
     memory_bytes: int | None = None
     disk_bytes: int | None = None
     docker_socket: str | None = None
+    ports: list[Port] = []
+    pending: list[str] = []
 
 
 @translated_errors()
@@ -148,7 +155,13 @@ def describe(machine: NamedMachine, usage: bool = False) -> MachineInfo:
     else:  # still listed, so that the user can see what to repair
         platform, settings = "unknown", record.setup.settings
         error = "its bundle is missing from the library"
-    has_socket = record.setup.grants.docker_socket
+    grants = record.setup.grants
+    ports = grants.ports if status.ports is None else status.ports
+    if grants.proxy:
+        from smolpack.network.proxy import without_password  # few machines have one
+
+        is_url = parse_source("", grants.proxy) is None
+        grants = replace(grants, proxy=without_password(grants.proxy) if is_url else grants.proxy)
     return MachineInfo(
         name=stored.name,
         state="running" if is_running else "suspended" if record.suspended else "stopped",
@@ -167,7 +180,9 @@ def describe(machine: NamedMachine, usage: bool = False) -> MachineInfo:
         head=record.head,
         handed_off_to=record.handed_off.to if record.handed_off else None,
         settings=settings,
-        grants=record.setup.grants,
+        grants=grants,
         labels=settings.labels_by_key,
-        docker_socket=str(socket_path(stored.folder)) if has_socket else None,
+        docker_socket=str(socket_path(stored.folder)) if grants.docker_socket else None,
+        ports=ports_of(map(parse_ports, ports)) if is_running else [],
+        pending=list(status.pending) if is_running else [],
     )

@@ -1,5 +1,6 @@
 """The options that shape a machine, and the Smolfile or image that they name."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_args, get_origin
@@ -13,13 +14,15 @@ from smolpack.errors import UsageError
 from smolpack.launcher.vm_config import Accel
 from smolpack.machine.choices import Flags
 from smolpack.smolfile import syntax
-from smolpack.smolfile.settings import (
-    DECLARED,
-    Requests,
-    Settings,
+from smolpack.smolfile.credentials import (
+    Credential,
+    check_credential,
+    check_together,
+    parse_credential,
     parse_secret,
-    value_type,
+    parse_source,
 )
+from smolpack.smolfile.settings import DECLARED, Requests, Settings, value_type
 from smolpack.support import report
 from smolpack.support.text import one_line
 
@@ -67,17 +70,28 @@ class MachineOptions(SettingOptions, total=False):
     volumes: Sequence[str]
     """Host folders or files, each as `HOST:/GUEST[:ro|staged][:9p][:uid=N[,gid=N]]` or `/GUEST`."""
     ports: Sequence[str]
-    """Ports to publish on the host's loopback address, each as `HOST:GUEST[/udp]`."""
+    """Ports to publish, each as `[ADDRESS:]HOST:GUEST[/udp]`. HOST 0 takes a free port."""
     net: bool | None
     """True adds a network. False removes the network that a bundle or a Smolfile requests."""
     allow_hosts: Sequence[str]
-    """Allow these hosts and their subdomains. `*.example.com` allows only the subdomains."""
+    """Allow these hosts and their subdomains, each as `NAME[:PORT]`. `*.example.com` allows only
+    the subdomains."""
+    check_sni: bool | None
+    """Whether a connection to an allowed host's address must ask for an allowed name."""
     allow_cidrs: Sequence[str]
     """Allow these address ranges."""
     allow_loopback: Sequence[int]
     """Let the guest reach these ports of the host's loopback address, at 10.0.2.2."""
     secrets: Sequence[str]
-    """Secrets to pass as variables, each as `NAME=env:VARIABLE` or `NAME=file:PATH`."""
+    """Secrets to pass as variables, each as `NAME=env:VARIABLE`, `NAME=file:PATH` or
+    `NAME=cmd:COMMAND`."""
+    credentials: Sequence[str | Credential]
+    """Keys that the host adds to HTTPS requests. The form `NAME=VARIABLE@HOST[,HOST]` also turns
+    the network on, which a `Credential` does not."""
+    proxy: str | None
+    """An HTTP proxy for the guest's connections: a URL, or a source such as `env:HTTPS_PROXY`."""
+    ca: StrPath | None
+    """A file of CA certificates for the guest to trust."""
     ssh_agent: bool | None
     """Whether the guest may use the host's SSH agent."""
     docker_socket: bool | None
@@ -87,22 +101,45 @@ class MachineOptions(SettingOptions, total=False):
 
 
 def parse_flags(options: MachineOptions) -> Flags:
+    net = options.get("net")
+    if any(isinstance(each, str) for each in options.get("credentials") or ()):
+        if net is False:
+            raise UsageError("--no-net cannot be combined with --credential")
+        net = True
     flags = Flags(
         _flag_settings(options),
         parsed(syntax.check_host_pattern, options.get("allow_hosts")),
         parsed(syntax.check_cidr, options.get("allow_cidrs")),
         checked_ports(options.get("allow_loopback")),
-        options.get("net"),
+        net,
         options.get("ssh_agent"),
         options.get("accel"),
         options.get("grant", False),
         options.get("docker_socket"),
+        _checked_proxy(options.get("proxy")),
+        None if (ca := options.get("ca")) is None else _absolute(ca),
+        options.get("check_sni"),
     )
     if flags.accel and flags.accel not in get_args(Accel):
         raise UsageError(f"accel must be auto, hardware or emulate, not {flags.accel!r}")
     if flags.net is False and (flags.allow_hosts or flags.allow_cidrs or flags.allow_loopback):
         raise UsageError("--no-net cannot be combined with an allow rule")
     return flags
+
+
+def _absolute(path: StrPath) -> str:
+    """A later start may run in another folder."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _checked_proxy(text: str | None) -> str | None:
+    if text is None:
+        return None
+    from smolpack.network.proxy import parse_proxy  # few machines have one
+
+    if source := parse_source("", text):
+        return f"file:{_absolute(source.key)}" if source.source == "file" else text
+    return _as_written(parse_proxy, [text])[0]
 
 
 def checked_ports(ports: Sequence[int] | None) -> tuple[int, ...]:
@@ -115,6 +152,20 @@ def checked_ports(ports: Sequence[int] | None) -> tuple[int, ...]:
 def _as_written(parse: Callable[[str], object], texts: Sequence[str] | None) -> tuple[str, ...]:
     parsed(parse, texts)
     return parsed(str, texts)
+
+
+def _checked_credentials(given: Sequence[str | Credential]) -> tuple[Credential, ...]:
+    def checked(each: object) -> Credential:
+        if isinstance(each, str):
+            return parse_credential(each)
+        return check_credential(msgspec.convert(msgspec.to_builtins(each), Credential))
+
+    try:
+        credentials = tuple(map(checked, [given] if isinstance(given, str | Credential) else given))
+        check_together(credentials)
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        raise UsageError(str(error)) from None
+    return credentials
 
 
 def _checked_labels(labels: Mapping[str, str]) -> tuple[str, ...]:
@@ -149,6 +200,7 @@ def _flag_settings(options: MachineOptions) -> Settings:
         parsed(parse_secret, options.get("secrets")),
         bool(options.get("ssh_agent")),
         bool(options.get("docker_socket")),
+        _checked_credentials(options.get("credentials") or ()),
     )
     env = checked_env(with_env_files(options.get("env"), options.get("env_file")))
     for each in env:

@@ -33,9 +33,15 @@ class UpdateOptions(MachineOptions, OpenOptions, total=False):
     remove_volumes: Sequence[str]
     """Revoke the volumes at these guest paths."""
     remove_ports: Sequence[str]
-    """Stop publishing these ports, each as `HOST:GUEST[/udp]`."""
+    """Stop publishing these ports, each as `[ADDRESS:]HOST:GUEST[/udp]`."""
     remove_secrets: Sequence[str]
     """Revoke the secrets with these names."""
+    remove_credentials: Sequence[str]
+    """Revoke the credentials with these names."""
+    remove_proxy: bool
+    """Stop using the proxy."""
+    remove_ca: bool
+    """Stop trusting the certificates that `ca` gave."""
     remove_labels: Sequence[str]
     """Remove the labels with these keys."""
     discard_edits: bool
@@ -76,4 +82,7 @@ def _removals(options: UpdateOptions) -> Removals:
         parsed(str, options.get("remove_secrets")),
         options.get("discard_edits", False),
         parsed(str, options.get("remove_labels")),
+        parsed(str, options.get("remove_credentials")),
+        options.get("remove_proxy", False),
+        options.get("remove_ca", False),
     )

@@ -38,8 +38,8 @@ from smolpack.format.part import Part
 from smolpack.library.kits import Kit, chunk_names
 from smolpack.library.library import Library
 from smolpack.library.trust_store import record_made
-from smolpack.machine.credentials import Credentials, read_credentials
 from smolpack.machine.grants import refuse_buckets
+from smolpack.machine.host_values import HostValues, read_host_values
 from smolpack.machine.layers import wanted_size
 from smolpack.machine.setup import check_labels
 from smolpack.machine.volumes import kept_folders
@@ -156,7 +156,7 @@ def build_config(
             "Leave out --no-init, or move the entries to `copy`.",
         )
     copies = listed.before_init if runs_init else [*listed.before_init, *listed.after_init]
-    credentials = read_credentials(library, recipe.setup.grants) if runs_init else Credentials()
+    host_values = read_host_values(library, recipe.setup.grants) if runs_init else HostValues()
     cache = steps if runs_init else None
     if cache and recipe.setup.grants.volumes:
         report.step("The init steps are not cached, because they can read a volume")
@@ -192,7 +192,7 @@ def build_config(
         ),
     )
     if runs_init:
-        config = InitSteps(library, recipe.setup, credentials, cache).run(config, disks.source)
+        config = InitSteps(library, recipe.setup, host_values, cache).run(config, disks.source)
         if listed.after_init:
             from smolpack.builder.late_copies import copy_after_init  # few builds need it
 

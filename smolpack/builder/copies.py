@@ -108,7 +108,9 @@ def check_mount_points(root: Node) -> None:
 
 
 def known_secrets(recipe: Recipe, library_home: Path) -> list[str]:
-    secrets = (*recipe.settings.requests.secrets, *recipe.setup.grants.secrets)
+    grants = recipe.setup.grants
+    sources = (each.source for each in grants.credentials if each.source)
+    secrets = (*recipe.settings.requests.secrets, *grants.secrets, *sources)
     return [str(library_home), *(each.key for each in secrets if each.source == "file")]
 
 

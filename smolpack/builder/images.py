@@ -27,8 +27,9 @@ from smolpack.fs.tally import Tally
 from smolpack.fs.tree import Node, new_folder, resolve, tree_digest, walk
 from smolpack.limits import MAX_BUILD_SETTINGS, MAX_IMAGE_JSON, MAX_LAYERS
 from smolpack.platforms import ARCHITECTURES, host_architecture, platform_name
-from smolpack.smolfile.settings import Count, Health, Requests, Settings, Text, Texts
+from smolpack.smolfile.settings import Count, Health, Requests, Settings
 from smolpack.smolfile.syntax import parse_ports, parse_signal
+from smolpack.smolfile.values import Text, Texts
 from smolpack.support import report
 from smolpack.support.text import printable
 from smolpack_registry import oci

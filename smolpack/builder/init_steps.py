@@ -14,7 +14,8 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.format.config import WRITABLE_DISKS, Config, PartRef, encode_config
 from smolpack.guest.seeds import keep_run_folders
 from smolpack.library.library import Library
-from smolpack.machine.credentials import Credentials
+from smolpack.machine.credentials import credential_inputs
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.layers import wanted_size
 from smolpack.machine.provisioning import run_step
 from smolpack.machine.setup import Setup
@@ -37,12 +38,12 @@ class _Keys(NamedTuple):
 
 class InitSteps:
     def __init__(
-        self, library: Library, requested: Setup, credentials: Credentials, cache: StepCache | None
+        self, library: Library, requested: Setup, host_values: HostValues, cache: StepCache | None
     ) -> None:
         # Sizes, users and variables that were passed to `boot` must not end up in the bundle.
         grants = replace(requested.grants, ports=(), docker_socket=False)
         self._setup = Setup(Settings(network=requested.settings.network), grants, requested.accel)
-        self._library, self._credentials, self._cache = library, credentials, cache
+        self._library, self._host_values, self._cache = library, host_values, cache
 
     def run(self, draft: Config, source: OpenedBundle | None) -> Config:
         """Return the config after the steps. `source` has any chunks that the draft lacks.
@@ -77,6 +78,7 @@ class InitSteps:
             sorted(grants.loopback_ports),
             sorted(each.name for each in grants.secrets),
             grants.ssh_agent,
+            *credential_inputs(grants),
         )
         keys = []
         for step in settings.init:
@@ -100,13 +102,13 @@ class InitSteps:
 
     def _is_private(self, is_last: bool) -> bool:
         """A step may write a secret, in any encoding, for a later step to use and delete."""
-        return bool(self._credentials.secrets) and not is_last
+        return bool(self._host_values.secrets) and not is_last
 
     def _run_from(self, config: Config, done: int, keys: list[_Keys]) -> dict[str, PartRef]:
         steps, disks = config.settings.init, dict[str, PartRef]()
-        secrets = [os.fsencode(each) for each in self._credentials.secrets.values() if each]
+        secrets = [os.fsencode(each) for each in self._host_values.secrets.values() if each]
         draft = OpenedBundle(self._library, encode_config(config))
-        with InitMachine(draft, self._setup, self._credentials) as machine:
+        with InitMachine(draft, self._setup, self._host_values) as machine:
             leftovers = Leftovers(machine.running) if self._cache else None
             for number in range(done + 1, len(steps) + 1):
                 started, is_last = time.monotonic(), number == len(steps)

@@ -62,6 +62,7 @@ class Leftovers:
                 (top, *names): _state(entry)
                 for top in lifecycle.IN_MEMORY
                 for names, entry in self._walk(client, top)
+                if "/".join((top, *names[:1])) != lifecycle.OWN_FILES
             }
         finally:
             process.kill()

@@ -24,7 +24,7 @@ from smolpack.guest.protocol import Ask, Request
 from smolpack.launcher.vm_config import Disk
 from smolpack.library.ingest import disk_spans, store_part
 from smolpack.library.library import Library
-from smolpack.machine.credentials import Credentials
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.layers import DISK_FOLDERS, format_blank, wanted_size
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import Setup
@@ -59,7 +59,7 @@ def take_workspace(
 class InitMachine:
     """A VM for `init` steps. It writes straight to disk files, which can be stored at any step."""
 
-    def __init__(self, draft: OpenedBundle, setup: Setup, credentials: Credentials) -> None:
+    def __init__(self, draft: OpenedBundle, setup: Setup, host_values: HostValues) -> None:
         self._library, settings = draft.library, draft.config.settings
         with ExitStack() as stack:
             self._folder = stack.enter_context(draft.library.scratch())
@@ -73,7 +73,7 @@ class InitMachine:
                     else:
                         format_blank(name, size, file.fileno())
                 disks[name] = Disk(self._folder / name, size, direct=True)
-            self.running = stack.enter_context(RunningMachine(draft, setup, credentials, disks))
+            self.running = stack.enter_context(RunningMachine(draft, setup, host_values, disks))
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:

@@ -123,6 +123,10 @@ def _requests(requests: dict[str, Any]) -> Iterator[str]:
         f"secret {each['name']}, from {each['source']} {each['key']}"
         for each in requests["secrets"]
     )
+    yield from (
+        f"credential {each['name']}, for {', '.join(each['hosts'])}"
+        for each in requests["credentials"]
+    )
     yield from (f"private range {each}" for each in requests["private_ranges"])
     if requests["ssh_agent"]:
         yield "the SSH agent"

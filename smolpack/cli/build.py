@@ -76,7 +76,10 @@ from smolpack.support.text import format_size
     help="Turn the steps' network on or off. By default, a Dockerfile's steps have one.",
 )
 @options.repeatable(
-    "--allow-host", "allow_hosts", metavar="NAME", help="Let steps reach only the listed hosts."
+    "--allow-host",
+    "allow_hosts",
+    metavar="NAME[:PORT]",
+    help="Let steps reach only the listed hosts.",
 )
 @options.repeatable(
     "--allow-loopback",
@@ -84,6 +87,7 @@ from smolpack.support.text import format_size
     metavar="PORT",
     help="Let steps reach this port of the host's loopback address, at 10.0.2.2.",
 )
+@options.traffic_options
 @options.grant_option
 @click.option("--no-init", is_flag=True, help="Defer the init steps until a machine first starts.")
 @click.option("--kit", metavar="BUNDLE", help="Take the kernel and modules from this bundle.")

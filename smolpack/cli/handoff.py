@@ -52,6 +52,12 @@ def _serve(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     "--remove-secret", "remove_secrets", metavar="NAME", help="Drop this secret at the destination."
 )
 @repeatable(
+    "--remove-credential",
+    "remove_credentials",
+    metavar="NAME",
+    help="Drop this credential at the destination.",
+)
+@repeatable(
     "--remove-port",
     "remove_ports",
     metavar="HOST:GUEST",

@@ -115,8 +115,9 @@ _MACHINE_FLAGS = [
         "-p",
         "--port",
         "ports",
-        metavar="HOST:GUEST",
-        help="Publish a guest port on the host's 127.0.0.1.",
+        metavar="[ADDRESS:]HOST:GUEST",
+        help="Publish a guest port on the host's 127.0.0.1, or on ADDRESS. HOST 0 takes a free "
+        "port.",
     ),
     click.option(
         "--net/--no-net",
@@ -127,7 +128,7 @@ _MACHINE_FLAGS = [
     repeatable(
         "--allow-host",
         "allow_hosts",
-        metavar="NAME",
+        metavar="NAME[:PORT]",
         help="Let the guest reach this host name and its subdomains.",
     ),
     repeatable(
@@ -142,6 +143,7 @@ _MACHINE_FLAGS = [
         metavar="PORT",
         help="Let the guest reach this port on the host's 127.0.0.1, through the address 10.0.2.2.",
     ),
+    options.traffic_options,
     options.secret_option,
     click.option(
         "--ssh-agent/--no-ssh-agent",

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -179,6 +180,11 @@ def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
     "--remove-port", "remove_ports", metavar="HOST:GUEST", help="Stop publishing this port."
 )
 @repeatable("--remove-secret", "remove_secrets", metavar="NAME", help="Revoke this secret.")
+@repeatable(
+    "--remove-credential", "remove_credentials", metavar="NAME", help="Revoke this credential."
+)
+@click.option("--remove-proxy", is_flag=True, help="Stop using the proxy.")
+@click.option("--remove-ca", is_flag=True, help="Stop trusting the certificates of --ca.")
 @repeatable("--remove-label", "remove_labels", metavar="KEY", help="Remove this label.")
 @click.option(
     "--discard-edits",
@@ -190,8 +196,9 @@ def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
 def update(name: str, **changes: Any) -> None:
     """Change a machine's settings, network rules and grants.
 
-    If the machine is running, network rules and the idle timeout change immediately, and -e, -w and
-    -u apply to later commands. smolpack lists any changes that must wait until the next start.
+    If the machine is running, network rules, ports, credentials and the idle timeout change
+    immediately, and -e, -w and -u apply to later commands. smolpack lists any changes that must
+    wait until the next start.
 
     \b
     smolpack update agent --allow-host example.com
@@ -210,7 +217,9 @@ def update(name: str, **changes: Any) -> None:
 @click.option("--tail", type=click.IntRange(0), metavar="N", help="Start with the last N lines.")
 @click.option("--job", type=int, metavar="ID", help="Show this job's output instead.")
 @click.option("--console", is_flag=True, help="Show the kernel's console instead.")
-@click.option("--network", is_flag=True, help="Show the blocked network traffic instead.")
+@click.option(
+    "--network", is_flag=True, help="Show blocked traffic and each use of a credential instead."
+)
 @options.debug_option
 def logs(
     name: str, follow: bool, tail: int | None, job: int | None, console: bool, network: bool
@@ -228,6 +237,29 @@ def logs(
         raise click.UsageError("Pass only one of --console, --network and --job.")
     source: Source = "console" if console else "network" if network else "output"
     print_log(smolpack.Machine.get(name).stream_logs(source, follow=follow, job=job, tail=tail))
+
+
+@click.command()
+@click.argument("name")
+@click.argument("ports", nargs=-1, required=True, metavar="[ADDRESS:]HOST:GUEST...")
+@options.json_option
+@options.debug_option
+def forward(name: str, ports: tuple[str, ...], as_json: bool) -> None:
+    """Forward TCP ports to a machine, until you interrupt this command.
+
+    The machine needs no network device, and its server may listen on the guest's 127.0.0.1. HOST 0
+    takes a free port. For a port that lasts, use `smolpack update NAME -p HOST:GUEST`.
+
+    \b
+    smolpack forward agent 8080:3000
+    """
+    with smolpack.Machine.get(name).forward(ports) as forwarding, suppress(KeyboardInterrupt):
+        if as_json:
+            print_json(forwarding.ports)
+        for each in () if as_json else forwarding.ports:
+            print(f"Forwarding {each.address}:{each.host} to port {each.guest} of {name}")
+        sys.stdout.flush()
+        forwarding.wait()
 
 
 @click.command()

@@ -49,6 +49,7 @@ SECTIONS = {
         "jobs": "status",
         "ssh": "ssh",
         "ssh-config": "ssh",
+        "forward": "machines",
         "update": "machines",
         "ps": "status",
         "logs": "machines",

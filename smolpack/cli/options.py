@@ -68,10 +68,38 @@ plain_http_option = click.option(
 secret_option = repeatable(
     "--secret",
     "secrets",
-    metavar="NAME=env:VAR|file:PATH",
-    help="Set the variable NAME in the guest from a host variable or file. The value is never "
-    "stored.",
+    metavar="NAME=env:VAR|file:PATH|cmd:COMMAND",
+    help="Set the variable NAME in the guest from a host variable, file or command, or give the "
+    "credential that has this variable its value. The value is never stored.",
 )
+_TRAFFIC_FLAGS = [
+    click.option(
+        "--check-sni/--no-check-sni",
+        default=None,
+        help="Let a connection to an allowed host's address ask only for an allowed name.",
+    ),
+    repeatable(
+        "--credential",
+        "credentials",
+        metavar="NAME=VAR@HOST[,HOST]",
+        help="Put a placeholder in the guest's VAR, and replace it with the host's VAR in HTTPS "
+        "requests to these hosts. Add :body to fill in forms too, or :set-header=HEADER to set a "
+        "header. This turns the network on.",
+    ),
+    click.option(
+        "--proxy",
+        metavar="URL",
+        help="Send allowed connections through this HTTP proxy, except to the hosts in NO_PROXY. "
+        "env:VAR, file:PATH or cmd:COMMAND can stand for the URL.",
+    ),
+    click.option("--ca", metavar="FILE", help="Make the guest trust these CA certificates."),
+]
+
+
+def traffic_options(function: Function) -> Function:
+    return with_flags(_TRAFFIC_FLAGS, function)
+
+
 grant_option = click.option(
     "--grant",
     is_flag=True,

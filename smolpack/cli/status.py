@@ -2,13 +2,16 @@
 
 import shlex
 import time
+from collections.abc import Iterator
 from datetime import datetime
+from itertools import groupby
 
 import click
 
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_table
+from smolpack.smolfile.syntax import PortMapping, format_ports
 from smolpack.support.text import format_age, format_size, short_id
 
 _JOB_ENDINGS = {"stopped": "the machine was stopped", "crashed": "the machine crashed"}
@@ -63,10 +66,22 @@ def _detail(info: "smolpack.MachineInfo") -> str:
         info.error,
         f"exit code {info.exit_code}" if info.exit_code is not None else None,
         f"restarts: {info.restarts}" if info.restarts else None,
-        *(info.grants.ports if info.state == "running" else ()),
+        *_port_ranges(info.ports),
+        f"needs a restart for {' and '.join(info.pending)}" if info.pending else None,
         *info.settings.labels,
     ]
     return ", ".join(filter(None, details))
+
+
+def _port_ranges(ports: "list[smolpack.Port]") -> Iterator[str]:
+    runs = groupby(
+        enumerate(ports),
+        lambda e: (e[1].host - e[0], e[1].guest - e[0], e[1].protocol, e[1].address),
+    )
+    for (_, _, protocol, address), run in runs:
+        first, *others = (port for _, port in run)
+        host, guest = (range(at, at + 1 + len(others)) for at in (first.host, first.guest))
+        yield format_ports(PortMapping(host, guest, protocol, address))
 
 
 @click.command()

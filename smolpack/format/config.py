@@ -9,14 +9,15 @@ from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.format.index import Extent
 from smolpack.limits import GIB, MAX_CONFIG, MAX_KIT_PART, MAX_MODULES, MAX_PART, MAX_PARTS
 from smolpack.platforms import ARCHITECTURES
-from smolpack.smolfile.settings import Settings, Texts
+from smolpack.smolfile.settings import Network, Settings
+from smolpack.smolfile.values import Texts
 from smolpack.support.failures import translated_errors
 from smolpack_registry import oci
 
 FORMAT = 1
 KINDS = ("machine", "checkpoint")
-PID1 = "pid1"
-FEATURES = frozenset({PID1})
+PID1, HOST_PORTS, CHECK_SNI = "pid1", "host-ports", "check-sni"
+FEATURES = frozenset({PID1, HOST_PORTS, CHECK_SNI})
 
 KIT_PARTS = ("kernel", "initramfs")
 WRITABLE_DISKS = ("delta", "workspace")
@@ -99,8 +100,14 @@ class Config(Struct, frozen=True, omit_defaults=True):
 
 
 def encode_config(config: Config) -> bytes:
-    # A reader that ignored `pid1` would start an init system as an ordinary process.
-    features = {*config.requires, PID1} if config.settings.pid1 else {*config.requires} - {PID1}
+    # Without these, a reader would start an init system as an ordinary process, or misread a rule.
+    network = config.settings.network or Network()
+    used = {
+        PID1: config.settings.pid1,
+        HOST_PORTS: network.names_ports,
+        CHECK_SNI: network.check_sni,
+    }
+    features = {*config.requires}.difference(used).union(filter(used.get, used))
     data = oci.encode(replace(config, requires=tuple(sorted(features))))
     try:
         decode_config(data)

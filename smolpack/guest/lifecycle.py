@@ -25,6 +25,8 @@ from smolpack.limits import MIB
 DISKS = ("rootfs", *WRITABLE_DISKS)
 WORKSPACE = "/workspace"
 IN_MEMORY = ("/dev", "/run", "/tmp")
+OWN_FILES = "/run/smolpack"
+OWN_FILES_IN_BUILD = "/dev/smolpack"  # for a Dockerfile's step, /run is part of the result
 CGROUPS = "sys/fs/cgroup"
 OUR_CGROUP = f"{CGROUPS}/machine"
 INIT_FOLDER = "/proc/1/cwd"  # where init's relative paths start

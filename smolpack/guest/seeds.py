@@ -14,7 +14,7 @@ from smolpack.support import report
 _COPIED_FILES, _COPIED_BYTES = 500, 4 * MIB
 _EXAMINED_FILES = 5000  # init cannot answer meanwhile
 _SPARE = "machine"  # an empty folder, once the root has moved off it
-_NOT_KEPT = ("lock", "user")  # a folder can be a lock, and the other belongs to logins
+_NOT_KEPT = ("lock", "user", "smolpack")  # a folder can be a lock, and logins own the second
 _E2BIG = 7
 
 

@@ -48,6 +48,9 @@ def egress_fields(network: Network | None) -> dict[str, object]:
     denied = [str(parse_cidr(each)) for each in network.deny_cidrs]
     rules: list[Rule] = [{"cidr": each, "action": "deny"} for each in (*denied, *_NEVER)]
     fields: dict[str, object] = {"network": True, "block_private": [], "egress_rules": rules}
+    if network.check_sni:
+        report.note("the pack has no network, since smolvm cannot check TLS server names")
+        return {"network": False}
     if not network.is_open:
         names, addresses = _names(network, dropped)
         cidrs = _public([*(network.allow_cidrs or ()), *addresses], dropped)

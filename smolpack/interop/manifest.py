@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from smolpack.errors import UnsupportedError
 from smolpack.limits import MAX_LAYERS, MAX_PART, MAX_SMOLVM_CHAIN
 from smolpack.platforms import ARCHITECTURES
-from smolpack.smolfile.settings import Cpus, Gibibytes, Mebibytes, Text, Texts
+from smolpack.smolfile.settings import Cpus, Gibibytes, Mebibytes
+from smolpack.smolfile.values import Text, Texts
 
 Size = Annotated[int, Meta(ge=0, le=MAX_PART)]
 Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]

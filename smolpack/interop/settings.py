@@ -14,7 +14,8 @@ from smolpack.interop.manifest import Egress, EgressRule, Manifest, Ports
 from smolpack.limits import GIB, MAX_DISK_GIB, MAX_SMOLVM_RULES
 from smolpack.network.policy import is_private_range
 from smolpack.smolfile import syntax
-from smolpack.smolfile.settings import Network, Requests, Secret, Settings, overlay_settings
+from smolpack.smolfile.credentials import Secret
+from smolpack.smolfile.settings import Network, Requests, Settings, overlay_settings
 from smolpack.support import report
 from smolpack_registry import oci
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from smolpack.errors import LaunchError
 from smolpack.launcher.vm_config import Nic, Share, share_tag
+from smolpack.smolfile.syntax import PortMapping
 from smolpack.support import subnet
 
 EMULATION = "tcg"
@@ -298,6 +299,9 @@ def _nic_options(row: Row, nic: Nic) -> list[tuple[str, str]]:
 
 
 def _forwards(nic: Nic) -> Iterator[str]:
-    for mapping in nic.forwards:
-        for host, guest in zip(mapping.host, mapping.guest, strict=True):
-            yield f"hostfwd={mapping.protocol}:127.0.0.1:{host}-:{guest}"
+    return (f"hostfwd={rule}" for mapping in nic.forwards for rule in forward_rules(mapping))
+
+
+def forward_rules(mapping: PortMapping) -> Iterator[str]:
+    for host, guest in zip(mapping.host, mapping.guest, strict=True):
+        yield f"{mapping.protocol}:{mapping.address}:{host}-:{guest}"

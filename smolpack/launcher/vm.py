@@ -25,11 +25,13 @@ from smolpack.launcher.argv import (
     Sockets,
     block_node,
     file_node,
+    forward_rules,
     qemu_arguments,
 )
 from smolpack.launcher.host import Qemu
 from smolpack.launcher.qmp import Monitor
 from smolpack.limits import CONSOLE_TAIL
+from smolpack.smolfile.syntax import PortMapping, format_ports
 from smolpack.support.processes import bare_environment, wide_pair
 from smolpack.support.streams import Tail
 from smolpack.support.text import printable
@@ -146,7 +148,7 @@ class Vm:
         self.accelerator, self.has_shares = hardware.target.accelerator, bool(devices.shares)
         self.layers = LiveLayers(self.execute, devices.drives)
         self._console, self._stderr = Tail(CONSOLE_TAIL), Tail(CONSOLE_TAIL)
-        self._ending = threading.Lock()
+        self._ending, self._commanding = threading.Lock(), threading.Lock()
         with ExitStack() as stack:
             # Kept open, since a later save needs it, and by then it may have been deleted.
             self.ram_file = (
@@ -227,6 +229,20 @@ class Vm:
         with self.paused():
             pass
 
+    def open_ports(self, mapping: PortMapping) -> None:
+        for rule in forward_rules(mapping):
+            if complaint := self._tell(f"hostfwd_add user {rule}"):
+                self.close_ports(mapping)
+                raise LaunchError(f"QEMU cannot publish {format_ports(mapping)}: {complaint}")
+
+    def close_ports(self, mapping: PortMapping) -> None:
+        for rule in forward_rules(mapping):
+            self._tell(f"hostfwd_remove user {rule.partition('-')[0]}")
+
+    def _tell(self, command: str) -> str:
+        """Run a command that QMP lacks, and return what it prints."""
+        return str(self.execute("human-monitor-command", **{"command-line": command})).strip()
+
     def close(self) -> None:
         """Kill QEMU, without shutting the guest down."""
         self._resources.close()
@@ -242,7 +258,8 @@ class Vm:
 
     def _with_monitor(self, action: Callable[[], Outcome]) -> Outcome:
         try:
-            return action()
+            with self._commanding:
+                return action()
         except OSError as error:
             raise self._explain(None) from error
 

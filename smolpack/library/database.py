@@ -67,6 +67,7 @@ _MIGRATIONS = (
 _NEWEST_VERSION = 2
 _VOLUME_DEFAULTS = {"staged": False, "use_9p": False, "uid": None, "gid": None}
 _NEWER_SETTINGS = ("pid1", "idle_action", "labels")
+_NEWER_GRANTS = ("docker_socket", "credentials", "proxy", "ca")
 
 
 def raise_version_for(connection: sqlite3.Connection, record: bytes) -> None:
@@ -80,9 +81,23 @@ def raise_version_for(connection: sqlite3.Connection, record: bytes) -> None:
     )
     settings = setup.get("settings", {})
     has_newer_setting = any(settings.get(name) not in (None, []) for name in _NEWER_SETTINGS)
-    has_newer_choice = setup.get("removed_labels") or setup.get("grants", {}).get("docker_socket")
-    if has_newer_volume or has_newer_setting or has_newer_choice or fields.get("suspended"):
+    has_newer_choice = setup.get("removed_labels") or fields.get("suspended")
+    if has_newer_volume or has_newer_setting or has_newer_choice or _has_newer_access(setup):
         connection.execute(f"PRAGMA user_version = {_NEWEST_VERSION}")
+
+
+def _has_newer_access(setup: dict[str, Any]) -> bool:
+    grants, settings = setup.get("grants", {}), setup.get("settings", {})
+    network, requests = settings.get("network") or {}, settings.get("requests", {})
+    hosts = (network.get("allow_hosts") or []) + (network.get("allow_host_patterns") or [])
+    secrets = grants.get("secrets", []) + requests.get("secrets", [])
+    return bool(
+        any(map(grants.get, _NEWER_GRANTS))
+        or network.get("check_sni")
+        or any(":" in each for each in hosts)
+        or any(each.count(":") > 1 or each.startswith("0:") for each in grants.get("ports", ()))
+        or any(each.get("source") == "cmd" for each in secrets)
+    )
 
 
 def queries_for_chunks(names: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:

@@ -7,12 +7,15 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from smolpack.errors import UsageError
 from smolpack.library.library import Library
 from smolpack.library.machines import read_approvals, write_approvals
 from smolpack.machine.grants import as_mount, private_ranges
 from smolpack.machine.host_paths import guest_may_have_written, is_within
-from smolpack.smolfile.settings import Network, Requests, Secret, Settings
+from smolpack.smolfile.credentials import Credential, Secret
+from smolpack.smolfile.settings import Network, Requests, Settings
 from smolpack.support import report
 
 if TYPE_CHECKING:
@@ -39,7 +42,7 @@ class Approvals:
         added = sorted(requests - known)
         # Inputs and network rules are not requests. Check them only if a guest could have edited
         # them.
-        widened = _widenings(known, others) if is_suspect else []
+        widened = [*_widenings(known, others), *_unbound(known, asked)] if is_suspect else []
         if widened and not grant:
             raise UsageError(
                 f"{file.path}, which a guest could have edited, now asks for {', '.join(widened)}",
@@ -58,12 +61,14 @@ class Approvals:
 
     def requests(self, asked: Requests) -> Requests:
         """Return the approved subset of `asked`."""
+        secrets, credentials = _with_sources(asked)
         return Requests(
             tuple(filter(None, map(self._approved_volume, asked.volumes))),
             tuple(each for each in asked.ports if self._allows(_port(each))),
-            tuple(each for each in asked.secrets if self._allows(_secret(each))),
+            tuple(each for each in secrets if self._allows(_secret(each))),
             asked.ssh_agent and self._allows(_AGENT),
             asked.docker_socket and self._allows(_DOCKER),
+            tuple(each for each in credentials if self._allows(_credential(each))),
         )
 
     def private_ranges(self, settings: Settings) -> list[str]:
@@ -83,7 +88,7 @@ class Approvals:
 
 # These lines are stored, so their wording must not change.
 
-_AGENT, _DOCKER = "the SSH agent", "the Docker socket"
+_AGENT, _DOCKER, _CREDENTIAL = "the SSH agent", "the Docker socket", "the credential in "
 _OPEN, _ALLOW, _DENY = "any public address", "traffic to ", "a ban on "
 
 
@@ -108,6 +113,34 @@ def _secret(secret: Secret) -> str:
     return f"the secret {secret.name}={secret.source}:{secret.key}"
 
 
+def _credential(credential: Credential) -> str:
+    source = f"{credential.source.source}:{credential.source.key}" if credential.source else "host"
+    places = ["headers"] * credential.in_header + ["forms"] * credential.in_body
+    places += [f"every {credential.set_header} header"] * bool(credential.set_header)
+    return (
+        f"{_CREDENTIAL}{credential.secret_name} ({credential.name}, from {source}) for "
+        f"{','.join(credential.methods)} at {','.join(credential.hosts)}, in {' and '.join(places)}"
+    )
+
+
+def _with_sources(requests: Requests) -> tuple[list[Secret], list[Credential]]:
+    """Give each credential its secret. Approving that does not approve it as a plain secret."""
+    secrets = {each.name: each for each in requests.secrets}
+    credentials = [
+        replace(e, source=secrets.pop(e.secret_name, None)) for e in requests.credentials
+    ]
+    return list(secrets.values()), credentials
+
+
+def _unbound(known: set[str], asked: set[str]) -> list[str]:
+    """List the credentials that are gone, since a flag's secret would then enter the guest."""
+    before, after = (
+        {line.partition(" (")[0] for line in lines if line.startswith(_CREDENTIAL)}
+        for lines in (known, asked)
+    )
+    return [f"an end to {line}" for line in sorted(before - after)]
+
+
 def _range(cidr: str) -> str:
     return f"the private range {cidr}"
 
@@ -116,7 +149,9 @@ def _lines(settings: Settings) -> Iterator[str]:
     requests = settings.requests
     yield from (line for each in requests.volumes for line in _volume_lines(each))
     yield from map(_port, requests.ports)
-    yield from map(_secret, requests.secrets)
+    secrets, credentials = _with_sources(requests)
+    yield from map(_secret, secrets)
+    yield from map(_credential, credentials)
     yield from map(_range, private_ranges(settings.network))
     if requests.ssh_agent:
         yield _AGENT
@@ -137,6 +172,8 @@ def _network_lines(network: Network | None) -> Iterator[str]:
     yield from (_DENY + rule for rule in network.deny_cidrs)
     if network.block_private:
         yield f"{_DENY}private addresses"
+    if network.check_sni:
+        yield f"{_DENY}other names at an allowed host's address"
 
 
 def _widenings(known: set[str], asked: set[str]) -> list[str]:

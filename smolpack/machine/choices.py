@@ -5,14 +5,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
+from smolpack.errors import UsageError
 from smolpack.format.config import Config
 from smolpack.launcher.vm_config import Accel
 from smolpack.library.library import Library
-from smolpack.machine.credentials import withheld_secrets
+from smolpack.machine.credentials import check_reachable, completed, without_values
 from smolpack.machine.grants import grant, note_withheld, refuse_buckets, without_private
 from smolpack.machine.host_paths import is_within
-from smolpack.machine.setup import Setup
-from smolpack.smolfile.settings import Network, Settings, overlay_settings
+from smolpack.machine.host_values import (
+    check_host_values,
+    credential_secrets,
+    no_proxy,
+    note_withheld_secrets,
+)
+from smolpack.machine.setup import Grants, Setup
+from smolpack.smolfile.settings import Network, Requests, Settings, overlay_settings
 from smolpack.support import report
 
 if TYPE_CHECKING:
@@ -31,6 +38,9 @@ class Flags(NamedTuple):
     accel: Accel | None = None
     grant: bool = False
     docker_socket: bool | None = None
+    proxy: str | None = None
+    ca: str | None = None
+    check_sni: bool | None = None
 
 
 class Choices:
@@ -67,7 +77,7 @@ class Choices:
 
     def for_build(self) -> Setup:
         """Return the setup in which a build runs its `init` steps."""
-        return self._apply(Setup(), None)[0]
+        return self._apply(Setup(), None, is_build=True)[0]
 
     def for_new(self, config: Config) -> Setup:
         """Return the setup of a new machine, and print a note for each request not granted."""
@@ -85,41 +95,72 @@ class Choices:
         refuse_buckets(overlay_settings(self.local, self.flags.settings).requests)
         return self._apply(setup, config)[0]
 
-    def _apply(self, setup: Setup, config: Config | None) -> tuple[Setup, set[str]]:
+    def _apply(
+        self, setup: Setup, config: Config | None, *, is_build: bool = False
+    ) -> tuple[Setup, set[str]]:
         """Return the new setup, and the names of the secrets that are withheld."""
-        lower = config.settings if config else Settings()
-        flags, grants, network = self.flags, setup.grants, setup.settings.network
-        if self.file and self._approvals:
+        lower, flags = config.settings if config else Settings(), self.flags
+        asked = overlay_settings(lower, self.local).requests.credentials
+        bound = tuple(completed(each, asked) for each in flags.settings.requests.credentials)
+        grants = self._grants(setup.grants, replace(flags.settings.requests, credentials=bound))
+        added = [each for each in grants.credentials if each not in setup.grants.credentials]
+        network = self._network(setup.settings.network, lower)
+        is_offline = flags.net is False or bool(self.file and self.file.refuses_network)
+        if added and network is None and not (is_offline or is_build or bound):
+            hosts = (host for each in added for host in each.hosts)  # the Smolfile asks for no more
+            network = Network(allow_host_patterns=tuple(dict.fromkeys(hosts)))
+        check_reachable(added, network)
+        # A checkpoint repeats the requests, so it must not learn a credential's source.
+        bare = tuple(replace(each, source=None) for each in bound)
+        given = replace(flags.settings, requests=replace(flags.settings.requests, credentials=bare))
+        settings = overlay_settings(overlay_settings(setup.settings, self.local), given)
+        settings = without_values(replace(settings, network=network), grants, given)
+        withheld = {each.name for each in grants.secrets + lower.requests.secrets}
+        if withheld:
+            withheld &= credential_secrets(config, self.file.text if self.file else None)
+            note_withheld_secrets(withheld & {each.name for each in grants.secrets})
+        if withheld:
+            kept = tuple(each for each in grants.secrets if each.name not in withheld)
+            grants, settings = replace(grants, secrets=kept), _without_secrets(settings, withheld)
+        accel = flags.accel or setup.accel
+        return replace(setup, settings=settings, grants=grants, accel=accel), withheld
+
+    def _grants(self, grants: Grants, given: Requests) -> Grants:
+        flags = self.flags
+        if self._approvals:
             grants = grant(self._library, grants, self._approvals.requests(self.local.requests))
-            if self.local.network or self.file.refuses_network:
-                private = self._approvals.private_ranges(self.local)
-                network = without_private(self.local.network, private)
-        grants = grant(self._library, grants, self.flags.settings.requests)
+        grants = grant(self._library, grants, given)
         loopback = tuple(dict.fromkeys(grants.loopback_ports + flags.allow_loopback))
         grants = replace(grants, loopback_ports=() if flags.net is False else loopback)
         if flags.ssh_agent is False:
             grants = replace(grants, ssh_agent=False)
         if flags.docker_socket is False:
             grants = replace(grants, docker_socket=False)
+        if flags.proxy:
+            grants = replace(grants, proxy=flags.proxy, no_proxy=no_proxy())
+        if flags.ca:
+            check_host_values(self._library, Grants(grants.volumes, ca=flags.ca))
+            grants = replace(grants, ca=flags.ca)
         home = str(self._library.home.resolve())
         if any(is_within(home, each.host) and not each.read_only for each in grants.volumes):
             report.note(
                 "a writable volume contains SMOLPACK_HOME, so the guest can change its grants"
             )
-        settings = overlay_settings(
-            overlay_settings(setup.settings, self.local), self.flags.settings
-        )
+        return grants
+
+    def _network(self, network: Network | None, lower: Settings) -> Network | None:
+        if self.file and self._approvals and (self.local.network or self.file.refuses_network):
+            private = self._approvals.private_ranges(self.local)
+            network = without_private(self.local.network, private)
         asked = self.local.network or lower.network or Network()
-        settings = replace(settings, network=self._with_rules(network, asked.allow_private))
-        withheld = withheld_secrets(
-            {each.name for each in grants.secrets + lower.requests.secrets},
-            [config.smolfile if config else None, self.file.text if self.file else None],
-        )
-        if withheld:
-            kept = tuple(each for each in grants.secrets if each.name not in withheld)
-            grants, settings = replace(grants, secrets=kept), _without_secrets(settings, withheld)
-        accel = flags.accel or setup.accel
-        return replace(setup, settings=settings, grants=grants, accel=accel), withheld
+        return self._with_check(self._with_rules(network, asked.allow_private))
+
+    def _with_check(self, network: Network | None) -> Network | None:
+        wanted = self.flags.check_sni
+        lists = (network.allow_hosts, network.allow_host_patterns) if network else (None, None)
+        if wanted and lists == (None, None):
+            raise UsageError("--check-sni needs a list of names to check", "Add --allow-host.")
+        return network if network is None or wanted is None else replace(network, check_sni=wanted)
 
     def _with_rules(self, network: Network | None, private: Sequence[str]) -> Network | None:
         """Add the flags' network rules to `network`.

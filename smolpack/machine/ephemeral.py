@@ -19,7 +19,7 @@ from smolpack.format.config import WRITABLE_DISKS
 from smolpack.guest.lifecycle import COMMON_FILES, DISKS
 from smolpack.guest.spawn import program_paths
 from smolpack.library.library import Library
-from smolpack.machine.credentials import Credentials
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.layers import bundle_disks, saved_memory, share_file, stored_layer
 from smolpack.machine.record import Chain, Frozen, MachineStore, Record
 from smolpack.machine.running import RunningMachine
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 def start_machine(
-    admitted: Admitted, setup: Setup, credentials: Credentials, *, cold: bool, resume: bool
+    admitted: Admitted, setup: Setup, host_values: HostValues, *, cold: bool, resume: bool
 ) -> RunningMachine:
     bundle = admitted.bundle
     with ExitStack() as stack:
@@ -44,7 +44,7 @@ def start_machine(
         memory = saved_memory(bundle) if resume else None
         try:
             machine = RunningMachine(
-                bundle, setup, credentials, disks, cold=cold, memory=memory, lazy=lazy
+                bundle, setup, host_values, disks, cold=cold, memory=memory, lazy=lazy
             )
         except LaunchError:
             if lazy:

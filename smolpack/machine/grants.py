@@ -12,8 +12,9 @@ from smolpack.library.library import Library
 from smolpack.limits import MAX_PORTS, MAX_VOLUMES
 from smolpack.machine.host_paths import check_no_guest_symlink
 from smolpack.machine.setup import Grants, Mount
-from smolpack.smolfile.settings import Network, Requests, Secret, Settings
-from smolpack.smolfile.syntax import Volume, parse_ports, parse_volume
+from smolpack.smolfile.credentials import Credential, Secret, check_together
+from smolpack.smolfile.settings import Network, Requests, Settings
+from smolpack.smolfile.syntax import Volume, parse_ports, parse_volume, without_address
 from smolpack.support import report
 
 
@@ -52,15 +53,46 @@ def grant(library: Library, grants: Grants, requests: Requests) -> Grants:
     for volume in map(parse_volume, dict.fromkeys(requests.volumes)):
         _check_volume(library, volume, volumes)
     usable = (_with_absolute_path(each) for each in requests.secrets if each.source != "keychain")
-    secrets = tuple({each.name: each for each in (*grants.secrets, *usable)}.values())
+    secrets, credentials = _with_sources(grants, list(usable), requests.credentials)
     return replace(
         grants,
         volumes=volumes,
         ports=ports,
         secrets=secrets,
+        credentials=credentials,
         ssh_agent=grants.ssh_agent or requests.ssh_agent,
         docker_socket=grants.docker_socket or requests.docker_socket,
     )
+
+
+def _with_sources(
+    grants: Grants, secrets: Sequence[Secret], credentials: Sequence[Credential]
+) -> tuple[tuple[Secret, ...], tuple[Credential, ...]]:
+    """Move each secret that has a credential's name into it, so that it never enters the guest."""
+    earlier = (each.source for each in grants.credentials if each.source)
+    own = (
+        _with_absolute_path(replace(each.source, name=each.secret_name))
+        for each in credentials
+        if each.source and each.source.source != "keychain"
+    )
+    sources = {each.name: each for each in (*earlier, *grants.secrets, *own, *secrets)}
+    bound = tuple(
+        replace(each, source=sources.get(name := each.secret_name, Secret(name, "env", name)))
+        for each in {each.name: each for each in (*grants.credentials, *credentials)}.values()
+    )
+    try:
+        check_together(bound)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    plain = {each.name: each for each in (*grants.secrets, *secrets)}
+    taken = {each.secret_name for each in bound}
+    return tuple(each for name, each in plain.items() if name not in taken), bound
+
+
+def credential_flag(credential: Credential) -> str:
+    text = f"{credential.name}={credential.secret_name}@{','.join(credential.hosts)}"
+    header = f":set-header={credential.set_header}" if credential.set_header else ""
+    return text + ":body" * credential.in_body + header
 
 
 def refuse_buckets(requests: Requests) -> None:
@@ -112,14 +144,22 @@ def _withheld(requests: Requests, grants: Grants) -> Iterator[tuple[str, str]]:
     for volume in valid_volumes(requests.volumes):
         if volume.host is not None and guest_path(volume) not in mounted:
             yield f"the volume {volume.guest}", "-v " + shlex.quote(f"FOLDER:{volume.guest}")
-    published = {parse_ports(each)[1:] for each in grants.ports}
+    published = {parse_ports(each).target for each in grants.ports}
     for text in requests.ports:
         try:
-            if parse_ports(text)[1:] not in published:
-                yield f"the port {text}", f"-p {shlex.quote(text)}"
+            if parse_ports(text).target not in published:
+                yield f"the port {text}", f"-p {shlex.quote(without_address(text))}"
         except ValueError:
             continue
-    for name in sorted({s.name for s in requests.secrets} - {s.name for s in grants.secrets}):
+    for each in requests.credentials:
+        if all(each.name != granted.name for granted in grants.credentials):
+            yield (
+                f"the credential {each.name}",
+                "--credential " + shlex.quote(credential_flag(each)),
+            )
+    settled = {each.secret_name for each in (*requests.credentials, *grants.credentials)}
+    settled.update(each.name for each in grants.secrets)
+    for name in sorted({each.name for each in requests.secrets} - settled):
         yield f"the secret {name}", "--secret " + shlex.quote(f"{name}=env:VARIABLE")
     if requests.ssh_agent and not grants.ssh_agent:
         yield "the SSH agent", "--ssh-agent"
@@ -152,12 +192,15 @@ def _with_absolute_path(secret: Secret) -> Secret:
 
 
 def _latest_ports(texts: Sequence[str]) -> tuple[str, ...]:
-    """Drop each mapping that shares a host port with a later one."""
-    kept, taken = [], {"tcp": 0, "udp": 0}  # one bit for each port
-    for text in reversed(texts):
-        host, _, protocol = parse_ports(text)
-        bits = (1 << host.stop) - (1 << host.start)
-        if not taken[protocol] & bits:
+    """Drop each mapping that shares a host port and an address with a later one."""
+    kept, taken = [], dict[tuple[str, str], int]()  # one bit for each port
+    for text in dict.fromkeys(reversed(texts)):
+        host, _, protocol, address = parse_ports(text)
+        bits = (1 << host.stop) - (1 << host.start) if host.start else 0
+        if not any(
+            used & bits and kind == protocol and (at == address or "0.0.0.0" in (at, address))
+            for (kind, at), used in taken.items()
+        ):
             kept.append(text)
-        taken[protocol] |= bits
+        taken[protocol, address] = taken.get((protocol, address), 0) | bits
     return tuple(reversed(kept))

@@ -16,10 +16,10 @@ from smolpack.launcher.vm_config import (
     VmConfig,
     Wiring,
 )
-from smolpack.machine.credentials import Credentials
+from smolpack.library.library import Library
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.setup import Mount, Setup
 from smolpack.smolfile.settings import Settings
-from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
 from smolpack.support.streams import redact
 from smolpack.support.threads import usable_cores
@@ -35,26 +35,30 @@ _LEAST_MEMORY_MIB = 160  # with less, Debian's kernel cannot unpack its initramf
 
 
 def make_link(
+    library: Library,
     setup: Setup,
-    credentials: Credentials,
-    on_refusal: Callable[[str], None] | None,
+    host_values: HostValues,
+    log: Callable[[str], None] | None,
     memory: Memory | None,
 ) -> "Link | None":
     """Return the machine's network link, or None if it needs no network device.
 
-    A resumed guest keeps its device, even if no traffic is allowed any more.
+    A resumed guest keeps its device, even if no traffic is allowed any more. With no `log`,
+    refusals are printed as notes.
     """
     if not (setup.needs_nic or (memory and memory.needs.get(NIC_NEED) == "present")):
         return None
     from smolpack.machine.network_link import Link  # most machines have no network
 
-    grants, reporter = setup.grants, report.current()
+    reporter = report.current()
 
     def note(line: str) -> None:
-        reporter.note(redact(line.encode(), credentials.secrets.values()).decode())
+        reporter.note(redact(line.encode(), host_values.secrets.values()).decode())
 
-    ports = list(map(parse_ports, grants.ports))
-    return Link(setup.settings.network, grants.loopback_ports, ports, on_refusal or note)
+    link = Link(library, log or note, log or (lambda _: None))
+    link.update(setup.settings.network, setup.grants, host_values)
+    link.rules.is_resumed = memory is not None
+    return link
 
 
 def make_volume_link(

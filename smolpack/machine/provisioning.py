@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from smolpack.errors import StepError
 from smolpack.guest.lifecycle import WORKSPACE
 from smolpack.guest.process import SHELL, Call
@@ -27,6 +29,8 @@ def initialise(
             run_step(machine, "init", steps, count)
             keep_run_folders(machine.channel)
             on_done(steps[:count])
+            if machine.trust:
+                machine.trust.refresh(machine.settings.variables)
 
 
 def prepare_workload(machine: RunningMachine) -> None:
@@ -64,6 +68,9 @@ def run_step(machine: RunningMachine, key: str, steps: Sequence[str], number: in
 def run_shown(machine: RunningMachine, call: Call) -> tuple[int, str]:
     """Run a step, and report its output. Return its exit code and the end of the output."""
     tail = Tail(CONSOLE_TAIL)
+    if machine.trust:
+        machine.trust.refresh({**machine.settings.variables, **call.env})
+        call = replace(call, env={**call.env, **machine.trust.variables})
 
     def show(data: bytes) -> None:
         tail.write(data)

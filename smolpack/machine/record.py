@@ -109,6 +109,8 @@ class Status(Struct, omit_defaults=True):
     accelerator: str | None = None
     warm: bool = False
     restored: bool = False
+    ports: tuple[str, ...] | None = None  # as they are published; None from an older supervisor
+    pending: tuple[str, ...] = ()  # the changes that wait for a restart
 
 
 class MachineStore(ABC):

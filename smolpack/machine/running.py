@@ -33,17 +33,20 @@ from smolpack.launcher.vm_config import (
 from smolpack.launcher.warm import SavedGuests
 from smolpack.library.paths import Folder
 from smolpack.limits import MAX_ACCOUNT_FILE
-from smolpack.machine.credentials import Credentials, without_withheld
 from smolpack.machine.hardware import make_link, make_vm_config, make_volume_link
 from smolpack.machine.host_paths import check_volume_path, record_exposure
+from smolpack.machine.host_values import HostValues, without_withheld
 from smolpack.machine.reclaim import Reclaimer
 from smolpack.machine.setup import DEFAULT_HOST_NAME, Setup
 from smolpack.machine.volumes import as_9p_share, kept_folders, mount_volumes, over_9p, with_staged
+from smolpack.support import report
 from smolpack.support.streams import Redactor
 from smolpack.support.threads import on_cancel
 
 if TYPE_CHECKING:
     from smolpack.machine.docker_socket import DockerSocket
+    from smolpack.machine.guest_trust import GuestTrust
+    from smolpack.machine.ports import Ports
     from smolpack.transfer.lazy import LazyBundle
 
 
@@ -59,7 +62,7 @@ class SupervisorHooks(NamedTuple):
     host_name: str = DEFAULT_HOST_NAME
     locks: Sequence[int] = ()
     on_console: Callable[[bytes], None] = lambda _: None
-    on_refusal: Callable[[str], None] | None = None  # by default, each refusal is printed as a note
+    network_log: Callable[[str], None] | None = None  # by default, refusals are printed as notes
     on_launch: Callable[[], object] = lambda: None  # after this, the disks may change
     folder: Path | None = None  # the machine's own, where a socket has the same path at each start
 
@@ -71,7 +74,7 @@ class RunningMachine:
         self,
         bundle: OpenedBundle,
         setup: Setup,
-        credentials: Credentials,
+        host_values: HostValues,
         disks: Mapping[str, Disk],
         *,
         cold: bool = False,
@@ -85,9 +88,9 @@ class RunningMachine:
         `keeps_workspace` is false for a Dockerfile's step, whose result is only the root disk.
         """
         hooks = hooks or SupervisorHooks()
-        credentials = without_withheld(credentials, bundle.config.smolfile)
+        host_values = without_withheld(host_values, bundle.config)
         self._explain_failures = lazy.raise_failure if lazy else lambda: None
-        self.bundle, self.setup, self.credentials = bundle, setup, credentials
+        self.bundle, self.setup, self.host_values = bundle, setup, host_values
         self.settings = setup.over(bundle.config.settings)
         self._made_workdir: str | None = None
         self._grants = setup.grants  # kept up to date by `reconfigure`
@@ -95,6 +98,9 @@ class RunningMachine:
         self._host_name, self._keeps_workspace = hooks.host_name, keeps_workspace
         self._containers: ContainerStorage | None = None
         self.docker_socket: DockerSocket | None = None
+        self.ports: Ports | None = None
+        self.trust: GuestTrust | None = None
+        self._hooks = hooks
         self._naming_user = threading.Lock()
         library, volumes = bundle.library, setup.grants.volumes
         for volume in volumes:
@@ -105,9 +111,11 @@ class RunningMachine:
         served = [each for each in volumes if not (each.staged or each in self.volumes_over_9p)]
         memory, staged_needs = with_staged(None if cold else memory, volumes)
         with ExitStack() as stack:
-            self.link = make_link(setup, credentials, hooks.on_refusal, memory)
+            self.link = make_link(library, setup, host_values, hooks.network_log, memory)
             if self.link:
                 stack.callback(self.link.close)
+            stack.callback(lambda: self.ports.close() if self.ports else None)
+            self._choose_ports(setup.grants.ports)
             self.folder = stack.enter_context(library.scratch())
             library.hold(self.folder, bundle.id)  # for its checkpoints and forks
             saved = SavedGuests(library.folder(Folder.SAVED_GUESTS), library.folder(Folder.SCRATCH))
@@ -137,14 +145,13 @@ class RunningMachine:
             self.accelerator = self.vm.accelerator
             self._pid1 = Pid1(self.channel, hooks.host_name) if self.settings.pid1 else None
             inherited = self.restored and memory is not None and memory.held_secrets
-            self.has_held_secrets = inherited or bool(credentials.secrets)
+            self.has_held_secrets = inherited or bool(host_values.secrets)
             self._clock_offset = time.time() - time.monotonic()
             if self.restored and not hooks.locks:  # only a supervisor attaches to processes
                 self.release_unattached()
             self._connect_guest()
             self.reclaimer = Reclaimer(self.vm)
             stack.callback(self.reclaimer.close)
-            self._socket_folder = hooks.folder or self.folder
             stack.callback(self._offer_docker, is_granted=False)
             self._offer_docker(is_granted=setup.grants.docker_socket)
             self._resources = stack.pop_all()
@@ -163,15 +170,29 @@ class RunningMachine:
         return not self.channel.is_broken()
 
     def reconfigure(self, setup: Setup) -> None:
-        """Apply a new setup. Network rules change now, and settings affect later commands."""
+        """Apply a new setup. Network rules change now, and settings affect later commands.
+
+        If a port cannot be published, this raises after everything else has changed.
+        """
         self.settings = setup.over(self.bundle.config.settings)
         self._grants = setup.grants
         if self.link:
-            self.link.update(self.settings.network, setup.grants.loopback_ports)
+            self.link.update(self.settings.network, setup.grants, self.host_values)
         if self._agent_relay and not setup.grants.ssh_agent:
             self._agent_relay.kill()
             self._agent_relay = None
         self._offer_docker(is_granted=setup.grants.docker_socket and self.is_running())
+        if self.is_running():
+            self._update_trust()
+            self._choose_ports((), is_needed=bool(setup.grants.ports))
+            if self.ports:
+                log = self._hooks.network_log or report.note
+                self.ports.change(setup.grants.ports, self.vm, self.spawn, log)
+
+    def was_reached(self) -> bool:
+        """Return whether a connection from the host has been open since the last call."""
+        bridges = [each.was_used() for each in (self.docker_socket, self.ports) if each]
+        return any(bridges) or bool(self.link and self.link.has_inbound_connection)
 
     def spawn(self, call: Call) -> GuestProcess:
         is_workload = call.is_workload
@@ -240,7 +261,7 @@ class RunningMachine:
 
     def run_logged(self, process: Process, write: Callable[[bytes], None]) -> int:
         """Pass the process's stdout and stderr to `write`, redacted, and return its exit code."""
-        out, err = (Redactor(self.credentials.secrets.values()) for _ in range(2))
+        out, err = (Redactor(self.host_values.secrets.values()) for _ in range(2))
         code = process.communicate(
             None, lambda data: write(out.feed(data)), lambda data: write(err.feed(data))
         )
@@ -272,7 +293,8 @@ class RunningMachine:
             **(login_variables(account, has_terminal=has_terminal) if is_login else {}),
             **self.settings.variables,
             **({"SSH_AUTH_SOCK": AGENT_SOCKET} if self._agent_relay else {}),
-            **{name: value for name, value in self.credentials.secrets.items() if name in granted},
+            **{name: value for name, value in self.host_values.secrets.items() if name in granted},
+            **(self.trust.variables if self.trust else {}),
             **call.env,
         }
 
@@ -318,6 +340,7 @@ class RunningMachine:
         if self.volumes:
             self.volumes.connect(self.channel, restored=self.restored)
             self.needs = {**self.needs, **self.volumes.needs(restored=self.restored)}
+        self._update_trust()
         if self.restored:
             from smolpack.guest.pausing import thaw_processes  # most starts restore nothing
 
@@ -334,18 +357,37 @@ class RunningMachine:
                 self.volumes.read_ahead()
         if self._keeps_workspace:
             self._containers = ContainerStorage(self.channel)
-        if self.credentials.ssh_agent and self._grants.ssh_agent:
+        if self.host_values.ssh_agent and self._grants.ssh_agent:
             from smolpack.guest.ssh_agent import forward_agent
 
             call = Call((AGENT_SOCKET,), workdir="/", user="0", program=Program.AGENT_RELAY)
             self._agent_relay = self.spawn(call)
-            forward_agent(self._agent_relay, self.credentials.ssh_agent)
+            forward_agent(self._agent_relay, self.host_values.ssh_agent)
+
+    def _choose_ports(self, granted: Sequence[str], *, is_needed: bool = False) -> None:
+        if (granted or is_needed) and not self.ports:
+            from smolpack.machine.ports import Ports  # few machines need it
+
+            self.ports = Ports(granted, self.link)
+
+    def _update_trust(self) -> None:
+        if not self.trust and (self._grants.credentials or self._grants.ca):
+            from smolpack.machine.guest_trust import GuestTrust  # few machines need it
+
+            folder = lifecycle.OWN_FILES if self._keeps_workspace else lifecycle.OWN_FILES_IN_BUILD
+            seed = (self._hooks.folder or self.folder).name  # both names are random
+            self.trust = GuestTrust(self.bundle.library, self.channel, folder, self.folder, seed)
+        if self.trust:
+            self.trust.update(self._grants, self.host_values.ca, self.link)
+            self.trust.refresh(self.settings.variables)
+            if self.settings.pid1:
+                self.trust.share_with_services()
 
     def _offer_docker(self, *, is_granted: bool) -> None:
         if is_granted and not self.docker_socket:
             from smolpack.machine.docker_socket import DockerSocket, note_address  # few need it
 
-            self.docker_socket = DockerSocket(self._socket_folder, self.spawn)
+            self.docker_socket = DockerSocket(self._hooks.folder or self.folder, self.spawn)
             note_address(self.docker_socket.path)
         elif self.docker_socket and not is_granted:
             self.docker_socket.close()

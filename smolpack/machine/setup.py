@@ -10,7 +10,9 @@ from smolpack.errors import UsageError
 from smolpack.format.config import Config
 from smolpack.launcher.vm_config import Accel
 from smolpack.limits import KIB, MAX_CONFIG, MAX_LABELS
-from smolpack.smolfile.settings import DECLARED, Secret, Settings, Texts, Value, overlay_settings
+from smolpack.smolfile.credentials import Credential, Secret
+from smolpack.smolfile.settings import DECLARED, Settings, overlay_settings
+from smolpack.smolfile.values import Texts, Value
 from smolpack.support.text import format_size
 
 DEFAULT_HOST_NAME = "smolpack"
@@ -51,6 +53,10 @@ class Grants(Value, frozen=True, omit_defaults=False):
         secrets: The secrets that are passed in.
         ssh_agent: Whether the guest may use the host's SSH agent.
         docker_socket: Whether a Unix socket on the host leads to the guest's Docker daemon.
+        credentials: The credentials that are added to its HTTPS requests.
+        proxy: The HTTP proxy that its connections go through, as a URL or a source for one.
+        no_proxy: The value of NO_PROXY when the proxy was granted, for a start that has none.
+        ca: The path of a file of CA certificates that the guest trusts.
     """
 
     volumes: tuple[Mount, ...] = ()
@@ -59,6 +65,10 @@ class Grants(Value, frozen=True, omit_defaults=False):
     secrets: tuple[Secret, ...] = ()
     ssh_agent: bool = False
     docker_socket: bool = False
+    credentials: tuple[Credential, ...] = ()
+    proxy: str | None = None
+    no_proxy: str = ""
+    ca: str | None = None
 
 
 class Setup(Value, frozen=True):
@@ -72,19 +82,20 @@ class Setup(Value, frozen=True):
         lower = without_labels(lower, self.removed_labels)
         return replace(overlay_settings(lower, self.settings), network=self.settings.network)
 
-    def fixed_changes(self, new: "Setup", lower: Settings) -> Iterator[str]:
+    def fixed_changes(self, new: "Setup", lower: Settings, *, has_nic: bool) -> Iterator[str]:
         """Yield the changes in `new` that a machine started with this setup must restart for."""
         before, after = self.over(lower), new.over(lower)
         keys = (name for name, setting in DECLARED.items() if setting.needs_restart)
         yield from (key for key in keys if getattr(before, key) != getattr(after, key))
-        for key in ("volumes", "ports", "secrets"):
+        for key in ("volumes", "secrets"):
             if getattr(self.grants, key) != getattr(new.grants, key):
                 yield key
         if new.grants.ssh_agent > self.grants.ssh_agent:
             yield "the SSH agent"
         if self.accel != new.accel:
             yield "accel"
-        if new.needs_nic > self.needs_nic:
+        udp = tuple(each for each in new.grants.ports if each.endswith("/udp"))
+        if not has_nic and replace(new, grants=replace(new.grants, ports=udp)).needs_nic:
             yield "the network, since it has no device for one"
 
     @property

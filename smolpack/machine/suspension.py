@@ -109,5 +109,7 @@ def setup_to_resume(suspension: Suspension, wanted: Setup) -> Setup:
 
 
 def note_changes_put_off(name: str, suspension: Suspension, wanted: Setup, lower: Settings) -> None:
-    if later := ", ".join(setup_to_resume(suspension, wanted).fixed_changes(wanted, lower)):
+    has_nic = suspension.needs.get(NIC_NEED) == "present"
+    changes = setup_to_resume(suspension, wanted).fixed_changes(wanted, lower, has_nic=has_nic)
+    if later := ", ".join(changes):
         report.note(f"{name} keeps its memory, so these change only after a stop: {later}")

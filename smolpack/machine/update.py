@@ -13,6 +13,7 @@ from smolpack.limits import GIB
 from smolpack.machine.choices import Choices
 from smolpack.machine.docker_socket import note_address, socket_path
 from smolpack.machine.host_paths import check_volume_path, record_exposure
+from smolpack.machine.host_values import HostValues, check_unshared, read_host_values
 from smolpack.machine.layers import wanted_size
 from smolpack.machine.record import Record
 from smolpack.machine.setup import (
@@ -25,8 +26,9 @@ from smolpack.machine.setup import (
 )
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.network.addresses import parse_cidr
+from smolpack.network.host import check_ports_are_free
 from smolpack.network.policy import Policy
-from smolpack.smolfile.settings import Network
+from smolpack.smolfile.settings import Network, overlay_settings
 from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
 
@@ -44,6 +46,9 @@ class Removals(NamedTuple):
     secrets: tuple[str, ...]
     discard_edits: bool = False
     labels: tuple[str, ...] = ()  # by key
+    credentials: tuple[str, ...] = ()
+    proxy: bool = False
+    ca: bool = False
 
 
 class Update:
@@ -55,8 +60,9 @@ class Update:
 
     def apply(self) -> None:
         self._drop_staged_copies(self._stored.bundle().config)
+        values = self._prepare_running() if self._machine.is_running() else None
         self._stored.change(lambda record: self._edit(record, self._stored.bundle().config))
-        self._finish()
+        self._finish(values)
 
     def apply_with_new_disks(
         self,
@@ -83,6 +89,32 @@ class Update:
 
         replace_disks(self._machine, "before a change of bundle", choose, setup, edit=self._edit)
         self._finish()
+
+    def _prepare_running(self) -> HostValues:
+        """Check the new ports, and read the values of the network grants that this update names."""
+        record, choices = self._stored.record(), self._choices
+        with report.reporting(_Quiet()):
+            old, new = (
+                record.setup.grants,
+                self._edit(record, self._stored.bundle().config).setup.grants,
+            )
+        published = list(map(parse_ports, self._stored.status().ports or old.ports))
+        ours = {(port, each.protocol) for each in published for port in each.host}
+        added = [parse_ports(each) for each in new.ports if each not in old.ports]
+        check_ports_are_free(
+            [each for each in added if ours.isdisjoint((port, each.protocol) for port in each.host)]
+        )
+        given = overlay_settings(choices.local, choices.flags.settings).requests
+        named = {each.secret_name for each in given.credentials} | {e.name for e in given.secrets}
+        return read_host_values(
+            self._stored.library,
+            Grants(
+                new.volumes,
+                credentials=tuple(each for each in new.credentials if each.secret_name in named),
+                proxy=choices.flags.proxy,
+                ca=choices.flags.ca,
+            ),
+        )
 
     def _drop_staged_copies(self, config: Config) -> None:
         """Delete the copy of each staged volume that the update removes or replaces."""
@@ -111,6 +143,8 @@ class Update:
         setup = choices.apply(_apply_removals(old, self._removals, config), config)
         for volume in set(setup.grants.volumes).difference(old.grants.volumes):
             check_volume_path(volume)
+        for credential in setup.grants.credentials:
+            check_unshared(credential, setup.grants.volumes)
         if config_size(config, setup) > config_size(config, old):  # so that it can always shrink
             check_recordable(config, setup)
         flags = choices.flags.settings
@@ -125,11 +159,11 @@ class Update:
         _note_surprises(old.settings.network, setup.settings.network, self._removals)
         return _with_init(replace(record, setup=setup), choices.local.init, config)
 
-    def _finish(self) -> None:
+    def _finish(self, values: HostValues | None = None) -> None:
         self._choices.commit()
         record = self._stored.record()
         record_exposure(self._stored.library, record.setup.grants.volumes)
-        self._machine.reload()
+        self._machine.reload(values)
         if self._choices.flags.docker_socket or self._choices.local.requests.docker_socket:
             self._note_docker_socket(record)
         if self._choices.local.init and not record.initialised and self._machine.is_running():
@@ -165,7 +199,8 @@ def _note_surprises(before: Network | None, after: Network | None, removals: Rem
         reach = "any public address" if after.is_open else "only the addresses that are listed"
         report.note(f"the machine may now reach {reach}")
     for name in removals.hosts:
-        if Policy(after).name_refusal(name.rstrip(".")) is None:
+        host, _, port = _plain_name(name).partition(":")
+        if Policy(after).name_refusal(host, int(port) if port else None) is None:
             report.note(f"another rule still allows {name}")
     for cidr in map(parse_cidr, removals.cidrs):
         others = (*(after.allow_cidrs or ()), *after.allow_private)
@@ -176,6 +211,11 @@ def _note_surprises(before: Network | None, after: Network | None, removals: Rem
 def _apply_removals(setup: Setup, removals: Removals, config: Config) -> Setup:
     _keep_test("label", removals.labels, setup.over(config.settings).labels_by_key)
     settings = replace(setup.settings, network=_without_rules(setup.settings.network, removals))
+    if removals.credentials:
+        asked = (
+            each for each in settings.requests.credentials if each.name not in removals.credentials
+        )
+        settings = replace(settings, requests=replace(settings.requests, credentials=tuple(asked)))
     return replace(
         setup,
         settings=without_labels(settings, removals.labels),
@@ -208,8 +248,21 @@ def _without_grants(grants: Grants, removals: Removals) -> Grants:
     secret_stays = _keep_test("secret", names, (each.name for each in grants.secrets))
     loopback_stays = _keep_test("loopback port", loopback, grants.loopback_ports)
     port_stays = _keep_test("port", ports, grants.ports, parse_ports)
+    bound_stays = _keep_test(
+        "credential", removals.credentials, (e.name for e in grants.credentials)
+    )
+    for what, is_removed, held in (
+        ("proxy", removals.proxy, grants.proxy),
+        ("CA", removals.ca, grants.ca),
+    ):
+        if is_removed and not held:
+            raise NotFoundError(f"the machine has no {what}")
+    if removals.proxy:
+        grants = replace(grants, proxy=None, no_proxy="")
     return replace(
         grants,
+        ca=None if removals.ca else grants.ca,
+        credentials=tuple(each for each in grants.credentials if bound_stays(each.name)),
         volumes=tuple(each for each in grants.volumes if volume_stays(each.guest)),
         secrets=tuple(each for each in grants.secrets if secret_stays(each.name)),
         loopback_ports=tuple(filter(loopback_stays, grants.loopback_ports)),
@@ -236,4 +289,4 @@ def _keep_test(
 
 
 def _plain_name(name: str) -> str:
-    return name.lower().rstrip(".")
+    return name.lower().rstrip(".").replace(".:", ":")

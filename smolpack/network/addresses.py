@@ -54,6 +54,9 @@ GUEST_MAC = bytes.fromhex(subnet.GUEST_MAC.replace(":", ""))
 # `ipaddress` counts more ranges as private, and its list differs between Python versions.
 PRIVATE = parse_ranges(["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"])
 
+# Reserved for benchmarks, so no real host has one.
+(STAND_INS,) = parse_ranges(["198.18.0.0/15"])
+
 NEVER_REACHABLE = {
     "it is in the machine's own subnet": parse_ranges([subnet.CIDR]),
     "it leads to the host's loopback": parse_ranges(["0.0.0.0/8", "127.0.0.0/8"]),

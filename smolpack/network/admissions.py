@@ -1,7 +1,7 @@
 """Track the addresses that allowed host names have resolved to."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Collection
 
 from smolpack.limits import MAX_ADMISSIONS
 
@@ -11,17 +11,15 @@ class Admissions:
 
     def __init__(self) -> None:
         self._oldest_first: OrderedDict[tuple[str, int], None] = OrderedDict()
-        self._names_by_address: Counter[int] = Counter()
+        self._names: dict[int, set[str]] = {}
 
-    def __contains__(self, address: int) -> bool:
-        return address in self._names_by_address
+    def names_of(self, address: int) -> Collection[str]:
+        return self._names.get(address, ())
 
     def add(self, name: str, address: int) -> None:
-        if (name, address) in self._oldest_first:
-            self._oldest_first.move_to_end((name, address))
-            return
         self._oldest_first[name, address] = None
-        self._names_by_address[address] += 1
+        self._oldest_first.move_to_end((name, address))
+        self._names.setdefault(address, set()).add(name)
         if len(self._oldest_first) > MAX_ADMISSIONS:
             self._remove(*next(iter(self._oldest_first)))
 
@@ -32,6 +30,6 @@ class Admissions:
 
     def _remove(self, name: str, address: int) -> None:
         del self._oldest_first[name, address]
-        self._names_by_address[address] -= 1
-        if not self._names_by_address[address]:
-            del self._names_by_address[address]
+        self._names[address].remove(name)
+        if not self._names[address]:
+            del self._names[address]

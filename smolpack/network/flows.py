@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from smolpack.limits import MAX_FLOWS
 from smolpack.network.addresses import GUEST
-from smolpack.network.packets import ACK, FIN, RST, SEQUENCE_MASK, TCP, Packet, tcp_frame
+from smolpack.network.packets import ACK, FIN, RST, SEQUENCE_MASK, TCP, Packet
 
 UDP_SECONDS = 120  # after this, another program on the host may own the client's port
 
@@ -44,13 +44,30 @@ class Connection:
     def has_ended(self) -> bool:
         return self.guest.has_finished and self.peer.has_finished
 
+    @property
+    def is_established(self) -> bool:
+        senders = self.guest, self.peer
+        return all(each.next_sequence is not None and not each.has_finished for each in senders)
+
 
 class Connections:
-    """The tracked TCP connections. `reset` receives the RST frames for the guest and the peer."""
+    """The tracked TCP connections. `reset` receives the RST packets for the guest and the peer."""
 
-    def __init__(self, reset: Callable[[bytes, bytes], None]) -> None:
+    def __init__(self, reset: Callable[[Ends, Packet, Packet], None]) -> None:
         self._reset = reset
         self._stalest_first: OrderedDict[Ends, Connection] = OrderedDict()
+
+    @property
+    def has_inbound(self) -> bool:
+        connections = self._stalest_first.values()
+        return any(each.is_published and each.is_established for each in connections)
+
+    def is_unanswered(self, ends: Ends) -> bool:
+        """Return whether this is an inbound connection that the guest has not accepted."""
+        connection = self._stalest_first.get(ends)
+        return bool(
+            connection and connection.is_published and connection.guest.next_sequence is None
+        )
 
     def open(self, ends: Ends, *, is_published: bool) -> None:
         self._stalest_first[ends] = Connection(is_published=is_published)
@@ -70,11 +87,11 @@ class Connections:
             self._stalest_first.move_to_end(ends, last=not connection.has_ended)
         return is_new
 
-    def withdraw(self, is_withdrawn: Callable[[Ends], object]) -> list[Ends]:
-        """Reset the matching outbound connections, and return those that were still open."""
+    def withdraw(self, is_withdrawn: Callable[[Ends], object], *, is_published: bool) -> list[Ends]:
+        """Reset the matching connections, and return those that were still open."""
         interrupted = []
         for ends, connection in list(self._stalest_first.items()):
-            if not connection.is_published and is_withdrawn(ends):
+            if connection.is_published == is_published and is_withdrawn(ends):
                 self._cut(ends)
                 if not connection.has_ended:
                     interrupted.append(ends)
@@ -85,8 +102,9 @@ class Connections:
         guest_port, address, port = ends
         guest, peer = connection.guest.next_sequence or 0, connection.peer.next_sequence or 0
         self._reset(
-            tcp_frame(Packet(TCP, address, GUEST, port, guest_port, 0, RST | ACK, peer, guest)),
-            tcp_frame(Packet(TCP, GUEST, address, guest_port, port, 0, RST | ACK, guest, peer)),
+            ends,
+            Packet(TCP, address, GUEST, port, guest_port, 0, RST | ACK, peer, guest),
+            Packet(TCP, GUEST, address, guest_port, port, 0, RST | ACK, guest, peer),
         )
 
 

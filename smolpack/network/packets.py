@@ -19,6 +19,9 @@ _IP_END = _ETHERNET_SIZE + _IP.size
 _PLAIN_HEADER = 0x45  # version 4, and no options
 _MORE_FRAGMENTS, _FRAGMENT_OFFSET = 0x2000, 0x1FFF
 _TCP = struct.Struct("!HHIIBBHHH")
+# From the IP checksum to the TCP checksum, which are adjacent because no packet has IP options.
+_IP_CHECKSUM, _REWRITTEN = _ETHERNET_SIZE + 10, struct.Struct("!HIIHHIIIH")
+_WINDOW = 1 << 13  # less than a guest offers, until its own next packet says how much
 _UDP = struct.Struct("!HHHH")
 _ICMP_SIZE = 8
 _ARP_BODY = struct.Struct("!6sH6sI6sI")
@@ -80,12 +83,30 @@ def arp_reply(request: ArpRequest, mac: bytes) -> bytes:
     return request.sender_mac + mac + _ARP + body
 
 
-def tcp_frame(packet: Packet) -> bytes:
-    """Build a TCP frame with no payload."""
-    ports = packet.source_port, packet.destination_port
-    numbers = packet.sequence, packet.acknowledged, _TCP.size << 2, packet.flags, 0
-    checksum = _transport_checksum(packet, _TCP.pack(*ports, *numbers, 0, 0))
-    return _ipv4_frame(packet, _TCP.pack(*ports, *numbers, checksum, 0))
+def tcp_frame(packet: Packet, payload: bytes = b"") -> bytes:
+    ports, window = (packet.source_port, packet.destination_port), _WINDOW if payload else 0
+    numbers = packet.sequence, packet.acknowledged, _TCP.size << 2, packet.flags, window
+    checksum = _transport_checksum(packet, _TCP.pack(*ports, *numbers, 0, 0) + payload)
+    return _ipv4_frame(packet, _TCP.pack(*ports, *numbers, checksum, 0) + payload)
+
+
+def readdressed(
+    frame: bytes,
+    packet: Packet,
+    addressing: tuple[int, int, int, int],
+    sequence: int,
+    acknowledged: int,
+) -> bytes:
+    """Give a TCP frame new addresses, ports and numbers, without summing its payload again."""
+    source, destination, source_port, destination_port = addressing
+    ip_sum, *_, middle, tcp_sum = _REWRITTEN.unpack_from(frame, _IP_CHECKSUM)
+    moved = packet.source + packet.destination - source - destination
+    tcp_sum += moved + packet.source_port + packet.destination_port - source_port - destination_port
+    tcp_sum += packet.sequence + packet.acknowledged - sequence - acknowledged
+    fields = _REWRITTEN.pack(
+        (ip_sum + moved) % 0xFFFF, *addressing, sequence, acknowledged, middle, tcp_sum % 0xFFFF
+    )
+    return frame[:_IP_CHECKSUM] + fields + frame[_IP_CHECKSUM + _REWRITTEN.size :]
 
 
 def reset_reply(packet: Packet) -> bytes:

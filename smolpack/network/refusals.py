@@ -1,4 +1,4 @@
-"""Rate-limit the log of refused traffic, so that a guest cannot flood it."""
+"""Refused traffic, and a rate limit for its log, so that a guest cannot flood it."""
 
 import time
 from collections.abc import Callable
@@ -6,6 +6,14 @@ from collections.abc import Callable
 BURST = 100
 SECONDS_A_LINE = 10  # once the burst is spent; at most about 3 MB a day
 REPEAT_AFTER = 60
+
+
+class RefusedError(Exception):
+    """An intercepted connection or request cannot go on. The guest and the log see the reason."""
+
+    def __init__(self, reason: str, status: int = 403) -> None:
+        super().__init__(reason)
+        self.reason, self.status = reason, status
 
 
 class RefusalLog:

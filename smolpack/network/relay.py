@@ -6,37 +6,34 @@ QEMU has no other path from the guest to the outside, so if this thread stops, n
 import select
 import socket
 import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from smolpack.network.gate import Found, Gate
+from smolpack.network import dns
+from smolpack.network.gate import Gate
 from smolpack.network.host import Resolver
-from smolpack.network.rules import Rules
+from smolpack.network.rules import Done, Rules
 from smolpack.network.stream import FrameStream
 
 _READ_SIZE = 256 << 10
 
 
 class Relay:
-    """The relay thread, which owns both sockets. `lock` guards `rules`, which outlive the relay."""
+    """The relay thread, which owns both sockets. `lock` guards `gate`, and the shared `rules`."""
 
     def __init__(
         self,
         guest: socket.socket,
         outside: socket.socket,
         rules: Rules,
-        published_udp: Container[int],
+        listen: Callable[[], int],
         lock: threading.RLock,
     ) -> None:
         self._lock, self._resolver = lock, Resolver()
         self._guest, self._outside = guest, outside
         self._streams = {guest: FrameStream(), outside: FrameStream()}
-        self._gate = Gate(
-            rules,
-            published_udp,
-            self._streams[guest].send,
-            self._streams[outside].send,
-            self._look_up,
+        self.gate = Gate(
+            rules, self._streams[guest].send, self._streams[outside].send, self.look_up, listen
         )
         self._wakeup, self._wakeup_writer = socket.socketpair()
         self._sockets = (guest, outside, self._wakeup, self._wakeup_writer)
@@ -47,34 +44,31 @@ class Relay:
         self._thread.start()
 
     @property
-    def traffic(self) -> int:
-        return self._gate.traffic
+    def is_running(self) -> bool:
+        return not self._is_closing
 
-    def apply_rules(self) -> None:
-        with self._from_another_thread():
-            self._gate.apply_rules()
+    @contextmanager
+    def changing(self) -> Iterator[Gate]:
+        """Let another thread use the gate, and then send the frames that this has queued."""
+        with self._lock:
+            yield self.gate
+            with suppress(OSError):  # a wake-up is already pending, or the relay has stopped
+                self._wakeup_writer.send(b"!")
 
     def close(self) -> None:
-        with self._from_another_thread():
+        with self.changing():
             self._is_closing = True
         # A finalizer can run in any thread, including the relay's own.
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _look_up(self, name: str, found: Found) -> None:
-        def deliver(addresses: Sequence[int] | None) -> None:
-            with self._from_another_thread():
+    def look_up(self, name: str, kind: int, done: Done) -> None:
+        def deliver(found: dns.Found | None) -> None:
+            with self.changing():
                 if not self._is_closing:
-                    found(addresses)
+                    done(found)
 
-        self._resolver.look_up(name, deliver)
-
-    @contextmanager
-    def _from_another_thread(self) -> Iterator[None]:
-        with self._lock:
-            yield
-            with suppress(OSError):  # a wake-up is already pending, or the relay has stopped
-                self._wakeup_writer.send(b"!")
+        self._resolver.look_up(name, kind, deliver)
 
     def _run(self) -> None:
         try:
@@ -87,7 +81,7 @@ class Relay:
                     each.close()
 
     def _carry(self) -> None:
-        receivers = {self._guest: self._gate.from_guest, self._outside: self._gate.from_outside}
+        receivers = {self._guest: self.gate.from_guest, self._outside: self.gate.from_outside}
         poll = select.poll()
         for each in (*receivers, self._wakeup):
             poll.register(each, select.POLLIN)

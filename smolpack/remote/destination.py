@@ -108,6 +108,8 @@ def _replace(old: StoredMachine, bundle: OpenedBundle, plan: Plan) -> None:
     held = {each.name for each in before.grants.secrets}
     options["remove_secrets"] = [each for each in plan.remove_secrets if each in held]
     options["remove_ports"] = [each for each in plan.remove_ports if each in before.grants.ports]
+    bound = {each.name for each in before.grants.credentials}
+    options["remove_credentials"] = [each for each in plan.remove_credentials if each in bound]
     machine.update(**options)
 
 

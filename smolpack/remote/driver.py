@@ -202,6 +202,8 @@ class HandoffOptions(MachineOptions, total=False):
 
     remove_secrets: Sequence[str]
     """The names of secrets to drop at the destination. The source keeps them."""
+    remove_credentials: Sequence[str]
+    """The names of credentials to drop at the destination. The source keeps them."""
     remove_ports: Sequence[str]
     """The published ports to drop at the destination, each as `HOST:GUEST`."""
 
@@ -285,6 +287,7 @@ def handoff(
     key, flags = signing_key(sign_key), _plain(options)
     remove_secrets = list(parsed(str, flags.pop("remove_secrets", None)))
     remove_ports = list(parsed(str, flags.pop("remove_ports", None)))
+    remove_credentials = list(parsed(str, flags.pop("remove_credentials", None)))
     parsed(parse_ports, remove_ports)
     regranted = [guest_path(v) for v in parsed(parse_volume, flags.get("volumes")) if v.host]
     with ExitStack() as stack:
@@ -319,10 +322,19 @@ def handoff(
             # A peer must not get our signature on a bundle of its own choosing.
             signs_onto=key is not None and holder is here,
             sync=is_sync,
+            remove_credentials=remove_credentials,
         )
         verdict = receiver.ask(plan, protocol.Verdict)
         if is_sync and not volumes and verdict.awaits_edits is None:
             problems.append(_cannot_sync(destination))
+        if not verdict.knows_network and _has_newer_network(plan):
+            problems.append(
+                UnsupportedError(
+                    f"the smolpack of {destination} is too old for the machine's credentials or "
+                    "network rules",
+                    "Upgrade smolpack there.",
+                )
+            )
         if problems := problems + [each.error() for each in verdict.problems]:
             raise _all_of(problems)
         move = Move(
@@ -350,6 +362,12 @@ def handoff(
         left_behind=move.left_behind,
         synced=move.synced,
     )
+
+
+def _has_newer_network(plan: Plan) -> bool:
+    network = plan.source.settings.network
+    names = {each.name for each in plan.source.credentials}.difference(plan.remove_credentials)
+    return bool(names or (network and (network.check_sni or network.names_ports)))
 
 
 def _plain(options: Mapping[str, Any]) -> dict[str, Any]:

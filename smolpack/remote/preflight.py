@@ -1,5 +1,6 @@
 """Checks a handoff before anything changes, and decides which grants move with the machine."""
 
+import shlex
 import socket
 from collections.abc import Callable, Iterator
 from typing import cast
@@ -25,9 +26,9 @@ from smolpack.library.paths import Folder
 from smolpack.library.trust_store import OWN_KIT, is_required, kit_sources, trusted_keys
 from smolpack.machine.checkpoint.capture import checkpoint_settings
 from smolpack.machine.choices import Choices
-from smolpack.machine.credentials import read_credentials
-from smolpack.machine.grants import without_private
+from smolpack.machine.grants import credential_flag, without_private
 from smolpack.machine.host_paths import check_volume_path
+from smolpack.machine.host_values import read_host_values
 from smolpack.machine.record import StoredMachine, check_free
 from smolpack.machine.setup import Grants, Mount, Setup
 from smolpack.machine.supervisor.client import NamedMachine
@@ -37,6 +38,7 @@ from smolpack.platforms import host_architecture
 from smolpack.remote.protocol import Description, Failed, Plan, Verdict
 from smolpack.remote.source import local_network_flags, unchanged_as
 from smolpack.remote.state import existing, identity_of, read_state
+from smolpack.smolfile.credentials import Credential
 from smolpack.smolfile.private_paths import hide_in_settings
 from smolpack.smolfile.settings import NO_REQUESTS
 from smolpack.smolfile.syntax import parse_ports
@@ -44,6 +46,8 @@ from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack.support.text import printable, short_id
 from smolpack.trust.rules import find_proof
+
+_MOVABLE = ("env", "file")
 
 
 def check(library: Library, plan: Plan) -> Verdict:
@@ -54,7 +58,7 @@ def check(library: Library, plan: Plan) -> Verdict:
     elif problems := _failure(check_replaceable, old, plan.source):
         if has_arrived(old, plan):
             late = list(map(Failed.of, _late_flags(library, plan, old)))
-            return Verdict(late, has_arrived=True, awaits_edits=bool(synced_volumes(old)))
+            return Verdict(late, True, bool(synced_volumes(old)), knows_network=True)
         old = None  # check the rest as if the name were free
     setup = _setup(library, plan, old)
     problems += _grant_problems(library, plan, setup.grants)
@@ -64,7 +68,7 @@ def check(library: Library, plan: Plan) -> Verdict:
     problems += _sync_problems(plan, setup, old, synced)
     for note in notes_on(plan, setup, synced, is_return=old is not None):
         report.note(printable(note))
-    return Verdict(list(map(Failed.of, problems)), awaits_edits=bool(synced))
+    return Verdict(list(map(Failed.of, problems)), awaits_edits=bool(synced), knows_network=True)
 
 
 def _sync_problems(
@@ -116,6 +120,7 @@ def _late_flags(library: Library, plan: Plan, arrived: StoredMachine) -> Iterato
         replace(wanted, settings=replace(wanted.settings, **same))
         != replace(held, settings=replace(held.settings, **same))
         or any(each.name in plan.remove_secrets for each in held.grants.secrets)
+        or any(each.name in plan.remove_credentials for each in held.grants.credentials)
         or any(each in plan.remove_ports for each in held.grants.ports)
     ):
         yield UsageError(
@@ -129,10 +134,16 @@ def _grant_problems(library: Library, plan: Plan, grants: Grants) -> Iterator[Er
     for secret in grants.secrets:
         if secret.name not in plan.remove_secrets:
             alone = Grants(grants.volumes, secrets=(secret,))
-            yield from _failure(read_credentials, library, alone, hint=secret_hint(secret.name))
+            yield from _failure(read_host_values, library, alone, hint=secret_hint(secret.name))
+    for each in grants.credentials:
+        if each.name not in plan.remove_credentials:
+            alone = Grants(grants.volumes, credentials=(each,))
+            yield from _failure(read_host_values, library, alone, hint=credential_hint(each))
+    alone = Grants(grants.volumes, proxy=grants.proxy, ca=grants.ca)
+    yield from _failure(read_host_values, library, alone, hint="Pass another --proxy or --ca.")
     if grants.ssh_agent:
         hint = "Your SSH agent is not forwarded. Pass --no-ssh-agent to run without an agent."
-        yield from _failure(read_credentials, library, Grants(ssh_agent=True), hint=hint)
+        yield from _failure(read_host_values, library, Grants(ssh_agent=True), hint=hint)
     for volume in grants.volumes:
         yield from _failure(
             check_volume_path, volume, hint=f"Choose a folder with -v FOLDER:{volume.guest}."
@@ -271,14 +282,33 @@ def options_for(plan: Plan, old: Grants | None) -> MachineOptions:
         return options
     source = plan.source
     settled = {*plan.remove_secrets, *(each.name for each in (old or Grants()).secrets)}
-    options["secrets"] = [
-        *(f"{s.name}={s.source}:{s.key}" for s in source.secrets if s.name not in settled),
-        *(options.get("secrets") or ()),
+    given = options.get("secrets") or ()
+    carried = (
+        each for each in source.secrets if each.source in _MOVABLE and each.name not in settled
+    )
+    options["secrets"] = [*(f"{each.name}={each.source}:{each.key}" for each in carried), *given]
+    flagged = parse_flags(options).settings.requests.credentials
+    settled = {
+        *plan.remove_credentials,
+        *(e.name for e in (*flagged, *(old or Grants()).credentials)),
+    }
+    sourced = {each.partition("=")[0] for each in given}
+    options["credentials"] = [
+        *(
+            each
+            for each in source.credentials
+            if each.name not in settled
+            and (each.secret_name in sourced or (each.source and each.source.source in _MOVABLE))
+        ),
+        *(options.get("credentials") or ()),
     ]
     if old is None:
         flags = options.get("ports") or ()
-        taken = {each[1:] for each in parsed(parse_ports, [*flags, *plan.remove_ports])}
-        options["ports"] = [*(p for p in source.ports if parse_ports(p)[1:] not in taken), *flags]
+        taken = {each.target for each in parsed(parse_ports, [*flags, *plan.remove_ports])}
+        options["ports"] = [
+            *(p for p in source.ports if parse_ports(p).target not in taken),
+            *flags,
+        ]
         if options.get("ssh_agent") is None:
             options["ssh_agent"] = source.ssh_agent
         if options.get("docker_socket") is None:
@@ -293,6 +323,21 @@ def secrets_withheld(plan: Plan, grants: Grants) -> Iterator[Error]:
             f"the machine has the secret {name}, which the destination has not granted",
             secret_hint(name),
         )
+    settled = {*plan.remove_credentials, *(each.name for each in grants.credentials)}
+    for each in plan.source.credentials:
+        if each.name not in settled:
+            yield NotFoundError(
+                f"the destination has not granted the machine's credential {each.name}",
+                f"Pass --credential {shlex.quote(credential_flag(each))}. {credential_hint(each)}",
+            )
+
+
+def credential_hint(credential: Credential) -> str:
+    return (
+        "A credential's value is never sent. Say where the destination can find it with --secret "
+        f"{credential.secret_name}=file:PATH, or drop it with "
+        f"--remove-credential {credential.name}."
+    )
 
 
 def secret_hint(name: str) -> str:
@@ -311,9 +356,9 @@ def notes_on(plan: Plan, setup: Setup, synced: list[Mount], *, is_return: bool) 
     for flag in source.neighbours:
         if flag not in held:
             yield f"{flag} is dropped, because it would reach something else on another host"
-    settled = {parse_ports(each)[1:] for each in (*grants.ports, *plan.remove_ports)}
+    settled = {parse_ports(each).target for each in (*grants.ports, *plan.remove_ports)}
     for port in source.ports:
-        if parse_ports(port)[1:] not in settled:
+        if parse_ports(port).target not in settled:
             yield f"the port {port} is dropped; pass -p to publish it"
     if source.ssh_agent and not grants.ssh_agent and plan.options.get("ssh_agent") is None:
         yield "the SSH agent is dropped; pass --ssh-agent to grant the destination's agent"

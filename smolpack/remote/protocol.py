@@ -17,6 +17,7 @@ from smolpack import errors
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.limits import (
     MAX_BANNER,
+    MAX_CREDENTIALS,
     MAX_MESSAGE,
     MAX_NAMES,
     MAX_SEEN,
@@ -24,7 +25,9 @@ from smolpack.limits import (
     MAX_VOLUMES,
 )
 from smolpack.machine.sync.apply import Synced
-from smolpack.smolfile.settings import Secret, Settings, Text
+from smolpack.smolfile.credentials import Credential, Secret
+from smolpack.smolfile.settings import Settings
+from smolpack.smolfile.values import Text
 from smolpack.support import documents
 from smolpack.support.text import printable
 from smolpack.trust.signature import Signature
@@ -104,6 +107,7 @@ class Description(Message, frozen=True):
     staged: Annotated[list[GuestPath], Meta(max_length=MAX_VOLUMES)] = []
     can_sync: bool = False  # an older source would ignore `sync`
     docker_socket: bool = False
+    credentials: Annotated[list[Credential], Meta(max_length=MAX_CREDENTIALS)] = []
 
 
 class Save(Message, frozen=True):
@@ -189,12 +193,14 @@ class Plan(Message, frozen=True):
     signer: str | None = None  # the fingerprint of the key that will sign
     signs_onto: bool = False
     sync: bool = False
+    remove_credentials: list[str] = []
 
 
 class Verdict(Message, frozen=True):
     problems: list[Failed] = []
     has_arrived: bool = False
     awaits_edits: bool | None = None  # whether it has sent a volume to be synced; None if too old
+    knows_network: bool = False  # an older destination would drop credentials, and misread rules
 
 
 class Expect(Message, frozen=True):

@@ -32,7 +32,9 @@ from smolpack.remote.protocol import (
     Save,
 )
 from smolpack.remote.state import handoff_lock, identity_of, read_state, write_state
-from smolpack.smolfile.settings import NO_REQUESTS, Secret
+from smolpack.smolfile.credentials import Secret
+from smolpack.smolfile.settings import NO_REQUESTS
+from smolpack.smolfile.syntax import without_address
 from smolpack.support import report
 from smolpack.support.text import timestamp
 
@@ -73,7 +75,7 @@ def describe(library: Library, request: Describe) -> Description:
         signatures=kept_signatures(library, checkpoint)[:MAX_SIGNATURES] if checkpoint else [],
         volumes=[each.guest for each in grants.volumes],
         secrets=list(map(_portable, grants.secrets)),
-        ports=list(grants.ports),
+        ports=list(dict.fromkeys(map(without_address, grants.ports))),
         ssh_agent=grants.ssh_agent,
         neighbours=local_network_flags(record.setup),
         settings=replace(record.setup.settings, init=(), requests=NO_REQUESTS),
@@ -82,6 +84,10 @@ def describe(library: Library, request: Describe) -> Description:
         staged=[each.guest for each in grants.volumes if each.staged],
         can_sync=True,
         docker_socket=grants.docker_socket,
+        credentials=[
+            replace(each, source=each.source and _portable(each.source))
+            for each in grants.credentials
+        ],
     )
 
 
@@ -154,14 +160,19 @@ def _was_interrupted(stored: StoredMachine) -> bool:
 def _portable(secret: Secret) -> Secret:
     """Rewrite a path in this user's home as `~/...`, so that it maps to the other host's home."""
     home = os.path.expanduser("~")
+    if secret.source == "cmd":  # only a flag can name a command, so send a kind that never moves
+        return Secret(secret.name, "keychain", secret.name)
     if secret.source == "file" and home != "/" and is_within(secret.key, home):
         return replace(secret, key=f"~/{os.path.relpath(secret.key, home)}")
     return secret
 
 
 def local_network_flags(setup: Setup) -> list[str]:
-    """Return the flags for loopback and private-range grants, which are specific to one host."""
+    """Return the flags for the network's grants that are specific to one host."""
     return [
+        *["--proxy"] * bool(setup.grants.proxy),
+        *["--ca"] * bool(setup.grants.ca),
+        *(f"-p {each}" for each in setup.grants.ports if each != without_address(each)),
         *(f"--allow-loopback {port}" for port in setup.grants.loopback_ports),
         *(f"--allow-cidr {each}" for each in private_ranges(setup.settings.network)),
     ]

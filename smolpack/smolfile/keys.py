@@ -8,7 +8,7 @@ from msgspec import inspect
 from smolpack.errors import UsageError
 from smolpack.limits import MAX_PORTS
 from smolpack.platforms import parse_platform
-from smolpack.smolfile import syntax
+from smolpack.smolfile import credentials, syntax
 from smolpack.smolfile.settings import DECLARED, RestartPolicy, Setting, value_type
 from smolpack.support.text import parse_duration
 
@@ -18,6 +18,7 @@ Check = Callable[[Any], object]  # raises ValueError
 class ListOf(NamedTuple):
     item: "Rule"
     whole: Check | None = None
+    each: Check | None = None  # checks each item as a whole
 
 
 class Named(NamedTuple):
@@ -124,7 +125,7 @@ def _declared(table: str) -> dict[str, Rule]:
 _ARTIFACT: dict[str, Rule] = {**_declared("artifact"), "oci_platform": _text(_platform)}
 _REQUESTS: dict[str, Rule] = {
     "volumes": ListOf(_text(syntax.parse_volume)),
-    "ports": ListOf(_text(syntax.parse_ports), _few_enough_ports),
+    "ports": ListOf(_text(syntax.check_requested_ports), _few_enough_ports),
 }
 _BRANCH: dict[str, Rule] = {
     "enabled": _flag,
@@ -163,11 +164,13 @@ KEYS: dict[str, Rule] = {
             {
                 "name": _text(),
                 "environment_variable": _text(),
-                "allowed_hosts": _TEXTS,
+                "allowed_hosts": ListOf(_text(credentials.check_bound_host)),
                 "injection_location": {"header": _flag, "body": _flag},
-                "methods": _TEXTS,
+                "methods": ListOf(_text(credentials.check_method)),
                 "set_header": _text(),
-            }
+            },
+            lambda tables: credentials.check_together(list(map(credentials.credential_of, tables))),
+            lambda table: credentials.check_credential(credentials.credential_of(table)),
         ),
     },
     "secrets": Named(
@@ -202,6 +205,7 @@ KEYS: dict[str, Rule] = {
         "kernel": _text(_not_empty),
         "dockerfile": _text(_not_empty),
         "build_args": Named(syntax.check_variable_name, _text()),
+        "check_sni": _flag,
         **_declared("smolpack"),
     },
 }
@@ -219,7 +223,6 @@ IGNORED = (
     "rosetta",
     "block_io",
     "disk_durability",
-    "network.credentials",
     "branch",
     "fork",
     "service",

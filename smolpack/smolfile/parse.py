@@ -131,6 +131,13 @@ def parse_smolfile(data: bytes, path: Path) -> Smolfile:
             raise _ValidationError(
                 ("smolpack", "dockerfile"), "it replaces `image`", "Keep one of them."
             )
+        lists_names = document.get("network", {}).keys() & {"allow_hosts", "allow_host_patterns"}
+        if document.get("smolpack", {}).get("check_sni") and not lists_names:
+            raise _ValidationError(
+                ("smolpack", "check_sni"),
+                "there is no list of names to check against",
+                "Add `allow_hosts` to [network].",
+            )
     except _ValidationError as invalid:
         key = ".".join(step for step in invalid.path if isinstance(step, str))
         message = f"{path}:{find_line(text, invalid.path)}: {key}: {invalid.problem}"
@@ -186,6 +193,7 @@ def _validate(value: Any, rule: Rule, path: KeyPath) -> None:
             raise _ValidationError(path, f"expected a list in [ ], found {describe(value)}")
         for position, item in enumerate(value):
             _validate(item, rule.item, (*path, position))
+            _check(item, rule.each, (*path, position))
         _check(value, rule.whole, path)
     elif callable(rule):
         _check(value, rule, path)

@@ -9,7 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from smolpack.smolfile.credentials import Secret
 from smolpack.smolfile.settings import Settings, overlay_settings
+from smolpack.smolfile.syntax import without_address
 
 _HIDDEN = "/hidden"  # absolute, so that a request and a Smolfile stay valid
 _COMMENT_OR_STRING = re.compile(
@@ -27,10 +29,8 @@ def hide_in_settings(settings: Settings) -> Settings:
     hidden = replace(
         requests,
         volumes=tuple(map(_hide_source, requests.volumes)),
-        secrets=tuple(
-            replace(each, key=_hide(each.key)) if each.source == "file" else each
-            for each in requests.secrets
-        ),
+        ports=tuple(map(without_address, requests.ports)),
+        secrets=tuple(map(_hide_secret, requests.secrets)),
     )
     if hidden == requests:
         return settings
@@ -60,6 +60,12 @@ def _hidden_values(document: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from ((each, _hide(each)) for each in (*inputs, *files))
     if image.startswith("oci:"):
         yield image, "oci:" + _hide(image.removeprefix("oci:"))
+
+
+def _hide_secret(secret: Secret) -> Secret:
+    if secret.source == "cmd":  # only a flag can name a command
+        return Secret(secret.name, "env", secret.name)
+    return replace(secret, key=_hide(secret.key)) if secret.source == "file" else secret
 
 
 def _hide_source(text: str) -> str:

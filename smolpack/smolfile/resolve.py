@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from smolpack.platforms import parse_platform
+from smolpack.smolfile.credentials import credential_of
 from smolpack.smolfile.keys import IGNORED
 from smolpack.smolfile.settings import DECLARED, Settings
 from smolpack.smolfile.syntax import Copy, parse_copy
@@ -126,6 +127,9 @@ class Smolfile:
                 for name, table in values.get("secrets", {}).items()
                 for source, key in table.items()
             ],
+            "credentials": list(
+                map(credential_of, values.get("network", {}).get("credentials", ()))
+            ),
         }
         return msgspec.convert(fields, Settings)
 
@@ -141,4 +145,6 @@ def _with_seconds(table: dict[str, Any]) -> dict[str, Any]:
 def _network(values: dict[str, Any]) -> dict[str, Any] | None:
     """Return the network rules, or None. Any rule except `credentials` turns the network on."""
     rules = {key: rule for key, rule in values.get("network", {}).items() if key != "credentials"}
-    return rules if values.get("net") or any(rules.values()) else None
+    if not (values.get("net") or any(rules.values())):
+        return None
+    return rules | {"check_sni": values.get("smolpack", {}).get("check_sni", False)}

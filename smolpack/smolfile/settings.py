@@ -1,21 +1,21 @@
 """A machine's settings. Each is declared here once, with its Smolfile key and its flags."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import asdict, replace
 
 from smolpack.limits import MAX_DISK_GIB
+from smolpack.smolfile.credentials import Credential, Secret
 from smolpack.smolfile.syntax import (
     check_absolute,
     check_assignment,
     check_label,
     check_user,
-    check_variable_name,
     parse_signal,
 )
+from smolpack.smolfile.values import Text, Texts, Value
 from smolpack.support.text import parse_duration
 
 DEFAULT_STORAGE_GIB = 20
@@ -25,8 +25,6 @@ _DEFAULT_STOP_TIMEOUT = 10
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SIGTERM = 15
 
-Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]
-Texts = tuple[Text, ...]
 Assignment = Annotated[str, Meta(pattern=r"^[^\x00=]+=[^\x00]*\Z")]
 Cpus = Annotated[int, Meta(ge=1, le=255)]
 Mebibytes = Annotated[int, Meta(ge=64, le=(1 << 32) - 1)]
@@ -39,10 +37,6 @@ RestartPolicy = Literal["never", "always", "on-failure", "unless-stopped"]
 IdleAction = Literal["stop", "suspend"]
 
 
-class Value(Struct, frozen=True, omit_defaults=True):
-    pass
-
-
 class Network(Value, frozen=True):
     """A machine's network rules.
 
@@ -50,13 +44,15 @@ class Network(Value, frozen=True):
     public address. Otherwise, it can reach only what they list.
 
     Attributes:
-        allow_hosts: Allowed hosts, including their subdomains.
-        allow_host_patterns: Allowed exact names, or patterns such as `*.example.com`.
+        allow_hosts: Allowed hosts, including their subdomains. Each may end in `:PORT`.
+        allow_host_patterns: Allowed exact names, or patterns such as `*.example.com`. Each may end
+            in `:PORT`.
         allow_cidrs: Allowed address ranges.
         deny_cidrs: Address ranges that are denied even if another rule allows them.
         allow_udp: Allowed UDP destinations, each as `CIDR[:PORT[-END]]`.
         allow_private: Allowed private address ranges.
         block_private: Whether to deny all private addresses, even if another rule allows them.
+        check_sni: Whether a connection that only a name's rule allows must ask for an allowed name.
     """
 
     allow_hosts: Texts | None = None
@@ -66,24 +62,18 @@ class Network(Value, frozen=True):
     allow_udp: Texts = ()
     allow_private: Texts = ()
     block_private: bool = False
+    check_sni: bool = False
 
     @property
     def is_open(self) -> bool:
         return (self.allow_hosts, self.allow_host_patterns, self.allow_cidrs) == (None, None, None)
 
-
-class Secret(Value, frozen=True):
-    """Where to find a secret on the host. This never contains the secret's value.
-
-    Attributes:
-        name: The name of the environment variable in the guest.
-        source: The kind of source. A `keychain` secret is never granted.
-        key: The host's variable name, file path or keychain entry.
-    """
-
-    name: Text
-    source: Literal["env", "file", "keychain"]
-    key: Text
+    @property
+    def names_ports(self) -> bool:
+        """Whether a host's rule is limited to one port."""
+        return any(
+            ":" in each for each in (self.allow_hosts or ()) + (self.allow_host_patterns or ())
+        )
 
 
 class Requests(Value, frozen=True):
@@ -95,6 +85,7 @@ class Requests(Value, frozen=True):
         secrets: The secrets to pass in.
         ssh_agent: Whether it asks for the SSH agent.
         docker_socket: Whether it asks for a socket on the host that leads to its Docker daemon.
+        credentials: The credentials to add to its HTTPS requests.
     """
 
     volumes: Texts = ()
@@ -102,6 +93,7 @@ class Requests(Value, frozen=True):
     secrets: tuple[Secret, ...] = ()
     ssh_agent: bool = False
     docker_socket: bool = False
+    credentials: tuple[Credential, ...] = ()
 
 
 NO_REQUESTS = Requests()
@@ -394,6 +386,7 @@ def overlay_settings(lower: Settings, upper: Settings) -> Settings:
         given = {key: value for key, value in timings.items() if value is not None}
         fields["health"] = replace(lower.health, **given)
     secrets = {each.name: each for each in lower.requests.secrets + upper.requests.secrets}
+    bound = {each.name: each for each in lower.requests.credentials + upper.requests.credentials}
     fields.update(
         env=_latest(lower.env + upper.env),
         labels=_latest(lower.labels + upper.labels),
@@ -403,6 +396,7 @@ def overlay_settings(lower: Settings, upper: Settings) -> Settings:
             tuple(secrets.values()),
             lower.requests.ssh_agent or upper.requests.ssh_agent,
             lower.requests.docker_socket or upper.requests.docker_socket,
+            tuple(bound.values()),
         ),
     )
     if fields["requests"] == NO_REQUESTS:
@@ -412,11 +406,3 @@ def overlay_settings(lower: Settings, upper: Settings) -> Settings:
 
 def _latest(assignments: Sequence[str]) -> tuple[str, ...]:
     return tuple({each.partition("=")[0]: each for each in assignments}.values())
-
-
-def parse_secret(text: str) -> Secret:
-    match = re.fullmatch(r"([^=]*)=(env|file):(.+)", text)
-    if not match:
-        # Not quoted, in case it is the secret itself.
-        raise ValueError("a secret is given as NAME=env:VARIABLE or NAME=file:PATH")
-    return Secret(check_variable_name(match[1]), "env" if match[2] == "env" else "file", match[3])

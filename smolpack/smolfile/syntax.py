@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from smolpack.limits import MAX_OWNER
 
+LOOPBACK = "127.0.0.1"
+
 # Linux's numbers, in order from 1. The host's may differ.
 _SIGNALS = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT "
@@ -22,9 +24,14 @@ _VOLUME = (
 
 
 class PortMapping(NamedTuple):
-    host: range
+    host: range  # it starts at 0 for any free port
     guest: range
     protocol: str
+    address: str = LOOPBACK
+
+    @property
+    def target(self) -> tuple[range, str]:
+        return self.guest, self.protocol
 
 
 class Volume(NamedTuple):
@@ -106,16 +113,30 @@ def check_user(text: str) -> str:
     return text
 
 
+def is_host_name(text: str) -> bool:
+    return len(text) <= 254 and bool(re.fullmatch(_HOST_NAME, text))
+
+
+def matches_host(pattern: str, name: str) -> bool:
+    """Match a lower-case name. `*.example.com` matches every subdomain, but not the domain."""
+    return name.endswith(pattern[1:]) if pattern.startswith("*.") else name == pattern
+
+
 def check_host_name(text: str) -> str:
-    if len(text) > 254 or not re.fullmatch(_HOST_NAME, text):
-        raise ValueError(f"{text!r} is not a host name; leave out any scheme, port, path or *")
+    if not is_host_name(_without_port(text)):
+        raise ValueError(f"{text!r} is not NAME or NAME:PORT; leave out any scheme, path or *")
     return text
 
 
 def check_host_pattern(text: str) -> str:
-    if len(text) > 254 or not re.fullmatch(rf"(\*\.)?{_HOST_NAME}", text):
-        raise ValueError(f"{text!r} is not a host name, or *. before one")
+    if not is_host_name(_without_port(text).removeprefix("*.")):
+        raise ValueError(f"{text!r} is not a host name, or *. before one, with an optional :PORT")
     return text
+
+
+def _without_port(text: str) -> str:
+    name, _, port = text.partition(":")
+    return name if re.fullmatch(r"[1-9][0-9]{0,4}", port) and int(port) < 1 << 16 else text
 
 
 def check_cidr(text: str) -> str:
@@ -140,13 +161,38 @@ def parse_ports(text: str) -> PortMapping:
     mapping, slash, protocol = text.partition("/")
     if slash and protocol not in ("tcp", "udp"):
         raise ValueError(f"{text!r} must end in /tcp or /udp, or in neither")
-    sides = mapping.split(":")
+    sides, address = mapping.split(":"), LOOPBACK
     if len(sides) > 2 or "." in mapping:
-        raise ValueError(f"{text!r} has an address, but ports always listen on 127.0.0.1")
-    host, guest = _parse_port_range(sides[0]), _parse_port_range(sides[-1])
+        address, *sides = sides
+        octets = re.fullmatch(r"\.".join(["(0|[1-9][0-9]{0,2})"] * 4), address)
+        if len(sides) != 2 or not octets or max(map(int, octets.groups())) > 255:
+            raise ValueError(f"{text!r} is not [ADDRESS:]HOST:GUEST, with an IPv4 address")
+    guest = _parse_port_range(sides[-1])
+    host = range(1) if len(sides) == 2 and sides[0] == "0" else _parse_port_range(sides[0])
     if len(host) != len(guest):
         raise ValueError(f"the two ranges in {text!r} differ in length")
-    return PortMapping(host, guest, protocol or "tcp")
+    return PortMapping(host, guest, protocol or "tcp", address)
+
+
+def format_ports(mapping: PortMapping) -> str:
+    sides = (
+        f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0])
+        for each in (mapping.host, mapping.guest)
+    )
+    address = [mapping.address] if mapping.address != LOOPBACK else []
+    return ":".join([*address, *sides]) + "/udp" * (mapping.protocol == "udp")
+
+
+def without_address(text: str) -> str:
+    """Drop the address of a port's mapping, which means nothing on another host."""
+    return text.partition(":")[2] if text.count(":") == 2 else text
+
+
+def check_requested_ports(text: str) -> str:
+    parse_ports(text)
+    if without_address(text) != text:
+        raise ValueError(f"{text!r} has an address, which only -p can grant")
+    return text
 
 
 def _parse_port_range(text: str) -> range:

@@ -18,7 +18,8 @@ from smolpack.format.config import Lineage, encode_config
 from smolpack.fs.tree import walk
 from smolpack.guest.setup import hosts_file
 from smolpack.library.library import Library
-from smolpack.smolfile.settings import Health, Network, Requests, Secret
+from smolpack.smolfile.credentials import Secret
+from smolpack.smolfile.settings import Health, Network, Requests
 from smolpack.stores.registry import RegistryAddress
 from smolpack_registry.errors import RefusedError
 

@@ -23,6 +23,7 @@ FOREIGN = next(each for each in ARCHITECTURES if each != NATIVE)
 DEBIAN = CACHE / f"debian-{NATIVE}.tar"
 DEBIAN_UPDATED = CACHE / f"debian-curl-jq-{NATIVE}.tar"
 DEBIAN_TOOLS = CACHE / f"debian-tools-{NATIVE}.tar"
+DEBIAN_CLIENTS = CACHE / f"debian-clients-{NATIVE}.tar"
 DEBIAN_NODE = CACHE / f"debian-node-{NATIVE}.tar"
 FOREIGN_DEBIAN = CACHE / f"python-{FOREIGN}.tar"
 DOCKER = CACHE / f"docker-{NATIVE}"  # a root with Debian's Docker, unpacked and never installed
@@ -147,6 +148,8 @@ def main():
         once(DEBIAN, lambda tar: bootstrap(tar, "--variant=apt", tools))
         everyday = "--include=git,sudo,openssh-client"
         once(DEBIAN_TOOLS, lambda tar: bootstrap(tar, "--variant=apt", everyday))
+        clients = "--include=ca-certificates,curl,wget,git,nodejs,python3-websocket,bind9-host"
+        once(DEBIAN_CLIENTS, lambda tar: bootstrap(tar, "--variant=apt", clients))
         once(DOCKER, partial(_extract, "docker.io"))
         once(COMPILER, _fetch_compiler)
         once(BUILDAH, partial(_extract, "buildah,netavark", suite="trixie"))

@@ -28,7 +28,8 @@ from smolpack.api.export import export
 from smolpack.fs.tree import new_file, new_symlink
 from smolpack.interop import smolvm_file
 from smolpack.interop.export_pack import egress_fields
-from smolpack.smolfile.settings import Network, Requests, Secret
+from smolpack.smolfile.credentials import Secret
+from smolpack.smolfile.settings import Network, Requests
 
 AGENT = tar_bytes([tar_file("sbin/init", noise(3 << 20))])
 

@@ -1,7 +1,6 @@
-"""The test hosts. It runs in a network namespace of its own, and serves on every address there."""
+"""Plain TCP and UDP servers for the test hosts."""
 
 import socket
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -47,11 +46,3 @@ def start(address, tcp_ports=(), udp_ports=()):
         listener = socket.socket(type=socket.SOCK_DGRAM)
         listener.bind((address, port))
         threading.Thread(target=serve_udp, args=(listener,), daemon=True).start()
-
-
-if __name__ == "__main__":
-    print("unshared", flush=True)
-    for each in sys.stdin.readline().split():
-        start(each, [53, 80], [53, 5000, 5001])
-    print("serving", flush=True)
-    sys.stdin.read()

@@ -1,22 +1,35 @@
 """Real guests, and test hosts at the far end of a veth pair. `test_traffic.py` runs this."""
 
+import re
 import socket
 import subprocess
-import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 import smolpack
-from helpers import SMALL_MACHINE, cli, eventually, free_port, make_tar, run, tar_file, tar_symlink
-from helpers.downloads import DEBIAN
+from helpers import (
+    SMALL_MACHINE,
+    SMOLPACK,
+    cli,
+    cli_json,
+    eventually,
+    free_port,
+    make_tar,
+    run,
+    tar_file,
+    tar_symlink,
+)
+from helpers.downloads import DEBIAN, DEBIAN_CLIENTS
+from helpers.far_side import HOST, far_network
 from network import far_hosts
 from smolpack.guest import sockets
 from smolpack.machine.network_link import Link
 
-HOST, NAMED, OTHER, DENIED = (f"192.0.2.{number}" for number in (1, 7, 8, 9))
+NAMED, OTHER, DENIED = (f"192.0.2.{number}" for number in (7, 8, 9))
 PRIVATE, UNLISTED, GATEWAY = "192.168.77.7", "192.168.77.8", "10.0.2.2"
 FAR = [NAMED, OTHER, DENIED, PRIVATE, UNLISTED]
 NAMES = {
@@ -28,45 +41,28 @@ NAMES = {
     "host.example.com": HOST,
 }
 OPEN, CLOSED = 8001, 8002  # ports that are served on every address of the host's
+LONG_TEXTS = [f"{number}" * 200 for number in range(10)]
+DNSMASQ = [
+    *("dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"),
+    *("--bind-interfaces", f"--listen-address={NAMED}", "--local=/example.com/example.org/"),
+    "--mx-host=example.com,mail.example.com,10",
+    "--srv-host=_db._tcp.example.com,db.example.com,5432",
+    "--txt-record=example.com,short text",
+    "--txt-record=example.org,not allowed",
+    *(f"--txt-record=long.example.com,{each}" for each in LONG_TEXTS),
+    f"--host-record=target.example.com,{NAMED},2001:db8::7",
+    "--cname=alias.example.com,target.example.com",
+]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def far_side(tmp_path_factory):
-    assert run("ip", "-oneline", "address") == b"", "this must run in a new network namespace"
-    folder = tmp_path_factory.mktemp("etc")
-    (folder / "hosts").write_text("".join(f"{at} {name}\n" for name, at in NAMES.items()))
-    # Nor may a look-up leave by a resolver's Unix socket.
-    (folder / "nsswitch.conf").write_text("hosts: files\n")
-    for file in folder.iterdir():
-        run("mount", "--bind", file, f"/etc/{file.name}")
-    if Path("/run/nscd").is_dir():
-        run("mount", "-t", "tmpfs", "none", "/run/nscd")
-    command = ["unshare", "--net", sys.executable, far_hosts.__file__]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as far:
-        assert far.stdout.readline() == b"unshared\n"
-        near_steps = [
-            "link set lo up",
-            f"link add near type veth peer name far netns {far.pid}",
-            f"address add {HOST}/24 dev near",
-            "address add 192.168.77.1/24 dev near",
-            "link set near up",
-        ]
-        far_steps = [*(f"address add {each}/24 dev far" for each in FAR), "link set far up"]
-        run("ip", "-batch", "-", input="\n".join(near_steps).encode())
-        run(
-            "nsenter",
-            "-n",
-            f"-t{far.pid}",
-            "ip",
-            "-batch",
-            "-",
-            input="\n".join(far_steps).encode(),
-        )
-        Path("/proc/sys/net/ipv4/ping_group_range").write_text("0 0")
-        far.stdin.write(" ".join(FAR).encode() + b"\n")
-        assert far.stdout.readline() == b"serving\n"
+def far(tmp_path_factory):
+    with far_network(tmp_path_factory.mktemp("etc"), FAR, NAMES, name_server=NAMED) as far:
+        for each in FAR:
+            far.call(far_hosts.start, each, [80, 81] + [53] * (each != NAMED), [5000, 5001])
         far_hosts.start("0.0.0.0", [OPEN, CLOSED], [CLOSED])
-        yield
+        with far.running(*DNSMASQ, listens_at=(NAMED, 53)):
+            yield far
 
 
 @pytest.fixture(autouse=True)
@@ -97,8 +93,8 @@ def reached(machine, *targets):
     return result.stdout.decode().split()
 
 
-def fetch(port):
-    with socket.create_connection(("127.0.0.1", port), timeout=30) as connection:
+def fetch(port, address="127.0.0.1"):
+    with socket.create_connection((address, port), timeout=30) as connection:
         connection.sendall(b"GET /passwd HTTP/1.0\r\n\r\n")
         return connection.makefile("rb").read()
 
@@ -280,3 +276,145 @@ def test_update_cuts_what_it_withdraws_and_the_log_says_so():
     assert "refused dns example.org: no rule allows it" in log
     assert f"refused tcp {NAMED}:80: its rule was removed" in log
     assert f"refused tcp {NAMED}:80: no rule allows it" in log
+
+
+def test_every_kind_of_record_for_allowed_names():
+    def answers(*questions):
+        script = "; ".join(f"host -W 30 -t {each}" for each in questions)
+        return machine.exec(script).stdout.decode()
+
+    rules = smolfile('[network]\nallow_hosts = ["example.com"]')
+    with smolpack.boot(image=DEBIAN_CLIENTS, smolfile=rules) as machine:
+        assert answers("MX example.com", "SRV _db._tcp.example.com", "TXT example.com") == (
+            "example.com mail is handled by 10 mail.example.com.\n"
+            "_db._tcp.example.com has SRV record 0 0 5432 db.example.com.\n"
+            'example.com descriptive text "short text"\n'
+        )
+        assert "is an alias for target.example.com." in answers("CNAME alias.example.com")
+        too_long_for_a_datagram = answers("TXT long.example.com")
+        assert all(each in too_long_for_a_datagram for each in LONG_TEXTS)
+        assert answers("TXT example.org", "MX absent.example.com").count("NXDOMAIN") == 2
+        assert "has no AAAA record" in answers("AAAA target.example.com")
+        assert NAMED in answers("A www.example.com")  # only /etc/hosts has this one
+
+
+def test_a_rule_can_name_a_port():
+    with smolpack.boot("busybox", allow_hosts=["example.com:81", f"{OTHER}:80"]) as machine:
+        targets = ["example.com", "example.com:81", "www.example.com:81", OTHER, f"{OTHER}:81"]
+        assert reached(machine, *targets) == ["example.com:81", "www.example.com:81", OTHER]
+
+
+@pytest.fixture
+def box():
+    yield "box"
+    cli("rm", "-f", "box")
+
+
+def is_open(port, address="127.0.0.1"):
+    with socket.socket() as probe:
+        return probe.connect_ex((address, port)) == 0
+
+
+def test_a_listening_address_and_a_free_port(far):
+    ports = [f"{HOST}:0:80", "0:80", "0.0.0.0:0:7000/udp"]
+    with (
+        smolpack.boot("busybox", ports=ports) as machine,
+        far.call(socket.socket, type=socket.SOCK_DGRAM) as udp,
+    ):
+        machine.exec("httpd -h /etc")
+        public, local, datagrams = machine.ports
+        assert [each.address for each in machine.ports] == [HOST, "127.0.0.1", "0.0.0.0"]
+        assert b"root:x:0" in far.call(fetch, public.host, HOST)
+        assert b"root:x:0" in fetch(local.host)
+        assert not is_open(public.host)
+        assert not far.call(is_open, local.host, HOST)
+        assert reached(machine, NAMED) == []
+
+        machine.write_file("/tmp/hosts", b"answer.test 192.0.2.99\n")
+        machine.spawn("dnsd -p 7000 -c /tmp/hosts")
+        udp.settimeout(1)
+
+        def is_answered():
+            udp.sendto(
+                b"\0\7\1\0\0\1" + bytes(6) + b"\6answer\4test\0\0\1\0\1", (HOST, datagrams.host)
+            )
+            with suppress(TimeoutError):
+                return udp.recv(999).endswith(socket.inet_aton("192.0.2.99"))
+
+        eventually(is_answered)
+    with pytest.raises(smolpack.LaunchError, match=f"this host has no address {NAMED}"):
+        smolpack.boot("busybox", ports=[f"{NAMED}:0:80"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--net"]], ids=["no device", "a device"])
+def test_ports_change_at_once_and_ps_tells_the_truth(box, flags):
+    def ps():
+        return cli_json("ps", box)[0]
+
+    cli("boot", "busybox", "--name", box, "-d", *flags, "--", "httpd", "-f", "-h", "/etc")
+    cli("exec", box, "--", "sh", "-c", "until wget -qO /dev/null localhost/passwd; do :; done")
+    assert b"next start" not in cli("update", box, "-p", "0:80").stderr
+    (port,) = (each["host"] for each in ps()["ports"])
+    assert b"root:x:0" in fetch(port)
+    assert f"{port}:80" in cli("ps").stdout.decode()
+    assert b"already in use" in cli("update", box, "-p", f"{OPEN}:80", code=1).stderr
+    assert ps()["grants"]["ports"] == ["0:80"]
+
+    cli("suspend", box)
+    assert (ps()["ports"], is_open(port)) == ([], False)
+    cli("start", box)
+    (port,) = (each["host"] for each in ps()["ports"])
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as quiet:
+        assert b"root:x:0" in fetch(port)
+        cli("update", box, "--remove-port", "0:80")
+        with suppress(ConnectionResetError):
+            assert quiet.recv(1) == b""
+    assert (ps()["ports"], is_open(port)) == ([], False)
+
+    cli("update", box, "--allow-host", "example.com", "-p", "0:7000/udp")
+    assert (bool(ps()["pending"]), bool(ps()["ports"])) == (not flags, bool(flags))
+    assert (b"needs a restart for the network" in cli("ps").stdout) == (not flags)
+
+
+def test_forward_reaches_a_server_on_the_guests_loopback(box):
+    port = free_port()
+    cli("create", "busybox", "--name", box, "-p", f"{port}:80")
+    cli("exec", box, "--", "httpd", "-p", "127.0.0.1:80", "-h", "/etc")
+    with suppress(ConnectionResetError):
+        assert fetch(port) == b""
+    assert (
+        b"published port 80: nothing in the guest listens" in cli("logs", box, "--network").stdout
+    )
+
+    command = [*SMOLPACK, "forward", box, "0:80", "0:81"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as forward:
+        try:
+            served, unserved = (
+                int(re.search(rb":(\d+)", forward.stdout.readline())[1]) for _ in "ab"
+            )
+            assert b"root:x:0" in fetch(served)
+            with suppress(ConnectionResetError):
+                assert fetch(unserved) == b""
+            assert (
+                b"port 81 of localhost in the machine: Connection refused"
+                in forward.stderr.readline()
+            )
+        finally:
+            forward.terminate()
+    assert (forward.returncode, is_open(served)) == (0, False)
+
+    with smolpack.boot("busybox") as machine, machine.forward(["0:80"]) as forwarding:
+        machine.exec("httpd -p 127.0.0.1:80 -h /etc")
+        assert b"root:x:0" in fetch(forwarding.ports[0].host)
+
+
+def test_a_quiet_inbound_connection_keeps_a_machine_awake(box):
+    port = free_port()
+    machine = smolpack.boot("busybox", name=box, ports=[f"{port}:80"])
+    machine.exec("httpd -h /etc")
+    with socket.create_connection(("127.0.0.1", port), timeout=30):
+        fetch(port)  # so the earlier connection has been accepted too
+        machine.update(idle_timeout=1)
+        assert not machine.wait(timeout=6)
+    assert machine.wait(timeout=60)
+    assert machine.info().stop_reason == "idle"

@@ -10,9 +10,10 @@ from hypothesis import given, strategies as st
 from helpers import run
 from helpers.downloads import PROJECT
 from smolpack import SmolfileError
+from smolpack.smolfile.credentials import Secret
 from smolpack.smolfile.keys import IGNORED, KEYS
 from smolpack.smolfile.parse import parse_smolfile
-from smolpack.smolfile.settings import Network, Secret, Settings, overlay_settings
+from smolpack.smolfile.settings import Network, Settings, overlay_settings
 from smolpack.smolfile.syntax import Volume, parse_ports, parse_signal, parse_volume, signal_name
 from smolpack.support.text import parse_duration
 

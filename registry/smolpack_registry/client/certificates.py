@@ -3,6 +3,7 @@
 import os
 import socket
 import ssl
+from collections.abc import Iterable
 from pathlib import Path
 
 from requests.utils import DEFAULT_CA_BUNDLE_PATH
@@ -18,21 +19,29 @@ def client_certificate(registry: str) -> Path | None:
     return next(iter(_docker_files(registry, "*.cert")), None)
 
 
-def tls_context(registry: str, certificate: Path | None) -> ssl.SSLContext:
+def trusting(paths: Iterable[str | Path], more: str = "") -> ssl.SSLContext:
+    """Return a context that trusts the system's CAs, those at `paths`, and `more`, in PEM."""
     context = ssl.create_default_context()
     # Python 3.13 made this flag the default. It rejects many company CAs that Docker and curl
     # accept.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if not context.cert_store_stats()["x509_ca"]:  # as with python.org's builds for macOS
         context.load_verify_locations(DEFAULT_CA_BUNDLE_PATH)
-    named = [Path(value) for name in _VARIABLES if (value := os.environ.get(name))]
-    for path in dict.fromkeys([*named, *_docker_files(registry, "*.crt")]):
+    for path in dict.fromkeys(map(Path, paths)):
         try:
             context.load_verify_locations(*((None, path) if path.is_dir() else (path, None)))
         except OSError:
             raise StoreError(
                 f"cannot read CA certificates from {path}", "Check that it is a readable PEM file."
             ) from None
+    if more:
+        context.load_verify_locations(cadata=more)
+    return context
+
+
+def tls_context(registry: str, certificate: Path | None, more: str = "") -> ssl.SSLContext:
+    named = [value for name in _VARIABLES if (value := os.environ.get(name))]
+    context = trusting([*named, *_docker_files(registry, "*.crt")], more)
     if certificate:
         key = certificate.with_suffix(".key")
         try:

@@ -100,9 +100,15 @@ def proxies_for(site: Site) -> dict[str, str]:
 
 
 class Connections:
-    def __init__(self, registry: str, guard: Guard | None = None) -> None:
+    def __init__(
+        self,
+        registry: str,
+        guard: Guard | None = None,
+        proxies: Callable[[Site], dict[str, str]] = proxies_for,
+        ca: str = "",
+    ) -> None:
         """A `guard` is for URLs that someone else chose, so they get no client certificate."""
-        self._registry, self._guard = registry, guard
+        self._registry, self._guard, self._proxies, self._ca = registry, guard, proxies, ca
         self._failures = 0  # each one moves a guarded request on to the site's next address
         self._lock = threading.Lock()
         self._contexts: dict[Path | None, ssl.SSLContext] = {}
@@ -197,14 +203,14 @@ class Connections:
                 context = self._context(site) if site.scheme == "https" else None
                 adapter = _Adapter(context, site.hostname if self._guard else None)
                 weakref.finalize(self, adapter.close)
-                self._routes[site] = adapter, proxies_for(site)
+                self._routes[site] = adapter, self._proxies(site)
             return self._routes[site]
 
     def _context(self, site: Site) -> ssl.SSLContext:
         ours = site == site_of(f"https://{self._registry}")
         certificate = client_certificate(self._registry) if ours and not self._guard else None
         if certificate not in self._contexts:
-            self._contexts[certificate] = tls_context(self._registry, certificate)
+            self._contexts[certificate] = tls_context(self._registry, certificate, self._ca)
         return self._contexts[certificate]
 
 

@@ -24,6 +24,7 @@ from smolpack.builder.images import settle_architecture
 from smolpack.builder.spool import Spool
 from smolpack.fs.tree import Node, clone, new_folder, tree_digest
 from smolpack.library.kits import Kit
+from smolpack.machine.credentials import credential_inputs
 from smolpack.support import report
 
 
@@ -110,7 +111,13 @@ class Engine:
         kit = self._kit_for(step.architecture)
         mounts = [each._replace(source=None) for each in action.mounts]
         paths = [each.pattern for each in step.sources()]
-        return action._replace(mounts=tuple(mounts), proxies=()), paths, kit.kernel, kit.initramfs
+        described = (
+            action._replace(mounts=tuple(mounts), proxies=()),
+            paths,
+            kit.kernel,
+            kit.initramfs,
+        )
+        return *described, *credential_inputs(self._host.setup.grants) * action.has_network
 
     def _select(self, step: Step, source: Source) -> list[Selected]:
         origin = source.origin

@@ -17,6 +17,8 @@ from smolpack.builder.spool import Spool
 from smolpack.errors import DamagedError, NotFoundError, TransferError
 from smolpack.fs.content import InOpenFile
 from smolpack.fs.tree import FIXED_TIME, SECOND, Node, new_folder
+from smolpack.machine.host_values import read_host_values
+from smolpack.machine.setup import Grants
 from smolpack.platforms import host_architecture
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
@@ -55,7 +57,11 @@ class _Fetched:
 
     def _fetch(self) -> Node:
         setup = self._host.setup
-        reach = Reach(setup.settings.network, setup.grants.loopback_ports)
+        grants = Grants(
+            proxy=setup.grants.proxy, no_proxy=setup.grants.no_proxy, ca=setup.grants.ca
+        )
+        values = read_host_values(self._host.library, grants)
+        reach = Reach(setup.settings.network, setup.grants.loopback_ports, values=values)
         try:
             with translated_errors():
                 if isinstance(self._wanted, WebFile):

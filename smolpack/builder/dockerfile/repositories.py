@@ -28,7 +28,7 @@ from smolpack.fs.layers import add_entries
 from smolpack.fs.tally import Tally
 from smolpack.fs.tree import Node, TreePath, blocks_of, lookup, new_folder, resolve, walk
 from smolpack.limits import KIB, MAX_SUBMODULES, MIB
-from smolpack.machine.credentials import read_credentials
+from smolpack.machine.host_values import read_host_values
 from smolpack.machine.setup import Grants
 from smolpack.support import report
 from smolpack.support.files import disk_usage, walk_host
@@ -250,7 +250,7 @@ class _Reader:
             "LogLevel": "ERROR",
         }
         command = ["ssh", "-F", os.devnull, *(f"-o{key}={each}" for key, each in options.items())]
-        agent = read_credentials(self._host.library, Grants(ssh_agent=True)).ssh_agent
+        agent = read_host_values(self._host.library, Grants(ssh_agent=True)).ssh_agent
         return {
             "GIT_SSH_COMMAND": shlex.join(command),
             "GIT_SSH_VARIANT": "ssh",

@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, Self
+from functools import cache, cached_property, partial
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -28,8 +29,8 @@ from smolpack.guest.steps import BIND, MOVE, READ_ONLY, REMOUNT
 from smolpack.launcher.vm_config import Disk
 from smolpack.library.kits import Kit
 from smolpack.library.library import Library
-from smolpack.machine.credentials import Credentials, read_credentials, read_secret_bytes
 from smolpack.machine.host_paths import is_within
+from smolpack.machine.host_values import HostValues, read_host_values, read_secret_bytes
 from smolpack.machine.layers import DISK_FOLDERS, wanted_size
 from smolpack.machine.provisioning import run_shown
 from smolpack.machine.running import AGENT_SOCKET, RunningMachine
@@ -45,17 +46,25 @@ _MANAGED = (b"hosts", b"resolv.conf")  # files in /etc that the image keeps as t
 _ASIDE, _MOUNTED = "disks/aside", "disks/workspace/mounts"
 
 
-class Host(NamedTuple):
-    """What a build's VMs get from the host."""
+class Host:
+    """What a build's VMs get from the host. Each value is read when a step first needs it."""
 
-    library: Library
-    setup: Setup  # its settings size the VM, and its secrets are only for mounts
+    def __init__(self, library: Library, setup: Setup) -> None:
+        self.library = library
+        self.setup = setup  # its settings size the VM, and its secrets are only for mounts
+        self._read = cache(partial(read_secret_bytes, library, volumes=setup.grants.volumes))
+
+    @cached_property
+    def network_values(self) -> HostValues:
+        return read_host_values(self.library, _network_grants(self.setup.grants))
 
     def secret(self, mount: Mount) -> bytes | None:
         # A secret's name is a variable's name, but an id may have dots and dashes.
         name, grants = re.sub(r"\W", "_", mount.id, flags=re.ASCII), self.setup.grants
         if secret := next((each for each in grants.secrets if each.name == name), None):
-            return read_secret_bytes(self.library, secret, grants.volumes)
+            return self._read(secret)
+        if credential := next((each for each in grants.credentials if each.variable == name), None):
+            return credential.placeholder.encode()
         if mount.is_required:
             raise NotFoundError(
                 f"the step needs the secret {mount.id}",
@@ -66,7 +75,7 @@ class Host(NamedTuple):
     def agent(self, mounts: Sequence[Mount]) -> str | None:
         wanted = [each for each in mounts if each.kind == "ssh"]
         if wanted and self.setup.grants.ssh_agent:
-            return read_credentials(self.library, Grants(ssh_agent=True)).ssh_agent
+            return read_host_values(self.library, Grants(ssh_agent=True)).ssh_agent
         if any(each.is_required for each in wanted):
             raise NotFoundError("the step needs the SSH agent", "Pass --ssh-agent.")
         return None
@@ -104,9 +113,9 @@ class BuildMachine:
             # The machine is granted no secret, so it uses the values only to mask its output.
             values = {mount.id: os.fsdecode(data.strip()) for mount, data in self._secrets.items()}
             setup = _setup_for(host.setup, first, has_agent=bool(agent))
-            machine = RunningMachine(
-                kit_only, setup, Credentials(values, agent), disks, keeps_workspace=False
-            )
+            given = host.network_values if first.has_network else HostValues()
+            given = replace(given, secrets=values, ssh_agent=agent)
+            machine = RunningMachine(kit_only, setup, given, disks, keeps_workspace=False)
             self._machine = stack.enter_context(machine)
             steps.perform(machine.channel, list(self._mount_steps()))
             self._resources = stack.pop_all()
@@ -250,7 +259,8 @@ class BuildMachine:
 
 
 def _setup_for(setup: Setup, run: Run, *, has_agent: bool) -> Setup:
-    settings, ports = setup.settings, setup.grants.loopback_ports
+    settings = setup.settings
+    grants = _network_grants(setup.grants) if run.has_network else Grants()
     return replace(
         setup,
         settings=Settings(
@@ -258,5 +268,9 @@ def _setup_for(setup: Setup, run: Run, *, has_agent: bool) -> Setup:
             memory=settings.memory,
             network=settings.network if run.has_network else None,
         ),
-        grants=Grants(loopback_ports=ports if run.has_network else (), ssh_agent=has_agent),
+        grants=replace(grants, ssh_agent=has_agent),
     )
+
+
+def _network_grants(grants: Grants) -> Grants:
+    return replace(grants, volumes=(), ports=(), secrets=(), ssh_agent=False, docker_socket=False)

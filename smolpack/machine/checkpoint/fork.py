@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from smolpack.bundle.signatures.admission import Admitted, admit
 from smolpack.errors import UsageError
 from smolpack.launcher.vm_config import Memory
-from smolpack.machine.credentials import Credentials, read_credentials
 from smolpack.machine.ephemeral import EphemeralMachine, EphemeralStore
+from smolpack.machine.host_values import HostValues, check_host_values, read_host_values
 from smolpack.machine.layers import open_disks, record_growth, share_file, with_new_overlay
 from smolpack.machine.provisioning import initialise, prepare_workload
 from smolpack.machine.record import MachineStore, Record, add_machine, check_free
@@ -59,7 +59,7 @@ def ephemeral_forks(
     admitted: Admitted,
     count: int,
     memory: Memory | None,
-    credentials: Credentials,
+    host_values: HostValues,
 ) -> list[EphemeralMachine]:
     library, bundle = source.library, admitted.bundle
     with ExitStack() as on_failure:
@@ -74,7 +74,7 @@ def ephemeral_forks(
                     RunningMachine(
                         bundle,
                         setup,
-                        credentials,
+                        host_values,
                         disks,
                         memory=memory,
                         hooks=SupervisorHooks(name),
@@ -125,12 +125,12 @@ def fork(source: Backend, forks: int | Sequence[str], *, with_memory: bool) -> S
         check_free(library, name)
     admitted = admit(library, store.bundle())
     is_running = source.is_running() or (with_memory and store.record().suspended is not None)
-    if is_running or isinstance(wanted, int):
-        credentials = (
-            source.running.credentials
-            if isinstance(source, EphemeralMachine)
-            else read_credentials(library, grants)
-        )
+    if isinstance(source, EphemeralMachine):
+        host_values = source.running.host_values
+    elif isinstance(wanted, int):
+        host_values = read_host_values(library, grants)
+    elif is_running:
+        check_host_values(library, grants)
     if grants.ports:
         report.note("a fork publishes no ports, because the source machine uses them")
     has_9p = bool(over_9p(grants.volumes, admitted.bundle))
@@ -143,7 +143,7 @@ def fork(source: Backend, forks: int | Sequence[str], *, with_memory: bool) -> S
             report.note(f"{store.name} stopped during the fork, so the forks boot cold")
         if isinstance(wanted, int):
             memory = Memory.in_folder(folder, needs, frozen.held_secrets) if needs else None
-            return ephemeral_forks(store, frozen.record, admitted, wanted, memory, credentials)
+            return ephemeral_forks(store, frozen.record, admitted, wanted, memory, host_values)
         saved = SavedMemory(str(folder), needs, frozen.held_secrets) if needs else None
         return named_forks(store, frozen.record, wanted, saved, start=is_running)
 

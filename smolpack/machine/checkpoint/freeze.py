@@ -19,7 +19,7 @@ from smolpack.guest.channel import Channel
 from smolpack.launcher.memory import saving_memory
 from smolpack.launcher.vm_config import DEVICES, RAM
 from smolpack.machine.checkpoint.stack import Stack, shortened
-from smolpack.machine.credentials import Credentials
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.layers import open_disks, record_growth, share_file, sweep, with_new_overlay
 from smolpack.machine.record import Chain, Frozen, MachineStore
 from smolpack.machine.running import RunningMachine, SupervisorHooks
@@ -149,7 +149,7 @@ def disks_mounted(store: MachineStore, lock: int) -> Iterator[Channel]:
     setup = Setup(Settings(cpus=settings.cpus, memory=settings.memory), accel=record.setup.accel)
     disks = open_disks(store, bundle, settings)
     hooks = SupervisorHooks(store.name, [lock])
-    with RunningMachine(bundle, setup, Credentials(), disks, hooks=hooks) as running:
+    with RunningMachine(bundle, setup, HostValues(), disks, hooks=hooks) as running:
         yield running.channel
         lifecycle.shut_down_disks(running.channel)
     record_growth(store)

@@ -10,7 +10,7 @@ from smolpack.bundle.signatures.admission import Admitted
 from smolpack.format.config import Config
 from smolpack.machine.checkpoint.freeze import freeze_stopped
 from smolpack.machine.checkpoint.take import Taken, take
-from smolpack.machine.credentials import read_credentials
+from smolpack.machine.host_values import check_host_values
 from smolpack.machine.layers import new_chains, sweep
 from smolpack.machine.record import Record, StoredMachine
 from smolpack.machine.setup import Setup
@@ -41,7 +41,7 @@ def replace_disks(
     stored, saved = machine.stored, None
     with ExitStack() as afterwards, stored.layers_lock():
         if machine.is_running():
-            read_credentials(
+            check_host_values(
                 stored.library, setup.grants
             )  # fail now if the machine could not restart
             afterwards.callback(lambda: machine.start().close())

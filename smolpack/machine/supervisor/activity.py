@@ -60,8 +60,8 @@ class Activity:
     def quiet_for(self, longest_gap: float) -> float:
         """Return how many seconds the machine has been idle, as sampled by calls to this method.
 
-        Any network traffic counts as activity. Time beyond `longest_gap` since the last call is
-        ignored, because the machine was suspended.
+        Any network traffic or inbound connection counts as activity. Time beyond `longest_gap`
+        since the last call is ignored, because the host was asleep.
         """
         with self._lock:
             self._tally()
@@ -71,8 +71,7 @@ class Activity:
             cpu_seconds = self._used.cpu_seconds - self._measurements * _MEASURE_CPU
             used = self._used._replace(cpu_seconds=cpu_seconds)
             busy = traffic != self._traffic or is_busy(used, seconds)
-            docker = self._running.docker_socket
-            busy |= bool(docker and docker.was_used())
+            busy |= self._running.was_reached()
             self._quiet = 0 if busy or self._quiet is None else self._quiet + seconds
             self._used, self._since, self._traffic = Counters(0, 0), now, traffic
             self._measurements = 0

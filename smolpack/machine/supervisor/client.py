@@ -7,7 +7,7 @@ from pathlib import Path
 from smolpack.errors import Error, LaunchError
 from smolpack.guest.process import Call, Process
 from smolpack.machine import suspension
-from smolpack.machine.credentials import Credentials
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.record import Frozen
 from smolpack.machine.supervisor import messages
 from smolpack.machine.supervisor.link import WAKE_ATTEMPTS, RunningError, SupervisorLink
@@ -35,7 +35,7 @@ class NamedMachine(SupervisorLink):
         A `tethered` machine stops when the returned connection closes.
         """
         return self._wake(
-            messages.Start(tethered), begin=messages.Begin(Credentials(), cold, workload, memory)
+            messages.Start(tethered), begin=messages.Begin(HostValues(), cold, workload, memory)
         )
 
     def spawn(self, call: Call, *, stop_after: bool) -> Process:
@@ -98,11 +98,11 @@ class NamedMachine(SupervisorLink):
             return False
         return True
 
-    def reload(self) -> None:
+    def reload(self, values: HostValues | None = None) -> None:
         """Make a running machine reload its record."""
         if connection := self._connect():
             with connection:
-                connection.send(messages.Reload())
+                connection.send(messages.Reload(values))
                 answer = connection.receive()
             for note in answer.notes if isinstance(answer, messages.Done) else ():
                 report.note(note)
@@ -174,7 +174,7 @@ class NamedMachine(SupervisorLink):
                         with self._disks_locked():
                             suspension.discard(self.stored)
                         return
-                    started = self._start_supervisor(messages.Begin(Credentials(), to_stop=True))
+                    started = self._start_supervisor(messages.Begin(HostValues(), to_stop=True))
                 connection, starting = map(stack.enter_context, started)
                 self._follow_start(starting)
             except RunningError:

@@ -52,7 +52,7 @@ class Jobs:
         try:
             process = running.spawn(replace(call, tag=tag))
             process.await_start()
-            secrets = running.credentials.secrets.values()
+            secrets = running.host_values.secrets.values()
             command = tuple(
                 os.fsdecode(redact(os.fsencode(word), secrets)) for word in call.command
             )

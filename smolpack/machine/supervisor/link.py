@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from msgspec.structs import replace
 
 from smolpack.errors import Error, LaunchError
-from smolpack.machine.credentials import Credentials, read_credentials
+from smolpack.machine.host_values import HostValues, read_host_values
 from smolpack.machine.record import StoredMachine
 from smolpack.machine.supervisor import messages
 from smolpack.machine.supervisor.messages import Connection, Message
@@ -29,7 +29,7 @@ from smolpack_registry.durable import locked
 _LOCK_WAIT = 30  # a killed supervisor's QEMU exits much sooner
 _LOCK_POLL = 0.005
 WAKE_ATTEMPTS = 100  # each can fail because another client stops the machine first
-_USUAL_START = messages.Begin(Credentials())
+_USUAL_START = messages.Begin(HostValues())
 
 
 class RunningError(Error):
@@ -129,8 +129,8 @@ class SupervisorLink:
         stored = self.stored
         record = stored.record()
         with suppress(*([Error] if begin.to_stop else [])):  # a stop can do without secrets
-            credentials = read_credentials(stored.library, record.setup.grants)
-            begin = replace(begin, credentials=credentials)
+            values = read_host_values(stored.library, record.setup.grants)
+            begin = replace(begin, credentials=values)
         if record.handed_off and not begin.to_stop:
             report.note(
                 f"{stored.name} was handed off to {record.handed_off.to}; this is its old copy"

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from smolpack.errors import Error
 from smolpack.guest import lifecycle
 from smolpack.library.library import Library
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.record import StoredMachine
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.supervisor import messages
@@ -89,8 +90,8 @@ class Service:
             case messages.Measure():
                 if activity := self._supervisor.activity:
                     connection.send(messages.Measured(*activity.measure()))
-            case messages.Reload():
-                connection.send(self._reload())
+            case messages.Reload(values):
+                connection.send(self._reload(values))
             case messages.Stop(grace, discard):
                 self._lifetime.end("stopped", grace)
                 if discard:
@@ -193,10 +194,19 @@ class Service:
             connection.send(messages.Froze(frozen))
         return frozen is not None
 
-    def _reload(self) -> messages.Done:
-        later = ", ".join(self._supervisor.reload())
+    def _reload(self, values: HostValues | None) -> messages.Done:
+        with reporting(notes := _Notes()):
+            later = ", ".join(self._supervisor.reload(values))
         note = f"{self._supervisor.stored.name} is running, so these change at its next start"
-        return messages.Done((f"{note}: {later}",) if later else ())
+        return messages.Done((*notes.taken, *[f"{note}: {later}"] * bool(later)))
+
+
+class _Notes(Reporter):
+    def __init__(self) -> None:
+        self.taken: list[str] = []
+
+    def note(self, message: str) -> None:
+        self.taken.append(message)
 
 
 class _StartReporter(Reporter):

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from smolpack import errors
 from smolpack.guest.process import Call
-from smolpack.machine.credentials import Credentials
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.record import Frozen
 from smolpack.support import documents
 from smolpack.support.processes import NO_SIGNAL
@@ -33,7 +33,7 @@ class SavedMemory(Struct, frozen=True):
 class Begin(Message, frozen=True):
     """Sent to a new supervisor on its stdin. Reports follow, then Done or Failed."""
 
-    credentials: Credentials
+    credentials: HostValues
     cold: bool = False
     workload: bool = True
     memory: SavedMemory | None = None  # for a fork
@@ -72,7 +72,7 @@ class Wait(Message, frozen=True):
 
 
 class Reload(Message, frozen=True):
-    pass
+    values: HostValues | None = None  # for the network grants that have changed
 
 
 class Freeze(Message, frozen=True):

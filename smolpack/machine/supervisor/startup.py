@@ -25,6 +25,7 @@ from smolpack.smolfile.settings import Settings
 class Startup:
     def __init__(self, stored: StoredMachine, begin: messages.Begin, lifetime: Lifetime) -> None:
         self._stored, self._begin, self._lifetime = stored, begin, lifetime
+        self.values = begin.credentials  # an update may add to them
         self.resumed: Suspension | None = None  # if the latest launch ended a suspension
         self.held_output: suspension.Held = {}
 
@@ -48,10 +49,9 @@ class Startup:
                 suspension.note_changes_put_off(stored.name, state, record.setup, lower)
             disks = open_disks(stored, bundle, setup.over(lower))
             held = suspension.read_held_output(stored) if state else {}
-            credentials, cold = begin.credentials, begin.cold
             with suspension.resuming(stored, state):
                 running = RunningMachine(
-                    bundle, setup, credentials, disks, cold=cold, memory=memory, hooks=hooks
+                    bundle, setup, self.values, disks, cold=begin.cold, memory=memory, hooks=hooks
                 )
         self.resumed, self.held_output = (state, held) if running.restored else (None, {})
         if state and not running.restored:

@@ -14,6 +14,7 @@ from smolpack.guest import lifecycle
 from smolpack.guest.process import KILL, STDOUT, Call
 from smolpack.machine import suspension
 from smolpack.machine.dead_clusters import free_dead_clusters
+from smolpack.machine.host_values import HostValues
 from smolpack.machine.jobs import JobStore
 from smolpack.machine.last_trim import trim_frozen_disks
 from smolpack.machine.record import Frozen, Status, StoredMachine, Suspension
@@ -25,6 +26,7 @@ from smolpack.machine.supervisor.lifetime import Lifetime
 from smolpack.machine.supervisor.logs import Log, Logger
 from smolpack.machine.supervisor.startup import Startup
 from smolpack.machine.supervisor.workload import Restarts, Workload
+from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack.support.text import timestamp
 
@@ -48,7 +50,7 @@ class Supervisor:
             secrets = None
         self.output = Log(stored.folder, "output", secrets)
         self._console = Log(stored.folder, "console", secrets)
-        self._refusals = Log(stored.folder, "network", secrets)
+        self._network = Log(stored.folder, "network", secrets)
         self._logger = Logger(secrets)
         self.jobs = Jobs(JobStore(stored), self.lifetime, self._logger)
         self._restarts = Restarts()
@@ -56,7 +58,7 @@ class Supervisor:
         self._reloading, self._freezing = threading.Lock(), threading.Lock()
         self._status = Status()
         self._publishing = threading.Lock()
-        self._publish(pid=pid, started=timestamp())
+        self._publish(pid=pid, started=timestamp(), ports=())
 
     def run(self, on_ready: Callable[[], None]) -> Error | None:
         """Run the machine until it stops. Return the error that stopped it, if any."""
@@ -67,7 +69,7 @@ class Supervisor:
         except Exception as error:
             failure = self.explain(error)
         self.jobs.join(_DRAIN_TIMEOUT)
-        for log in (self.output, self._console, self._refusals):
+        for log in (self.output, self._console, self._network):
             log.close()
         reason = self.lifetime.ending or "failed"
         was_interrupted = self.lifetime.ending and not self.lifetime.has_been_up
@@ -93,14 +95,25 @@ class Supervisor:
             self.stored.log_hint,
         )
 
-    def reload(self) -> list[str]:
+    def reload(self, values: HostValues | None = None) -> list[str]:
         """Reload the record, and return the settings that cannot change until the next start."""
         with self._reloading:
+            if values:
+                self._startup.values = self._startup.values.updated(values)
             if self._current is None:
                 return []
             running, setup = self._current, self.stored.record().setup
-            running.reconfigure(suspension.with_fixed_settings(setup, running.setup))
-            return list(running.setup.fixed_changes(setup, running.bundle.config.settings))
+            if self._begin.to_stop:
+                setup = replace(setup, grants=replace(setup.grants, ports=()))
+            lower, has_nic = running.bundle.config.settings, running.link is not None
+            pending = tuple(running.setup.fixed_changes(setup, lower, has_nic=has_nic))
+            running.host_values = running.host_values.updated(self._startup.values)
+            try:
+                running.reconfigure(suspension.with_fixed_settings(setup, running.setup))
+            finally:
+                ports = running.ports.published if running.ports else ()
+                self._publish(ports=ports, pending=pending)
+            return list(pending)
 
     def freeze(self, running: RunningMachine, memory: Path | None) -> Frozen | None:
         """Freeze the machine. Return None if it is already stopping."""
@@ -155,7 +168,10 @@ class Supervisor:
         while lifetime.ending is None:
             started = time.monotonic()
             with self._launch() as running:
-                self.reload()  # for an update that came during the boot
+                try:
+                    self.reload()  # for an update that came during the boot
+                except LaunchError as error:  # a port is not worth a resumed machine's processes
+                    report.note(error.message)
                 self._startup.prepare(running)
                 self._serve(running, on_ready)
                 if lifetime.is_suspended or not running.channel.is_broken():
@@ -179,7 +195,7 @@ class Supervisor:
             stored.name,
             [self._lock],
             self._console.write,
-            self._log_refusal,
+            self._log_network,
             self._startup.use_up_memory,
             stored.folder,
         )
@@ -286,8 +302,8 @@ class Supervisor:
         except Error as error:  # a stop would lose the processes that the user wants kept
             self._publish(error=f"cannot suspend: {error.message}")
 
-    def _log_refusal(self, line: str) -> None:
-        self._refusals.write(f"{timestamp()} {line}\n".encode())
+    def _log_network(self, line: str) -> None:
+        self._network.write(f"{timestamp()} {line}\n".encode())
 
     def _publish(self, **fields: object) -> None:
         with self._publishing:

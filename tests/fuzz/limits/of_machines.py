@@ -26,8 +26,8 @@ from smolpack.guest.protocol import MAX_BLOCK, Ask, Event, Request, Told, encode
 from smolpack.library.library import Library
 from smolpack.machine import provisioning, running
 from smolpack.machine.copy import host
-from smolpack.machine.credentials import read_credentials
 from smolpack.machine.grants import grant
+from smolpack.machine.host_values import read_host_values
 from smolpack.machine.setup import Grants
 from smolpack.machine.supervisor.logs import Log
 from smolpack.mcp import actions as mcp_actions, tools as mcp_tools
@@ -36,8 +36,9 @@ from smolpack.network.flows import Connections, Ends, Exchanges
 from smolpack.network.host import Resolver
 from smolpack.network.stream import FrameStream
 from smolpack.remote import protocol
+from smolpack.smolfile.credentials import Secret
 from smolpack.smolfile.parse import parse_smolfile
-from smolpack.smolfile.settings import Requests, Secret
+from smolpack.smolfile.settings import Requests
 from smolpack.support.globs import expand_braces
 
 
@@ -73,7 +74,7 @@ def volumes(count):
 @limit("MAX_SECRET", "too long")
 def secret(size):
     Path("secret").write_text("x" * size)
-    read_credentials(
+    read_host_values(
         Library.default(), Grants(secrets=(Secret("A", "file", os.path.abspath("secret")),))
     )
 

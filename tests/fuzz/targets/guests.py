@@ -21,7 +21,8 @@ from smolpack.launcher.vm_config import Export
 from smolpack.machine.copy import host, rules
 from smolpack.machine.supervisor import messages as named_messages
 from smolpack.remote import protocol, protocol as handoff_messages
-from smolpack.smolfile.settings import Secret, Settings
+from smolpack.smolfile.credentials import Secret
+from smolpack.smolfile.settings import Settings
 from smolpack.support import documents
 
 _DISK = noise(5000)
