@@ -53,7 +53,7 @@ def parse_proxy(url: str, no_proxy: str = "") -> Proxy:
 
 
 def without_password(url: str) -> str:
-    return re.sub(r"\A((?:\w+://)?+[^:/]*:).*@", r"\1[secret]@", url)
+    return re.sub(r"\A((?:.*?://)?+(?:[^:@]*:)?).*@", r"\1[secret]@", url)
 
 
 def _exempts(entry: str, host: str, port: int | None) -> bool:

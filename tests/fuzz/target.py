@@ -22,6 +22,7 @@ _MODULES = (
     "dockerfiles",
     "guests",
     "images",
+    "interception",
     "keys",
     "network",
     "smolvm",

@@ -188,7 +188,7 @@ def test_the_value_is_in_no_memory_disk_log_or_process_list(world):
     pid = machine.info().pid
     listed = run("ps", "eww", "-p", ",".join(map(str, [pid, *children(pid)])))
     assert (b"PATH=" in listed, world.value.encode() in listed) == (True, False)
-    saved = cli("checkpoint", "box", "--memory", "-o", "box.smolcheckpoint").stdout  # not encrypted
+    saved = cli("checkpoint", "box", "--with-memory", "-o", "box.smolcheckpoint").stdout  # not encrypted
     assert cli_json("inspect", "box.smolcheckpoint")["checkpoint"]["held_secrets"] is False, saved
     machine.suspend()
     folder = next((Path(os.environ["SMOLPACK_HOME"]) / "machines").iterdir())
@@ -236,7 +236,7 @@ def test_forks_and_resumed_processes_keep_working_and_a_file_rotates(world):
     machine.suspend()
     assert sent_by(machine) == "the-second-value"
     assert sent_by(machine.fork(["fork"])[0]) == "the-second-value"
-    checkpoint = machine.checkpoint(memory=True)
+    checkpoint = machine.checkpoint(with_memory=True)
     with smolpack.boot(checkpoint.id, credentials=options["credentials"]) as resumed:
         assert sent_by(resumed) == world.value
 

@@ -12,12 +12,14 @@ from smolpack.network.addresses import parse_address
 from smolpack.network.gate import Gate
 from smolpack.network.packets import ACK, FIN, RST, SYN
 from smolpack.network.policy import Policy
-from smolpack.network.rules import Rules
+from smolpack.network.proxy import parse_proxy
+from smolpack.network.rules import Route, Rules
 from smolpack.smolfile.settings import Network
+from smolpack.smolfile.syntax import parse_ports
 
 GUEST, GATEWAY, RESOLVER, SERVER = "10.0.2.15", "10.0.2.2", "10.0.2.3", "192.0.2.7"
 NAMED = Network(allow_hosts=("example.com",))
-PUBLISHED = 7000
+PUBLISHED, INTERCEPTOR = 7000, 9999
 
 
 def ip(protocol, source, destination, body, *, form=0x45, fragment=0):
@@ -31,8 +33,8 @@ def ip(protocol, source, destination, body, *, form=0x45, fragment=0):
     )
 
 
-def tcp(source, destination, flags, sequence=100, data=b"", **options):
-    body = struct.pack("!HHIIBB6x", source[1], destination[1], sequence, 500, 0x50, flags) + data
+def tcp(source, destination, flags, sequence=100, data=b"", acked=500, **options):
+    body = struct.pack("!HHIIBB6x", source[1], destination[1], sequence, acked, 0x50, flags) + data
     return ip(6, source[0], destination[0], body, **options)
 
 
@@ -61,18 +63,19 @@ def mutations(*samples):
 
 
 class Bench:
-    def __init__(self, network, loopback_ports=()):
+    def __init__(self, network, loopback_ports=(), **options):
         self.now, self.guest, self.outside, self.lines, self.look_ups = 0, [], [], [], []
         log = refusals.RefusalLog(self.lines.append, lambda: self.now)
-        self.rules = Rules(Policy(network, loopback_ports), lambda address: False, log)
+        self.rules = Rules(Policy(network, loopback_ports, **options), lambda address: False, log)
         self.gate = Gate(
             self.rules,
-            {PUBLISHED},
             self.guest.append,
             self.outside.append,
             lambda *call: self.look_ups.append(call),
+            lambda: INTERCEPTOR,
             lambda: self.now,
         )
+        self.gate.publish([parse_ports(f"{PUBLISHED}/udp")])
 
     def lets_out(self, frame):
         self.outside.clear()
@@ -91,7 +94,7 @@ class Bench:
         assert not self.lets_out(udp((GUEST, 40000), (RESOLVER, 53), question(*labels, kind=kind)))
 
     def find(self, *addresses):
-        self.look_ups.pop()[1](list(map(parse_address, addresses)))
+        self.look_ups.pop()[2](list(map(parse_address, addresses)))
 
     def update(self, network):
         self.rules.replace(Policy(network))
@@ -181,6 +184,7 @@ def test_only_plain_ipv4_from_the_guests_address_passes():
 def test_slirps_own_services_are_out_of_reach():
     bench = Bench(Network(allow_private=("10.0.0.0/8",)), [53, 67, 69])
     assert not bench.connects(RESOLVER, 53)
+    assert packets.parse_frame(bench.outside[0]).destination_port == INTERCEPTOR
     for port in (67, 69):
         bench.lets_in(udp((GATEWAY, port), (GUEST, PUBLISHED)))
         for address in (GATEWAY, RESOLVER, "255.255.255.255"):
@@ -224,9 +228,12 @@ def test_only_an_allowed_name_is_looked_up():
     bench.ask(b"example", b"org")
     bench.ask(b"other.test\0", b"example", b"com")
     bench.ask(b"a.example", b"com")
+    bench.ask(b"example", b"org", kind=16)
+    for kind in (28, 252, 255):  # IPv6 addresses, a zone transfer, and everything
+        bench.ask(b"example", b"com", kind=kind)
     bench.ask(b"example", b"com", kind=16)
     bench.ask(b"WWW", b"example", b"com")
-    assert [name for name, _ in bench.look_ups] == ["WWW.example.com"]
+    assert [each[:2] for each in bench.look_ups] == [("example.com", 16), ("WWW.example.com", 1)]
     assert bench.lines[0] == "refused dns example.org: no rule allows it"
 
 
@@ -313,3 +320,116 @@ def test_a_guest_cannot_flood_the_log():
     bench.now += refusals.REPEAT_AFTER
     bench.connects(SERVER)
     assert bench.lines[-1] == bench.lines[0]
+
+
+def test_another_host_reaches_only_a_udp_port_that_is_published_for_it():
+    bench, server = Bench(None), (GUEST, PUBLISHED)
+    assert not bench.lets_in(udp((SERVER, 9), server))
+    bench.gate.publish([parse_ports(f"0.0.0.0:1:{PUBLISHED}/udp")])
+    for address in (SERVER, RESOLVER, "169.254.169.254"):
+        assert bench.lets_in(udp((address, 9), server)) == (address == SERVER)
+        assert bench.lets_out(udp(server, (address, 9))) == (address == SERVER)
+    bench.gate.publish([])
+    assert not bench.lets_out(udp(server, (SERVER, 9)))
+
+
+def test_an_answer_that_is_too_long_sends_the_client_to_tcp():
+    plain, records = question(b"example", b"com", kind=16), dns.Records(0, (bytes(1000),))
+    offers = (struct.pack("!xHH6x", 41, size) for size in (900, 1232))
+    queries = map(dns.parse_query, (plain, *(plain + each for each in offers)))
+    assert [bool(dns.encode_records(each, records)[2] & 2) for each in queries] == [
+        True,
+        True,
+        False,
+    ]
+
+
+WORD, NUMBER = st.integers(0, 0xFFFF), st.integers(0, 0xFFFFFFFF)
+
+
+@given(st.tuples(NUMBER, NUMBER, WORD, WORD), NUMBER, NUMBER, st.binary(max_size=9))
+def test_a_readdressed_frame_has_the_right_checksums(addressing, sequence, acked, data):
+    before = packets.Packet(packets.TCP, 1, 2, 3, 4, len(data), ACK, 5, 6)
+    frame = packets.readdressed(
+        packets.tcp_frame(before, data), before, addressing, sequence, acked
+    )
+    after = packets.Packet(packets.TCP, *addressing, len(data), ACK, sequence, acked)
+    assert frame[14:] == packets.tcp_frame(after, data)[14:]
+
+
+def bound_bench(network=NAMED):
+    bench = Bench(network, bound_hosts=["api.example.com"])
+    bench.ask(b"API", b"example", b"com")
+    bench.find(SERVER)
+    return bench
+
+
+@pytest.mark.parametrize("first", [100, 3, 0xFFFFFFFF])
+def test_a_diverted_connection_starts_with_a_token_that_the_guest_never_sees(first):
+    bench, guest, server = bound_bench(), (GUEST, 40000), (SERVER, 443)
+    for _ in range(2):  # a SYN may be sent again
+        bench.gate.from_guest(tcp(guest, server, SYN, first))
+    syn, again = map(packets.parse_frame, bench.outside)
+    assert (syn, syn.destination, syn.destination_port) == (
+        again,
+        parse_address(GATEWAY),
+        INTERCEPTOR,
+    )
+    ends = (GATEWAY, INTERCEPTOR), (GUEST, syn.source_port)
+    for flags in (SYN | ACK, ACK):  # so may the token
+        bench.outside.clear()
+        bench.gate.from_outside(tcp(*ends, flags, acked=syn.next_sequence))
+        sent, answer = packets.parse_frame(bench.outside[0]), packets.parse_frame(bench.guest[-1])
+        assert sent.next_sequence == answer.acknowledged == (first + 1) % (1 << 32)
+        assert (answer.source, answer.source_port) == (parse_address(SERVER), 443)
+    token = bench.outside[0][-sent.size :]
+    assert all(token not in each for each in bench.guest)
+    claims = [bench.gate.diversions.claim(token) for _ in range(2)]
+    assert claims == [Route(parse_address(SERVER), 443, may_be_bound=True), None]
+
+    assert not bench.connects(GATEWAY, INTERCEPTOR)
+    bench.update(Network(allow_hosts=()))
+    reset = packets.parse_frame(bench.outside[-1])
+    assert (reset.flags, reset.source_port, reset.destination_port) == (
+        RST | ACK,
+        syn.source_port,
+        INTERCEPTOR,
+    )
+
+
+def test_only_a_bound_hosts_https_is_diverted():
+    bench = bound_bench(Network())
+    assert [
+        bench.connects(*each) for each in ((SERVER, 443), (SERVER, 22), ("192.0.2.8", 443))
+    ] == [False, True, True]
+
+
+def test_a_resumed_guest_may_use_an_address_that_it_knew_only_for_a_bound_host():
+    bench = Bench(NAMED, bound_hosts=["api.example.com"])
+    bench.rules.is_resumed = True
+    routes = [
+        bench.rules.route(parse_address(at), port)
+        for at, port in ((SERVER, 443), (SERVER, 80), ("10.1.1.1", 443))
+    ]
+    assert routes[0].refusal == routes[1] == "no rule allows it"
+    assert routes[2] == "it is private, and is not listed"
+
+
+def test_behind_a_proxy_an_address_stands_for_one_name():
+    def address_of(*labels):
+        bench.ask(*labels)
+        return int.from_bytes(bench.guest[-1][-4:])
+
+    bench = Bench(NAMED, proxy=parse_proxy("proxy.test:3128", "direct.example.com"))
+    addresses = {address_of(b"%d" % each, b"example", b"com"): each for each in range(2000)}
+    assert (len(addresses), bench.look_ups) == (2000, [])
+    address = address_of(b"7", b"EXAMPLE", b"com")
+    assert (addresses[address], bench.rules.route(address, 22).name) == (7, "7.example.com")
+    assert bench.rules.refusal("udp", address, 443)
+    bench.update(Network(allow_hosts=()))
+    assert bench.rules.route(address, 22) == "no rule allows it"
+
+    bench = Bench(NAMED, proxy=parse_proxy("proxy.test:3128", "direct.example.com"))
+    bench.ask(b"direct", b"example", b"com")
+    bench.find(SERVER)
+    assert bench.connects(SERVER)

@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from helpers import free_port
 from smolpack.errors import LaunchError, UsageError
 from smolpack.network import host
 from smolpack.smolfile.syntax import parse_ports
@@ -15,9 +14,6 @@ def check(*ports):
 
 
 def test_ports_that_cannot_be_published_are_named():
-    port = free_port()
-    with pytest.raises(UsageError, match=f"{port}/tcp is published twice"):
-        check(f"{port}:80", f"{port}:81")
     with pytest.raises(UsageError, match="at most"):
         check("20000-24000")
     with socket.socket(type=socket.SOCK_DGRAM) as taken:
@@ -37,7 +33,7 @@ def test_a_stalled_resolver_holds_up_nobody_and_is_asked_only_so_much(monkeypatc
     monkeypatch.setattr(socket, "getaddrinfo", stalled)
     resolver, before = host.Resolver(), set(threading.enumerate())
     for _ in range(3 * host.MAX_LOOK_UPS):
-        resolver.look_up("example.com", answers.put)
+        resolver.look_up("example.com", 1, answers.put)
     threads = set(threading.enumerate()) - before
     may_answer.set()
     for thread in threads:

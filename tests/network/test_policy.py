@@ -4,6 +4,7 @@ import pytest
 
 from smolpack.network.addresses import parse_address
 from smolpack.network.policy import Policy, is_private_range
+from smolpack.network.proxy import parse_proxy, without_password
 from smolpack.smolfile.settings import Network
 
 EVERYTHING = ("0.0.0.0/0",)
@@ -133,3 +134,76 @@ def test_with_no_network_only_loopback_ports_are_open():
     for address in ("127.0.0.1", "10.0.2.3", "192.0.2.7"):
         assert policy.refusal("tcp", parse_address(address), 5432, is_admitted=True)
     assert policy.name_refusal("example.com")
+
+
+def test_a_rule_with_a_port_allows_only_that_port():
+    rules = Network(
+        allow_hosts=("Example.com.:443", "192.0.2.7:22"), allow_host_patterns=("*.example.org:53",)
+    )
+    policy = Policy(rules)
+    asked = [
+        ("a.example.com", 443),
+        ("example.com", None),
+        ("example.com", 80),
+        ("a.example.org", 53),
+    ]
+    assert [policy.name_refusal(*each) is None for each in asked] == [True, True, False, False]
+    assert [allows("192.0.2.7", port, allow_hosts=rules.allow_hosts) for port in (22, 23)] == [
+        True,
+        False,
+    ]
+
+
+def test_the_proxy_itself_is_out_of_reach():
+    proxy = parse_proxy("proxy.example.com:3128")._replace(addresses=(parse_address("10.1.1.1"),))
+    policy = Policy(Network(allow_hosts=("example.com",), allow_cidrs=("10.0.0.0/8",)), (), proxy)
+    for port in (3128, 443):
+        refusals = (
+            policy.name_refusal("proxy.example.com", port),
+            policy.refusal("tcp", proxy.addresses[0], port),
+        )
+        assert list(map(bool, refusals)) == [port == 3128] * 2
+
+
+def test_a_ban_on_addresses_needs_a_name_that_the_host_can_look_up_or_a_list():
+    banned = {"deny_cidrs": ("192.0.2.0/24",)}
+    networks = Network(), Network(**banned), Network(allow_hosts=("example.com",), **banned)
+    assert [bool(Policy(each).unresolved_refusal("example.com")) for each in networks] == [
+        False,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "exempt", "served"),
+    [
+        ("Example.com", "a.example.com", "notexample.com"),
+        ("a, .example.com", "example.com", "example.org"),
+        ("*.example.com", "a.b.example.com", "com"),
+        ("::1,192.0.2.0/24", "192.0.2.7", "192.0.3.7"),
+        ("2.7 192.0.2.8", "192.0.2.8", "192.0.2.7"),
+        ("a:443,b:80,.", "a", "b"),
+        ("*", "192.0.2.7", None),
+    ],
+)
+def test_no_proxy(no_proxy, exempt, served):
+    proxy = parse_proxy("proxy.test", no_proxy)
+    assert not proxy.serves(exempt, 443)
+    assert served is None or proxy.serves(served, 443)
+
+
+@pytest.mark.parametrize(
+    "url", ["socks5://a:pw@b", "http://a:pw/x@b", "http://a:pw@b:0", "http://a:pw@", "a:pw@b/c"]
+)
+def test_a_bad_proxy_is_refused_without_being_quoted(url):
+    with pytest.raises(ValueError, match="a proxy is given as") as caught:
+        parse_proxy(url)
+    assert "pw" not in str(caught.value)
+
+
+def test_a_proxys_password_is_masked():
+    masked = list(
+        map(without_password, ["http://me:p@ss@b:1", "me:pass@b", "http://b:1", "http://token@b"])
+    )
+    assert masked == ["http://me:[secret]@b:1", "me:[secret]@b", "http://b:1", "http://[secret]@b"]

@@ -158,7 +158,7 @@ def admissions(count):
     admitted = Admissions()
     for address in range(count):
         admitted.add("example.com", address)
-    return sum(address in admitted for address in range(count))
+    return sum(bool(admitted.names_of(address)) for address in range(count))
 
 
 @limit("MAX_BACKLOG", lowered=1000)
@@ -175,7 +175,7 @@ def look_ups(count):
     with mock.patch.object(socket, "getaddrinfo", side_effect=lambda *_: may_answer.wait() and []):
         resolver, before = Resolver(), set(threading.enumerate())
         for _ in range(count):
-            resolver.look_up("example.com", answers.append)
+            resolver.look_up("example.com", 1, answers.append)
         threads = set(threading.enumerate()) - before
         may_answer.set()
         for thread in threads:

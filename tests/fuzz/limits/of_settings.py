@@ -18,7 +18,7 @@ limit("MAX_LABELS", "labels take")(
 )
 
 
-@limit("MAX_DOCKER_CONNECTIONS", lowered=5)
+@limit("MAX_FORWARDED", lowered=5)
 def docker_connections(count):
     calls, over = [], threading.Event()
 

@@ -26,6 +26,7 @@ _NETWORK = Network(
 )
 _QUERY = struct.pack("!6H", 7, 0x100, 1, 0, 0, 0) + b"\3www\7example\3com\0\0\1\0\1"
 _ICMP, _TCP, _UDP = 1, 6, 17
+_INTERCEPTOR = 9999
 
 
 def _ip(protocol, source, destination, body, fragment=0):
@@ -62,7 +63,12 @@ def _traffic():
         b">" + _udp(_LISTED, GUEST, (9, 5), b"x", fragment=0x2000),
         b"<" + _udp(GUEST, _OTHER, (5, 9), b"x"),
     ]
-    return [CUT.join(web), CUT.join(others)]
+    diverted = [
+        b"<" + _tcp(GUEST, RESOLVER, (5, 53), 0x02),
+        b">" + _tcp(GATEWAY, GUEST, (_INTERCEPTOR, 1), 0x12),
+        b"<" + _tcp(GUEST, RESOLVER, (5, 53), 0x14),
+    ]
+    return [CUT.join(web), CUT.join(others), CUT.join(diverted)]
 
 
 @target(_traffic, rounds=300, refusals=())
@@ -70,12 +76,12 @@ def packets(data):
     """Whatever the guest gets out is plain IPv4, to where the rules allow."""
     lines, sent, names = [], [], []
 
-    def look_up(name, found):
+    def look_up(name, kind, found):
         names.append(name)
-        found([_NAMED])
+        found([_NAMED] if kind == our_dns.ADDRESS else our_dns.Records(0))
 
     rules = Rules(Policy(_NETWORK), lambda _: False, RefusalLog(lines.append))
-    gate = Gate(rules, (), lambda _: None, sent.append, look_up)
+    gate = Gate(rules, lambda _: None, sent.append, look_up, lambda: _INTERCEPTOR)
     for frame in data.split(CUT):
         if not frame.startswith(b"<"):
             gate.from_outside(frame[1:])
@@ -90,7 +96,11 @@ def packets(data):
             if protocol == _UDP:
                 assert (to, port) == (_LISTED, 9)
             elif protocol == _ICMP or each[47] & 0x12 == 0x02:
-                assert to == _LISTED or (to == _NAMED and names)
+                assert (
+                    to == _LISTED
+                    or (to == _NAMED and names)
+                    or (to, port) == (GATEWAY, _INTERCEPTOR)
+                )
     assert all(f".{name}".lower().endswith(".example.com") for name in names)
     assert all(line.isprintable() for line in lines)
 
@@ -112,7 +122,10 @@ def frame_stream(data):
 
 
 def _rules():
-    lists = {"allow_hosts": ["example.com"], "allow_host_patterns": ["*.example.org"]}
+    lists = {
+        "allow_hosts": ["example.com", "example.net:443"],
+        "allow_host_patterns": ["*.example.org"],
+    }
     ranges = {"allow_cidrs": ["192.0.2.0/24", "10.0.0.0/8"], "allow_udp": ["192.0.2.1:9-10"]}
     others = {"deny_cidrs": ["203.0.113.0/24"], "allow_private": ["10.1.0.0/16"]}
     return [json.dumps(each).encode() for each in (lists | ranges | others, ranges, others)]
