@@ -17,7 +17,8 @@ from helpers.downloads import CACHE
 
 BENCHMARKS = (
     *("build", "transfer", "update", "dockerfile", "boot", "lazy"),
-    *("machines", "suspend", "idle", "checkpoint", "archive", "network", "volumes", "release"),
+    *("machines", "suspend", "idle", "checkpoint", "archive", "network", "credentials"),
+    *("volumes", "release"),
 )
 
 

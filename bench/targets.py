@@ -3,11 +3,16 @@
 from typing import NamedTuple
 
 from bench.measurements import (
+    BESIDE_CREDENTIAL,
+    FILTERED,
     FIRST,
     FROM_CACHE,
     FROM_PYTHON,
     GIT_STATUS,
+    HTTP_DOWNLOAD,
+    HTTPS_DOWNLOAD,
     INCOMPRESSIBLE,
+    INJECTED,
     KIT_GROWTH,
     LARGE_READ,
     LARGE_WRITE,
@@ -176,6 +181,15 @@ def _checkpoints():
         yield Row(what, _BYTES, Figure("reading an archive", tool), pull, target)
 
 
+def _credentials():
+    filtered = ("a filtered one", Figure(HTTPS_DOWNLOAD, FILTERED))
+    injected, other = (Figure(HTTPS_DOWNLOAD, each) for each in (INJECTED, BESIDE_CREDENTIAL))
+    yield Row("Download with a credential", _TIME, injected, filtered, Within(2))
+    yield Row("Download from another host", _TIME, other, filtered, Within(1.05))
+    plain, released = (Figure(HTTP_DOWNLOAD, each) for each in (BESIDE_CREDENTIAL, RELEASE))
+    yield Row("The same without TLS", _TIME, plain, (RELEASE, released), Within(1.05))
+
+
 def _volumes():
     for what, operation, peer, target, goal in (
         ("`git status` in a volume", GIT_STATUS, NINE_P, TimesLess(5), None),
@@ -188,4 +202,4 @@ def _volumes():
         yield Row(what, _TIME, Figure(operation), (peer, Figure(operation, peer)), target, goal)
 
 
-ROWS = [*_bundles(), *_dockerfiles(), *_machines(), *_checkpoints(), *_volumes()]
+ROWS = [*_bundles(), *_dockerfiles(), *_machines(), *_checkpoints(), *_credentials(), *_volumes()]

@@ -18,7 +18,7 @@ def completed(given: Credential, requested: Iterable[Credential]) -> Credential:
     for each in requested:
         if each.name == given.name:
             try:
-                methods = tuple(method for method in each.methods if method in given.methods)
+                methods = tuple(method for method in given.methods if method in each.methods)
                 return check_credential(replace(given, methods=methods))
             except ValueError as error:
                 raise UsageError(f"{error}; to grant other methods, use a Smolfile") from None

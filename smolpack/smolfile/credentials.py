@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from smolpack.limits import MAX_CREDENTIALS
 from smolpack.smolfile.syntax import check_variable_name, is_host_name, matches_host
 from smolpack.smolfile.values import Text, Texts, Value
@@ -117,8 +119,7 @@ def parse_credential(text: str) -> Credential:
             "only :body and :set-header=HEADER may follow a credential's hosts, which have no "
             "scheme or port"
         )
-    hosts = tuple(dict.fromkeys(each.strip().lower() for each in match[3].split(",")))
-    header = options["set-header"].lower() if "set-header" in options else None
+    hosts, header = tuple(each.strip() for each in match[3].split(",")), options.get("set-header")
     return check_credential(
         Credential(match[1], match[2], hosts, in_body="body" in options, set_header=header)
     )
@@ -129,44 +130,45 @@ def credential_of(table: Mapping[str, Any]) -> Credential:
     if missing := [key for key in ("name", "allowed_hosts") if key not in table]:
         raise ValueError(f"a credential needs `{missing[0]}`")
     location = table.get("injection_location", {})
-    return Credential(
+    credential = Credential(
         table["name"],
         table.get("environment_variable", ""),
         tuple(table["allowed_hosts"]),
-        tuple(each.upper() for each in table["methods"]) if "methods" in table else USUAL_METHODS,
+        tuple(table.get("methods", USUAL_METHODS)),
         location.get("header", True),
         location.get("body", False),
         table.get("set_header"),
     )
+    return check_credential(credential)
 
 
 def check_credential(credential: Credential) -> Credential:
+    """Return it with its hosts and its header in lower case, and its methods in upper case."""
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name := credential.name):
         raise ValueError("a credential's name has 1 to 64 letters, digits, `_`, `-` and `.`")
-    header = credential.set_header
+    header = credential.set_header and credential.set_header.lower()
     if credential.variable:
         check_variable_name(credential.variable)
     elif header is None:
         raise ValueError(f"the credential {name} needs `environment_variable` or `set_header`")
     if header is not None and not (re.fullmatch(_TOKEN, header) and may_carry_credential(header)):
-        raise ValueError(f"{header!r} is not the lower-case name of a header that can hold a key")
+        raise ValueError(f"{header!r} is not the name of a header that can hold a key")
     if not (credential.in_header or (credential.in_body and header is None)):
         raise ValueError(f"the `injection_location` of {name} must allow the header that it needs")
     if not (credential.hosts and credential.methods):
         raise ValueError(f"the credential {name} needs at least one host and one method")
-    for each in credential.hosts:
-        check_bound_host(each)
-    for each in credential.methods:
-        check_method(each)
-    return credential
+    hosts = dict.fromkeys(check_bound_host(each).lower() for each in credential.hosts)
+    methods = tuple(check_method(each).upper() for each in credential.methods)
+    methods = USUAL_METHODS if methods == USUAL_METHODS else methods  # so that a config omits it
+    return replace(credential, hosts=tuple(hosts), methods=methods, set_header=header)
 
 
 def check_bound_host(text: str) -> str:
     domain = text.removeprefix("*.")
-    is_name = is_host_name(domain) and not re.search(r"[A-Z]|(\A|\.)[0-9]*\Z", domain)
+    is_name = is_host_name(domain) and not re.search(r"(\A|\.)[0-9]*\Z", domain)
     if not is_name or (domain != text and "." not in domain):
         raise ValueError(
-            f"{text!r} is not a lower-case host name, or *. before a domain such as example.com; "
+            f"{text!r} is not a host name, or *. before a domain such as example.com; "
             "a credential cannot go to an address, a scheme or a port"
         )
     return text

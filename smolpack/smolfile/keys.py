@@ -170,7 +170,7 @@ KEYS: dict[str, Rule] = {
                 "set_header": _text(),
             },
             lambda tables: credentials.check_together(list(map(credentials.credential_of, tables))),
-            lambda table: credentials.check_credential(credentials.credential_of(table)),
+            credentials.credential_of,
         ),
     },
     "secrets": Named(

@@ -55,6 +55,7 @@ NOT_RUN = {
     ("docs/ci.md", "systemctl"): "it needs a running systemd",
     ("docs/commands.md", ""): "the help's examples are forms, with made-up names",
     ("docs/containers.md", ""): "they need images; workloads/ and releases/ have these cases",
+    ("docs/credentials.md", "curl"): "forms; network/credential_checks.py has these cases",
     ("docs/dockerfiles.md", "smolpack build"): "forms; the tests in builder/ have these cases",
     ("docs/files.md", "smolpack cp"): "made-up names; machine/copy/test_cp.py has these cases",
     ("docs/interop.md", "smolpack boot"): "smolvm needs a hypervisor to make these files",

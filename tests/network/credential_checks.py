@@ -188,7 +188,9 @@ def test_the_value_is_in_no_memory_disk_log_or_process_list(world):
     pid = machine.info().pid
     listed = run("ps", "eww", "-p", ",".join(map(str, [pid, *children(pid)])))
     assert (b"PATH=" in listed, world.value.encode() in listed) == (True, False)
-    saved = cli("checkpoint", "box", "--with-memory", "-o", "box.smolcheckpoint").stdout  # not encrypted
+    saved = cli(
+        "checkpoint", "box", "--with-memory", "-o", "box.smolcheckpoint"
+    ).stdout  # not encrypted
     assert cli_json("inspect", "box.smolcheckpoint")["checkpoint"]["held_secrets"] is False, saved
     machine.suspend()
     folder = next((Path(os.environ["SMOLPACK_HOME"]) / "machines").iterdir())
@@ -309,7 +311,7 @@ def test_a_smolfile_grants_and_its_bundle_only_requests(world):
 
 DOCKERFILE = """FROM library:clients
 ENV SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt CURL_CA_BUNDLE=/etc/ssl/certs/ca-certificates.crt
-RUN update-ca-certificates --fresh && curl -fsS -H "X-Api-Key: $KEY" https://api.example.com/run
+RUN cp $SSL_CERT_FILE /new && mv /new /etc/ssl/certs/ca-certificates.crt && curl -fsS -H "X-Api-Key: $KEY" https://api.example.com/run
 RUN --mount=type=secret,id=KEY,required cp /run/secrets/KEY /mounted
 """
 

@@ -28,6 +28,7 @@ PRINTED = {
     "docs/agents.md": rb"agent +stopped [^\n]* idle\n.*- \[ ] Say hello\n- \[x] Said hello\n"
     rb"exit code 0\n4 notes\.md\n\n# Notes\n- \[x] Said hello\n\Z",
     "docs/checkpoints.md": rb"(plan A\n){3}\Z",
+    "docs/credentials.md": rb"^SMOL_PLACEHOLDER_API_\w+\n\Z",
     "docs/grants.md": rb"^not granted\n(from the host\n){2}token: ignored\ntoken: example\n\Z",
     "docs/machines.md": rb"^Linux box ",
     "docs/sync.md": rb"^first draft\n(changed  /project/notes.md\n){2}second draft\n.*the host\n\Z",

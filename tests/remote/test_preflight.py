@@ -376,3 +376,31 @@ def test_the_destination_is_not_told_the_files_of_a_volume(tiny, monkeypatch):
     with pytest.raises(smolpack.Error, match="diary"):
         handoff("agent", "second", volume_contents="copy")
     assert "diary" not in repr(plans[0][1])
+
+
+def test_a_credential_goes_out_by_name_and_never_comes_in(server, tiny, monkeypatch):
+    source = smolpack.Secret("KEY", "env", "TOKEN")
+    narrow = smolpack.Credential("api", "KEY", ("example.com",), ("PROPFIND",), source=source)
+    manager = replace(narrow, name="manager", variable="PASS", source=None)
+    smolpack.Machine.create(
+        tiny(),
+        name="agent",
+        credentials=[narrow, manager],
+        secrets=["PASS=cmd:touch ran"],
+        proxy="proxy.example.com",
+        ports=[f"0.0.0.0:{(port := free_port())}:80"],
+    )
+    said = cli("handoff", "agent", THERE, code=4).stderr.decode()
+    assert ("needs $TOKEN" in said, "credential manager" in said) == (True, True)
+    server.on_login("export TOKEN=theirs")
+    said = cli("handoff", "agent", THERE, "--remove-credential", "manager").stderr.decode()
+    assert ("--proxy is dropped" in said, f"-p 0.0.0.0:{port}:80 is dropped" in said) == (
+        True,
+        True,
+    )
+    there = server.machines()["agent"]
+    assert there.grants == smolpack.Grants(credentials=(narrow,), ports=(f"{port}:80",))
+    assert (there.settings.network, os.path.exists("ran")) == (None, False)
+
+    monkeypatch.setenv("TOKEN", "ours")
+    assert b"Pass --credential api=KEY@example.com" in cli("handoff", THERE, "new", code=4).stderr
