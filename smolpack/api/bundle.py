@@ -19,7 +19,6 @@ from smolpack.api.resolve import (
 from smolpack.api.transfers import PushOptions, Transfer, WriteOptions, push, save
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.guest.file_entry import AnyPath, Entry, path_text
-from smolpack.smolfile.credentials import Credential
 from smolpack.support.failures import translated_errors
 
 if TYPE_CHECKING:
@@ -333,9 +332,6 @@ def _describe(bundle: "Readable") -> dict[str, Any]:
     }
 
 
-_CREDENTIAL_DEFAULTS = msgspec.json.decode(msgspec.json.encode(asdict(Credential(""))))
-
-
 def _take_requests(settings: dict[str, Any]) -> dict[str, Any]:
     """Move the requests out of `settings`. Every key is present, so scripts can rely on it."""
     return {
@@ -345,9 +341,6 @@ def _take_requests(settings: dict[str, Any]) -> dict[str, Any]:
         "ssh_agent": False,
         "docker_socket": False,
         **(requests := settings.pop("requests", {})),
-        "credentials": [
-            {**_CREDENTIAL_DEFAULTS, **each, "source": None}
-            for each in requests.get("credentials", ())
-        ],
+        "credentials": [{**each, "source": None} for each in requests.get("credentials", ())],
         "private_ranges": settings.get("network", {}).get("allow_private", []),
     }

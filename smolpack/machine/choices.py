@@ -100,9 +100,9 @@ class Choices:
     ) -> tuple[Setup, set[str]]:
         """Return the new setup, and the names of the secrets that are withheld."""
         lower, flags = config.settings if config else Settings(), self.flags
-        asked = overlay_settings(lower, self.local).requests.credentials
-        bound = tuple(completed(each, asked) for each in flags.settings.requests.credentials)
-        grants = self._grants(setup.grants, replace(flags.settings.requests, credentials=bound))
+        grants, bound = self._with_approved(setup.grants), flags.settings.requests.credentials
+        bound = tuple(completed(e, grants.credentials, lower.requests.credentials) for e in bound)
+        grants = self._grants(grants, replace(flags.settings.requests, credentials=bound))
         added = [each for each in grants.credentials if each not in setup.grants.credentials]
         network = self._network(setup.settings.network, lower)
         is_offline = flags.net is False or bool(self.file and self.file.refuses_network)
@@ -125,10 +125,24 @@ class Choices:
         accel = flags.accel or setup.accel
         return replace(setup, settings=settings, grants=grants, accel=accel), withheld
 
+    def _with_approved(self, grants: Grants) -> Grants:
+        if not self._approvals:
+            return grants
+        approved = self._approvals.requests(self.local.requests)
+        asked, allowed, flagged = (
+            {each.name for each in requests.credentials}
+            for requests in (self.local.requests, approved, self.flags.settings.requests)
+        )
+        # The flag would grant it without the limits that the file used to have.
+        if names := (asked - allowed) & flagged:
+            raise UsageError(
+                f"the Smolfile's request for the credential {min(names)} has changed",
+                "Check it, and pass --grant to allow this.",
+            )
+        return grant(self._library, grants, approved)
+
     def _grants(self, grants: Grants, given: Requests) -> Grants:
         flags = self.flags
-        if self._approvals:
-            grants = grant(self._library, grants, self._approvals.requests(self.local.requests))
         grants = grant(self._library, grants, given)
         loopback = tuple(dict.fromkeys(grants.loopback_ports + flags.allow_loopback))
         grants = replace(grants, loopback_ports=() if flags.net is False else loopback)

@@ -6,22 +6,29 @@ from msgspec.structs import replace
 
 from smolpack.errors import UsageError
 from smolpack.machine.setup import Grants
-from smolpack.smolfile.credentials import Credential, check_credential
+from smolpack.smolfile.credentials import USUAL_METHODS, Credential, check_credential
 from smolpack.smolfile.settings import Network, Settings
 
 
-def completed(given: Credential, requested: Iterable[Credential]) -> Credential:
-    """Limit a flag's credential to the methods in the request of that name, if there is one.
+def completed(
+    given: Credential, granted: Iterable[Credential], requested: Iterable[Credential]
+) -> Credential:
+    """Limit a flag's credential to the methods of the grant, or else the request, of that name.
 
-    Nothing else is taken from a request, which a bundle or a guest may have written.
+    A flag that only repeats a grant, as one does to rotate it, keeps all of that grant's limits.
+    Nothing but methods is taken from a request, which a bundle may have written.
     """
-    for each in requested:
-        if each.name == given.name:
-            try:
-                methods = tuple(method for method in given.methods if method in each.methods)
-                return check_credential(replace(given, methods=methods))
-            except ValueError as error:
-                raise UsageError(f"{error}; to grant other methods, use a Smolfile") from None
+    earlier = next((each for each in granted if each.name == given.name), None)
+    if earlier and given.methods != USUAL_METHODS:  # no flag can name methods
+        return given
+    if earlier and given == Credential(given.name, earlier.secret_name, earlier.hosts):
+        return replace(earlier, source=None)
+    if limit := earlier or next((each for each in requested if each.name == given.name), None):
+        try:
+            methods = tuple(method for method in given.methods if method in limit.methods)
+            return check_credential(replace(given, methods=methods))
+        except ValueError as error:
+            raise UsageError(f"{error}; to grant other methods, use a Smolfile") from None
     return given
 
 

@@ -40,7 +40,7 @@ class Secret(Value, frozen=True):
     key: Text
 
 
-class Credential(Value, frozen=True):
+class Credential(Value, frozen=True, omit_defaults=False):
     """A key that the host adds to a guest's HTTPS requests. This never contains its value.
 
     Attributes:

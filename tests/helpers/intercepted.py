@@ -3,7 +3,7 @@
 import os
 import socket
 import ssl
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -49,13 +49,14 @@ class Intercepted:
         policy = Policy(network, (), proxy, hosts)
         self.rules = Rules(policy, lambda _: False, RefusalLog(self.lines.append))
         self.authority = Authority(b"secret", b"seed", hosts or [API], Path())
-        ca.configure_trust(trusting := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        self.trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        ca.configure_trust(self.trusting)
         services = Services(
             self.rules,
             lambda token: self.routes.pop(token, None),
             None,
             self.authority.context_for,
-            lambda: trusting,
+            lambda: self.trusting,
             self.rules.log,
             self.lines.append,
         )
@@ -94,6 +95,15 @@ def client_hello(name):
         context.wrap_bio(ssl.MemoryBIO(), sent, server_hostname=name).do_handshake()
     except ssl.SSLWantReadError:
         return sent.read()
+
+
+def name_for_openssl(data):
+    names, context = [None], ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.sni_callback = lambda _, name, __: names.append(name and name.lower().removesuffix("."))
+    (received := ssl.MemoryBIO()).write(data)
+    with suppress(ssl.SSLError), mock.patch("sys.unraisablehook"):
+        context.wrap_bio(received, ssl.MemoryBIO(), server_side=True).do_handshake()
+    return names[-1]
 
 
 def in_records(hello, size):

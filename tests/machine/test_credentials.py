@@ -139,6 +139,21 @@ def test_an_edit_to_a_smolfile_needs_a_grant(granted):
         assert (info.grants, "pass --grant" in said) == (Grants(), True)
 
 
+def test_a_flag_lifts_no_limit_of_a_smolfile(tiny):
+    Path("Smolfile").write_text(ENTRY + 'methods = ["GET"]\nset_header = "x-key"')
+    machine = smolpack.Machine.create(tiny(name="plain"), name="a", smolfile="Smolfile")
+    (limited,) = machine.info().grants.credentials
+    machine.update(credentials=[FLAG])
+    assert machine.info().grants.credentials == (limited,)
+    machine.update(credentials=[f"{FLAG},a.api.example.com"], allow_hosts=["example.com"])
+    assert machine.info().grants.credentials[0].methods == ("GET",)
+
+    Path("Smolfile").write_text(ENTRY)
+    flags = ["create", "plain", "--name", "b", "-s", ".", "--credential", FLAG]
+    assert b"credential api has changed" in cli(*flags, code=2).stderr
+    assert cli_json(*flags, "--grant")["grants"]["credentials"][0]["methods"] == [*API.methods]
+
+
 def test_a_guest_cannot_turn_a_credential_into_a_secret(granted):
     os.mkdir("project")
     Path("project/Smolfile").write_text(ENTRY)
@@ -249,7 +264,7 @@ def test_an_older_release_is_kept_from_a_record_that_it_would_misread(tiny, home
         with closing(sqlite3.connect(home / "library.db")) as database:
             return database.execute("PRAGMA user_version").fetchone()[0]
 
-    machine = smolpack.Machine.create(tiny(), name="a", allow_hosts=["example.org"], ports=["81"])
+    machine = smolpack.Machine.create(tiny(), name="a", allow_hosts=["example.com"], ports=["81"])
     assert version() == 1
     machine.update(**options)
     assert version() == 2

@@ -227,6 +227,11 @@ def test_no_response_shows_the_value(world, script, body):
     assert world.lines[0].startswith("used api: GET")
 
 
+def test_an_empty_body_needs_no_decompression(world):
+    world.server.script = [b"HTTP/1.1 302 -\r\nContent-Encoding: gzip\r\nContent-Length: 0\r\n\r\n"]
+    assert ask(world.secure(), request("GET /raw")).body == b""
+
+
 def test_a_response_that_is_cut_short_does_not_look_whole(world):
     world.server.script = [OK + CHUNKED.encode() + b"\r\n\r\n5\r\nhello\r\n"]
     with pytest.raises((http.client.HTTPException, OSError)):
@@ -343,9 +348,12 @@ LISTED = Network(allow_hosts=("example.org", "example.org:22"), check_sni=True)
         (b"\x16\3\1\0\1x" * 9, 443, "no server name"),
         (b"SSH-2.0-x\r\n", 443, "not TLS"),
         (client_hello("example.net"), 22, "no rule allows it"),
+        (b"\x15\3\1\0\2\1\x5a" + client_hello("example.net"), 22, "no server name"),
+        (client_hello("aa.example.org").replace(b"aa.e", b"\xff\xff.e"), 443, "no server name"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_the_check_of_names(first, port, refusal):
     with intercepted([], LISTED) as world:
         guest = world.connect(Route(ADDRESS, port, checks_name=True, may_be_opaque=port == 22))
@@ -392,3 +400,35 @@ def test_what_a_proxy_is_asked_for(name, found, is_allowed):
         for each in world.server.seen
     ]
     assert sent == [(f"http://{name}/a?b", login, "bytes=1-")] * is_allowed
+
+
+LOGIN = base64.b64encode(b"me:the password")
+PROXY, PLAIN = parse_proxy("me:the%20password@proxy.example.com"), Route(1, 80, API)
+
+
+def test_a_proxys_login_reaches_neither_a_server_nor_the_guest():
+    with intercepted([], Network(), PROXY, is_secure=False) as world:
+        guest = world.connect(PLAIN)
+        assert [ask(guest, request()).status for _ in range(2)] == [200, 200]
+        assert (world.server.connections, world.server.header("Connection")) == (2, "close")
+        assert ask(guest, request("TRACE /")).status == 405
+        world.server.script = [b"HTTP/1.1 503 -\r\n\r\nYou sent Basic " + LOGIN]
+        page = ask(world.connect(PLAIN), request("GET /raw")).body
+        assert (page[:10], LOGIN[:8] in page) == (b"You sent *", False)
+
+
+def test_removing_a_ca_closes_what_depends_on_it(world):
+    assert ask(guest := world.secure(), request("GET /", AUTH)).status == 200
+    world.grant([KEY])
+    assert ask(guest, request("GET /", AUTH)).status == 200
+    world.trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    world.grant([KEY])
+    assert rest_of(guest) == b""
+
+
+def test_removing_a_proxy_closes_what_depends_on_it():
+    with intercepted([], Network(), PROXY, is_secure=False) as proxied:
+        assert ask(guest := proxied.connect(PLAIN), request()).status == 200
+        proxied.rules.replace(Policy(Network()))
+        proxied.grant([])
+        assert rest_of(guest) == b""

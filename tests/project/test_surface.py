@@ -179,6 +179,8 @@ def test_json_fields_stay_and_are_in_the_manual(named, reported, tiny, new_home,
     reported("exec", "real", "--", "true")
     smolpack.Machine.get("real").start_job(["true"])
     reported("jobs", "real")
+    monkeypatch.setattr(smolpack.Forwarding, "wait", lambda _: None)
+    reported("forward", "real", "0:80")
     reported("doctor")
     os.mkdir("code")
     staged = smolpack.boot("busybox", name="staged", volumes=["code:/code:staged"])
@@ -202,6 +204,7 @@ def test_json_fields_stay_and_are_in_the_manual(named, reported, tiny, new_home,
         reported(name, "oci:store")
 
     reported("create", "app", "--name", "granted", "-v", ".:/data", "--secret", "A=env:HOME")
+    reported("create", "app", "--name", "bound", "--credential", "api=HOME@example.com")
     reported("create", "app", "--name", "a")
     first = reported("checkpoint", "a", "--push", "oci:store")["id"]
     reported("inspect", first)

@@ -10,7 +10,7 @@ import h11
 from smolpack.limits import MAX_FORM
 from smolpack.network.interceptor import messages
 from smolpack.network.interceptor.injection import Headers, Injection, Vault
-from smolpack.network.interceptor.scrubbing import FrameScrubber
+from smolpack.network.interceptor.scrubbing import FrameScrubber, Scrubber, forms_of
 from smolpack.network.interceptor.streams import Stream, copy, together
 from smolpack.network.interceptor.upstream import (
     BAD_GATEWAY,
@@ -27,6 +27,7 @@ from smolpack.smolfile.credentials import Credential
 # Every request line has this. A server that ignores a body reads it as the next request, which
 # could then capture the headers that follow it, so such a connection is not used again.
 _REQUEST_MARK = b"http/"
+_ECHOING_METHODS = (b"TRACE", b"TRACK")
 _LINGER_SECONDS = 30
 
 
@@ -103,8 +104,10 @@ class Conversation:
             self._used = list(injection.used)
         target, outcome = request.target, ["no answer"]
         if self._upstream and (proxy := self._upstream.proxy):
+            if request.method.upper() in _ECHOING_METHODS:
+                raise RefusedError("that method could show the proxy's login", 405)
             target = f"http://{host}".encode() + target.removeprefix(b"*")
-            headers += proxy_headers(proxy)
+            headers = messages.closing(headers) + proxy_headers(proxy)
 
         def log(status: int | None) -> None:
             for each in self._used if outcome else ():
@@ -143,6 +146,7 @@ class Conversation:
         if (
             server
             and upstream
+            and not upstream.proxy  # some relay a later request unread, with its login
             and is_reusable
             and host == self._host
             and upstream.socket.is_quiet()
@@ -206,8 +210,12 @@ class Conversation:
             if guest.http.their_http_version == b"1.1":
                 await guest.send(answers.interim(head))
         log(status := head.status_code)
-        if self._upstream and self._upstream.proxy and status == 407:
-            raise proxy_refusal(self._upstream.proxy, status)
+        if self._upstream and (proxy := self._upstream.proxy):
+            if status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+                raise proxy_refusal(proxy, status)
+            if status >= HTTPStatus.BAD_REQUEST and proxy.authorization:
+                # Some proxies quote the request in their error pages.
+                answers.scrubber = Scrubber(forms_of(proxy.authorization))
         await guest.send(answers.final(head, closes=guest.http.their_state is h11.SEND_BODY))
         while isinstance(event := await server.receive(), h11.Data):
             for block in filter(None, answers.body(bytes(event.data))):

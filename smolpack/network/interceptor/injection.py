@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from urllib.parse import quote_plus, unquote_to_bytes
 
-from smolpack.limits import MAX_PAST_VALUES
+from smolpack.limits import MAX_PAST_VALUES, MAX_PLACEHOLDERS
 from smolpack.network.interceptor.scrubbing import Form, Scrubber, forms_of
 from smolpack.network.refusals import RefusedError
 from smolpack.smolfile.credentials import PLACEHOLDER, Credential, is_bound, may_carry_credential
@@ -81,6 +81,7 @@ class Injection:
         self._methods = {each.decode("latin-1") for each in (method, *overrides)}
         self._by_placeholder = {each.placeholder.encode(): each for each in vault.credentials}
         self.used: dict[Credential, bytes] = {}
+        self._uses = 0
 
     @property
     def wants_form(self) -> bool:
@@ -108,12 +109,14 @@ class Injection:
         return [*filled, *fixed.items(), (b"Accept-Encoding", b"identity")]
 
     def fill_form(self, body: bytes) -> bytes:
+        # A server that ignores the body could take any other kind for another request.
+        is_encoded = re.fullmatch(rb"[!-~]*\r?\n?", body)
+
         def fill(found: re.Match[bytes]) -> bytes:
             credential = self._by_placeholder.get(found[0])
             if not (credential and credential.in_body and is_bound(credential, self._host)):
                 return found[0]  # it is only text, as in any other body
-            # A server that ignores the body would take such a one for another request.
-            if not re.fullmatch(rb"[!-~]*\r?\n?", body):
+            if not is_encoded:
                 raise RefusedError("a form with a credential must be URL-encoded", 400)
             return quote_plus(self._use(credential)).encode()
 
@@ -144,6 +147,9 @@ class Injection:
         if not self._allows_method(credential):
             allowed = ", ".join(credential.methods)
             raise RefusedError(f"the credential {credential.name} is only for {allowed}", 405)
+        self._uses += 1
+        if self._uses > MAX_PLACEHOLDERS:
+            raise RefusedError("the request has too many placeholders", 400)
         if credential not in self.used:
             self.used[credential] = self._vault.value(credential)
         return self.used[credential]

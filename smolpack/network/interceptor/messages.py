@@ -63,6 +63,11 @@ def request_headers(request: h11.Request, authority: str) -> Headers:
     return [(b"Host", authority.encode()), *kept, *_WEBSOCKET * is_websocket]
 
 
+def closing(headers: Headers) -> Headers:
+    """Ask for the connection to end after the response, unless it is to be a WebSocket."""
+    return headers if _WEBSOCKET[0] in headers else [*headers, (b"Connection", b"close")]
+
+
 def with_length(headers: Headers, length: int) -> Headers:
     kept = [each for each in headers if each[0].lower() not in (*_FRAMING, b"expect")]
     return [*kept, (b"Content-Length", b"%d" % length)]
@@ -75,6 +80,7 @@ class ResponseFilter:
         self._method, self._is_scrubbed = method, scrubber is not None
         self.scrubber = scrubber or Scrubber(())
         self._inflater: zlib._Decompress | None = None
+        self._is_empty = True
 
     def interim(self, response: h11.InformationalResponse) -> h11.InformationalResponse:
         headers = self._headers(response)
@@ -107,6 +113,7 @@ class ResponseFilter:
         return h11.Response(status_code=status, headers=headers, reason=reason)
 
     def body(self, data: bytes) -> Iterator[bytes]:
+        self._is_empty = False
         if self._inflater is None:
             yield self.scrubber.feed(data)
         while self._inflater:
@@ -122,7 +129,7 @@ class ResponseFilter:
                 return
 
     def end(self) -> bytes:
-        if self._inflater and not self._inflater.eof:
+        if self._inflater and not (self._inflater.eof or self._is_empty):
             raise RefusedError("the response cannot be decompressed", 502)
         return self.scrubber.feed(b"", is_last=True)
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from smolpack.limits import MAX_INTERCEPTED
+from smolpack.limits import MAX_INTERCEPTED, MAX_UNCLAIMED
 from smolpack.network.diversions import TOKEN_SIZE
 from smolpack.network.interceptor.injection import Vault
 from smolpack.network.interceptor.sessions import Services, Session
@@ -27,6 +27,7 @@ class Interceptor:
         self._services, self._vault = services, Vault()
         self._dialer = Dialer(services.rules, services.client_context)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._unclaimed: dict[SocketStream, asyncio.Task[None]] = {}  # oldest first
         self._sessions: dict[Session, asyncio.Task[None]] = {}
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         self._listener.setblocking(False)
@@ -48,7 +49,7 @@ class Interceptor:
                 self._vault.replace(credentials, read)
                 for session, task in self._sessions.items():
                     if not session.is_allowed():
-                        session.log("its rule or its credential was removed")
+                        session.log("its rule, credential, proxy or CA was removed")
                         task.cancel()
             finally:
                 is_done.set()
@@ -78,18 +79,26 @@ class Interceptor:
             except OSError:  # out of descriptors, for now
                 await asyncio.sleep(_ACCEPT_AGAIN)
                 continue
-            self._tasks.add(task := asyncio.create_task(self._serve(SocketStream(connection))))
+            guest = SocketStream(connection)
+            task = self._unclaimed[guest] = asyncio.create_task(self._serve(guest))
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+            await asyncio.sleep(0)  # the task starts, and takes a token that has already arrived
+            if len(self._unclaimed) > MAX_UNCLAIMED:
+                self._unclaimed.pop(next(iter(self._unclaimed))).cancel()
 
     async def _serve(self, guest: SocketStream) -> None:
         try:
             with suppress(OSError, EOFError):
-                token = await asyncio.wait_for(read_exactly(guest, TOKEN_SIZE), _TOKEN_SECONDS)
+                async with asyncio.timeout(_TOKEN_SECONDS):
+                    token = await read_exactly(guest, TOKEN_SIZE)
+                self._unclaimed.pop(guest, None)
                 if route := self._services.claim(token):
                     session = Session(guest, route, self._services, self._dialer, self._vault)
                     if await self._run_session(session):
                         guest.close()
         finally:
+            self._unclaimed.pop(guest, None)
             guest.reset()
 
     async def _run_session(self, session: Session) -> bool:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from smolpack.network import dns
 from smolpack.network.addresses import RESOLVER
 from smolpack.network.interceptor.conversation import Conversation
+from smolpack.network.interceptor.hello import Hello
 from smolpack.network.interceptor.injection import Vault
 from smolpack.network.interceptor.streams import (
-    Hello,
     SocketStream,
     TlsStream,
     copy,

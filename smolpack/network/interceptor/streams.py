@@ -10,16 +10,14 @@ import ssl
 import struct
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from smolpack.limits import MAX_CLIENT_HELLO
-from smolpack.network.refusals import RefusedError
+from smolpack.network.interceptor.hello import Hello, HelloReader
 
 Outcome = TypeVar("Outcome")
 
 _BLOCK = 256 << 10
 _TLS_RECORD = 16 << 10
-_HANDSHAKE = b"\x16"  # the first byte of a TLS connection
 
 
 class Stream(Protocol):
@@ -139,43 +137,6 @@ class TlsStream:
     async def _flush(self) -> None:
         if self._out.pending:
             await self._below.send(self._out.read())
-
-
-class Hello(NamedTuple):
-    is_tls: bool
-    name: str | None = None  # the server's, as the client asks for it
-
-
-class HelloReader:
-    """Finds the server's name in a client's first bytes, with OpenSSL's own parser."""
-
-    def __init__(self) -> None:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.sni_callback = self._note_name
-        self._in, self.seen = ssl.MemoryBIO(), bytearray()
-        self._name: str | None = None
-        self._tls = context.wrap_bio(self._in, ssl.MemoryBIO(), server_side=True)
-
-    def feed(self, data: bytes) -> Hello | None:
-        """Return the hello, or None if it needs more bytes. No bytes mean the end."""
-        self.seen += data
-        if not self.seen.startswith(_HANDSHAKE):
-            return Hello(False)
-        self._in.write(data)
-        try:
-            self._tls.do_handshake()
-        except ssl.SSLWantReadError:
-            if len(self.seen) > MAX_CLIENT_HELLO:
-                raise RefusedError("its TLS hello is too long") from None
-            if data:
-                return None
-        except ssl.SSLError:
-            pass  # as it must, with no certificate
-        return Hello(True, self._name)
-
-    def _note_name(self, _: object, name: str | None, __: object) -> int:
-        self._name = name and name.lower().removesuffix(".")
-        return ssl.ALERT_DESCRIPTION_HANDSHAKE_FAILURE
 
 
 async def peek_hello(stream: SocketStream) -> Hello:

@@ -55,7 +55,7 @@ class Upstream(NamedTuple):
     stream: Stream
     socket: SocketStream  # at the bottom of the stream
     proxy: Proxy | None  # set if requests must be addressed to this proxy
-    is_allowed: Callable[[], bool]  # by the present rules
+    is_allowed: Callable[[], bool]  # by the present rules, proxy and CAs
 
 
 class Dialer:
@@ -70,9 +70,14 @@ class Dialer:
 
         A name is looked up here, so the guest has no say in the address.
         """
-        proxy = self._rules.policy.proxy
-        proxy = proxy if proxy and proxy.serves(host, port) else None
-        addresses, is_allowed = await self._check(host, port, is_proxied=proxy is not None)
+        way, proxy = self._way(host, port, scheme), self._proxy_for(host, port)
+        addresses, obeys_rules = await self._check(host, port, is_proxied=proxy is not None)
+
+        def is_allowed() -> bool:
+            with suppress(RefusedError):
+                return obeys_rules() and self._way(host, port, scheme) == way
+            return False
+
         whom, below = "the proxy" if proxy else "the server", None
         try:
             async with asyncio.timeout(_SETUP_SECONDS):
@@ -93,7 +98,22 @@ class Dialer:
             if isinstance(error, OSError):
                 raise RefusedError(_explain(error, whom), BAD_GATEWAY) from None
             raise
+        if not is_allowed():  # an update came while it was connecting
+            below.close()
+            raise RefusedError("the machine's network settings have just changed", BAD_GATEWAY)
         return Upstream(stream, below, proxy if scheme == "http" else None, is_allowed)
+
+    def _proxy_for(self, host: str, port: int) -> Proxy | None:
+        proxy = self._rules.policy.proxy
+        return proxy if proxy and proxy.serves(host, port) else None
+
+    def _way(self, host: str, port: int, scheme: str) -> object:
+        """Return the proxy and the CAs that a connection depends on, to compare them later."""
+        proxy = self._proxy_for(host, port)
+        uses_tls = scheme == "https" or (proxy and proxy.uses_tls)
+        return proxy and proxy._replace(
+            exempt=(), addresses=()
+        ), self._trust() if uses_tls else None
 
     async def _check(
         self, host: str, port: int, *, is_proxied: bool

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
-from contextlib import contextmanager
+import select
+import socket
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,9 +20,9 @@ from smolpack import Credential, Error, Grants
 from smolpack.api.machine_options import parse_flags
 from smolpack.library.library import Library
 from smolpack.machine.host_values import read_host_values
-from smolpack.network.interceptor.injection import Vault
+from smolpack.network.interceptor.hello import HelloReader
+from smolpack.network.interceptor.injection import Injection, Vault
 from smolpack.network.interceptor.scrubbing import FrameScrubber, Scrubber, forms_of
-from smolpack.network.interceptor.streams import HelloReader
 from smolpack.network.interceptor.upstream import Peer
 from smolpack.network.refusals import RefusedError
 
@@ -40,6 +42,23 @@ def connections(count):
             world.connect()
         eventually(lambda: len(world.interceptor._sessions) + len(world.lines) == count)
         return len(world.interceptor._sessions)
+
+
+@limit("MAX_UNCLAIMED", lowered=3)
+def silent_connections(count):
+    with intercepted() as world, ExitStack() as stack:
+        address = "127.0.0.1", world.interceptor.port
+        silent = [stack.enter_context(socket.create_connection(address)) for _ in range(count)]
+        ask(world.secure(), request())  # it is accepted after them, and still served
+        return count - len(select.select(silent, [], [], 0)[0])
+
+
+@limit("MAX_PLACEHOLDERS", "too many placeholders")
+@as_error()
+def placeholders(count):
+    (vault := Vault()).replace([KEY], lambda _: VALUE)
+    headers = [(b"X-Key", f"{KEY.placeholder} ".encode() * count)]
+    Injection(vault, KEY.hosts[0], b"GET", headers).fill_headers(headers)
 
 
 @limit("MAX_CLIENT_HELLO", "too long", lowered=600)

@@ -8,12 +8,12 @@ from contextlib import suppress
 import h11
 
 from fuzz.target import target
-from helpers.intercepted import API, KEY, VALUE, client_hello, frame, in_records
+from helpers.intercepted import API, KEY, VALUE, client_hello, frame, in_records, name_for_openssl
 from smolpack.machine.grants import credential_flag
 from smolpack.network.interceptor import messages
+from smolpack.network.interceptor.hello import HelloReader
 from smolpack.network.interceptor.injection import Injection, Vault
 from smolpack.network.interceptor.scrubbing import FrameScrubber, Scrubber, forms_of
-from smolpack.network.interceptor.streams import HelloReader
 from smolpack.network.proxy import parse_proxy, without_password
 from smolpack.network.refusals import RefusedError
 from smolpack.smolfile.credentials import Credential, may_carry_credential, parse_credential
@@ -108,7 +108,8 @@ def websocket_frames(data):
 @target(lambda: [client_hello(API), in_records(client_hello(API), 99)], refusals=_REFUSALS)
 def tls_hello(data):
     hello = (reader := HelloReader()).feed(data) or reader.feed(b"")
-    assert hello.is_tls == data.startswith(b"\x16")
+    assert hello.is_tls or not data.startswith(b"\x16\3")
+    assert name_for_openssl(data) in (None, hello.name) or hello.name is None
     assert set((hello.name or "").encode()) <= set(data.lower())
 
 
