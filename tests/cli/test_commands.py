@@ -75,6 +75,7 @@ def test_inspect_shows_the_parts_and_the_requests(tiny):
         "volumes": ["/hidden:/host"],
         "ports": [],
         "secrets": [],
+        "credentials": [],
         "ssh_agent": True,
         "docker_socket": False,
         "private_ranges": ["10.0.0.0/8"],

@@ -18,6 +18,9 @@ from smolpack.smolfile.syntax import Volume, parse_ports, parse_signal, parse_vo
 from smolpack.support.text import parse_duration
 
 EVERY_KEY = (Path(__file__).parent / "every-key.toml").read_text()
+CREDENTIAL = (
+    "[[network.credentials]]\nname = 'a'\nset_header = 'x'\nallowed_hosts = ['example.com']"
+)
 
 
 def parse(text):
@@ -120,7 +123,7 @@ def test_a_new_entrypoint_drops_the_old_cmd():
             "net = false\n[network]\nallow_cidrs = ['192.0.2.0/24']",
             Network(allow_cidrs=("192.0.2.0/24",)),
         ),
-        ("[[network.credentials]]\nallowed_hosts = ['example.com']", None),
+        (CREDENTIAL, None),
         ("net_backend = 'tsi'\nauto_ports = true\ndocker_socket = true", None),
     ],
 )
@@ -140,8 +143,8 @@ def test_the_network_is_on_only_if_asked_for(text, network):
         ("env = [\n 'A=1', # ]\n 'B',\n 'C=3',\n]", ":3: env:", "NAME=value"),
         ("network.block_private = 1", ":1: network.block_private:", "true or false"),
         (
-            "[[network.credentials]]\n[[network.credentials]]\nnam = ''",
-            ":3: network.credentials.nam",
+            f"{CREDENTIAL}\n[[network.credentials]]\nnam = ''",
+            ":6: network.credentials.nam",
             "`name`",
         ),
         (
@@ -211,7 +214,12 @@ def test_any_value_gives_settings_or_a_mistake_on_its_line(document):
 
 
 def test_the_small_languages():
-    assert parse_ports("5173-5175:80-82/udp") == (range(5173, 5176), range(80, 83), "udp")
+    assert parse_ports("5173-5175:80-82/udp") == (
+        range(5173, 5176),
+        range(80, 83),
+        "udp",
+        "127.0.0.1",
+    )
     assert parse_volume("$HOME/a:/b:ro:uid=5,gid=6") == Volume("$HOME/a", "/b", "ro", 5, 6)
     assert parse_volume("s3://bucket/x:/b") == Volume("s3://bucket/x", "/b")
     for text in ("a:/b:9p:uid=0", "a:/b:rw:uid=0:9p"):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import select
 import socket
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,8 +50,10 @@ def silent_connections(count):
     with intercepted() as world, ExitStack() as stack:
         address = "127.0.0.1", world.interceptor.port
         silent = [stack.enter_context(socket.create_connection(address)) for _ in range(count)]
-        ask(world.secure(), request())  # it is accepted after them, and still served
-        return count - len(select.select(silent, [], [], 0)[0])
+        time.sleep(0.5)  # nothing shows that a connection has been accepted
+        kept = count - len(select.select(silent, [], [], 0)[0])
+        assert ask(world.secure(), request()).status == 200
+        return kept
 
 
 @limit("MAX_PLACEHOLDERS", "too many placeholders")

@@ -127,6 +127,7 @@ def rootless_users(count):
 @limit("CONSOLE_TAIL")
 def failed_steps_output(size):
     machine = mock.Mock(run_logged=lambda _, show: show(b"x" * (size - 1) + b"y") or 1)
+    machine.settings.variables = machine.trust.variables = {}
     with pytest.raises(StepError) as raised:
         provisioning.run_step(machine, "init", ["false"], 1)
     assert raised.value.output.endswith("y")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import zstandard
+from msgspec.structs import replace
 
 import smolpack
 import smolpack_registry.archive  # noqa: F401 (or it is imported too late to be instrumented)
@@ -99,7 +100,8 @@ def _configs():
 @target(_configs)
 def config(data):
     found = decode_config(data)
-    assert decode_config(encode_config(found)) == found
+    again = decode_config(encode_config(found))  # which works `requires` out from the settings
+    assert replace(again, requires=found.requires) == found
 
 
 def _manifests():
