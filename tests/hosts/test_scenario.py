@@ -99,8 +99,10 @@ def test_the_network_passes_only_what_is_allowed(machines):
             wget -qO- 10.0.2.2:8001/file
             wget -qO- 10.0.2.2:8002/file || echo refused'
         wget -qO- 127.0.0.1:8080/file
+        smolpack update a -p 8081:80 >/dev/null
+        wget -qO- 127.0.0.1:8081/file
     """)
-    assert answers.split() == ["host", "refused", "guest"]
+    assert answers.split() == ["host", "refused", "guest", "guest"]
 
 
 def test_a_volume(host):

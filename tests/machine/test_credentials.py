@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import ssl
 from contextlib import closing
 from pathlib import Path
 
@@ -244,7 +245,9 @@ def test_only_the_certificates_of_a_ca_file_are_used():
     Path("ca.pem").write_bytes(
         b"\xef\xbb\xbf" + (ca.private_key_pem.bytes() + ca.cert_pem.bytes()).replace(b"\n", b"\r\n")
     )
-    assert values(ca="ca.pem").ca == ca.cert_pem.bytes().decode()
+    pem = ca.cert_pem.bytes().decode()
+    Path("ca.cer").write_bytes(ssl.PEM_cert_to_DER_cert(pem))
+    assert values(ca="ca.pem").ca == values(ca="ca.cer").ca == pem
 
 
 @pytest.mark.parametrize(

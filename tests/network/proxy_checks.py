@@ -60,6 +60,7 @@ def test_allowed_connections_go_through_the_proxy(world, monkeypatch):
     flags = ["--proxy", URL, "--ca", "company.pem", "--credential", "api=KEY@api.example.com"]
     cli("create", clients(), "--name", "box", "--allow-host", "example.com", *flags)
     monkeypatch.delenv("no_proxy")
+    monkeypatch.delenv("NO_PROXY", raising=False)
     machine = smolpack.Machine.get("box")
     allowed = ["https://www.example.com/", "http://www.example.com/", "http://wiki.example.com/"]
     assert reached(*allowed, '-H "X-Api-Key: $KEY" https://api.example.com/') == ["yes"] * 4

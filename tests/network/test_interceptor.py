@@ -432,3 +432,10 @@ def test_removing_a_proxy_closes_what_depends_on_it():
         proxied.rules.replace(Policy(Network()))
         proxied.grant([])
         assert rest_of(guest) == b""
+
+
+def test_a_proxy_that_uses_tls_must_be_trusted_too():
+    for name, seen in (("proxy.example.org", 1), ("proxy.example.net", 0)):
+        with intercepted([], Network(), parse_proxy(f"https://me:x@{name}")) as world:
+            answer = ask(world.connect(PLAIN), request())
+        assert (answer.status, len(world.server.seen)) == (200 if seen else 502, seen)

@@ -184,12 +184,13 @@ for target in sys.argv[1:]:
 with socket.socket(type=socket.SOCK_DGRAM) as server:
     server.bind(("", 7000))
     open("/tmp/listening", "w").close()
-    data, sender = server.recvfrom(100)
-    server.sendto(data.upper(), sender)
+    for _ in range(2):
+        data, sender = server.recvfrom(100)
+        server.sendto(data.upper(), sender)
 """
 
 
-def test_udp_from_debian():
+def test_udp_from_debian(far):
     rules = f'[network]\nallow_hosts = ["example.com"]\nallow_udp = ["{NAMED}:53-5000", "0.0.0.0/0:{CLOSED}"]'
     port, results = free_port(), []
     targets = [
@@ -201,17 +202,19 @@ def test_udp_from_debian():
     ]
     with (
         smolpack.boot(
-            image=DEBIAN, smolfile=smolfile(rules), ports=[f"{port}:7000/udp"]
+            image=DEBIAN, smolfile=smolfile(rules), ports=[f"0.0.0.0:{port}:7000/udp"]
         ) as machine,
-        socket.socket(type=socket.SOCK_DGRAM) as client,
+        socket.socket(type=socket.SOCK_DGRAM) as near,
+        far.call(socket.socket, type=socket.SOCK_DGRAM) as distant,
     ):
         command = ["python3", "-c", UDP_PROGRAM, *targets]
         program = threading.Thread(target=lambda: results.append(machine.exec(command)))
         program.start()
         eventually(lambda: machine.exec("test -e /tmp/listening").exit_code == 0, 60)
-        client.settimeout(30)
-        client.sendto(b"hello", ("127.0.0.1", port))
-        assert client.recv(100) == b"HELLO"
+        for client, address in ((near, "127.0.0.1"), (distant, HOST)):
+            client.settimeout(30)
+            client.sendto(b"hello", (address, port))
+            assert client.recv(100) == b"HELLO"
         program.join()
     assert results[0].stdout.decode().splitlines() == ["3000", *["No route to host"] * 4]
 
@@ -316,32 +319,15 @@ def is_open(port, address="127.0.0.1"):
 
 
 def test_a_listening_address_and_a_free_port(far):
-    ports = [f"{HOST}:0:80", "0:80", "0.0.0.0:0:7000/udp"]
-    with (
-        smolpack.boot("busybox", ports=ports) as machine,
-        far.call(socket.socket, type=socket.SOCK_DGRAM) as udp,
-    ):
+    with smolpack.boot("busybox", ports=[f"{HOST}:0:80", "0:80"]) as machine:
         machine.exec("httpd -h /etc")
-        public, local, datagrams = machine.ports
-        assert [each.address for each in machine.ports] == [HOST, "127.0.0.1", "0.0.0.0"]
+        public, local = machine.ports
+        assert [each.address for each in machine.ports] == [HOST, "127.0.0.1"]
         assert b"root:x:0" in far.call(fetch, public.host, HOST)
         assert b"root:x:0" in fetch(local.host)
         assert not is_open(public.host)
         assert not far.call(is_open, local.host, HOST)
         assert reached(machine, NAMED) == []
-
-        machine.write_file("/tmp/hosts", b"answer.test 192.0.2.99\n")
-        machine.spawn("dnsd -p 7000 -c /tmp/hosts")
-        udp.settimeout(1)
-
-        def is_answered():
-            udp.sendto(
-                b"\0\7\1\0\0\1" + bytes(6) + b"\6answer\4test\0\0\1\0\1", (HOST, datagrams.host)
-            )
-            with suppress(TimeoutError):
-                return udp.recv(999).endswith(socket.inet_aton("192.0.2.99"))
-
-        eventually(is_answered)
     with pytest.raises(smolpack.LaunchError, match=f"this host has no address {NAMED}"):
         smolpack.boot("busybox", ports=[f"{NAMED}:0:80"])
 

@@ -23,13 +23,17 @@ READ = "systemctl start diary; timeout 120 sh -c 'until tail -1 $0 | grep -q sta
 
 
 @pytest.mark.parametrize("suite", ["bookworm", "trixie"])
-def test_a_service_survives_a_stop_a_checkpoint_and_a_suspend(build_debian, suite):
+def test_a_service_survives_a_stop_a_checkpoint_and_a_suspend(build_debian, suite, monkeypatch):
     build_debian("systemd", PACKAGES, SMOLFILE, suite)
-    machine = smolpack.Machine.create("systemd", name="server")
+    monkeypatch.setenv("KEY", "value")
+    key = smolpack.Credential("api", "KEY", ("example.com",))  # it turns no network on
+    machine = smolpack.Machine.create("systemd", name="server", credentials=[key])
     # The first command starts the machine, and must already find systemd.
     seen = shell(machine, "systemctl is-system-running --wait; cat /proc/1/comm; hostname")
     assert seen.split() == ["running", "systemd", "server"]
     assert shell(machine, "modprobe wireguard; ls -d /sys/module/wireguard")
+    in_service = shell(machine, "systemd-run -qP printenv KEY SSL_CERT_FILE")
+    assert in_service.split() == [key.placeholder, "/run/smolpack/ca-bundle.pem"]
     machine.write_file("/etc/systemd/system/diary.service", UNIT)
     assert shell(machine, f"systemctl -q enable diary; {READ}") == "started"
 
