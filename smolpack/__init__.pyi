@@ -5,12 +5,15 @@ from .api.archive import (
     CheckpointInfo as CheckpointInfo,
     KeptCheckpoint as KeptCheckpoint,
     Pruned as Pruned,
+    Rekeyed as Rekeyed,
     history as history,
     prune as prune,
+    rekey as rekey,
 )
+from .api.bisect import Bisected as Bisected, bisect as bisect
 from .api.build import build as build, build_all as build_all
 from .api.bundle import Bundle as Bundle, open as open, open_all as open_all
-from .api.checkpoints import Checkpoint as Checkpoint
+from .api.checkpoints import Checkpoint as Checkpoint, Restored as Restored
 from .api.commands import Result as Result, Timing as Timing
 from .api.create import boot as boot
 from .api.doctor import Finding as Finding, doctor as doctor
@@ -36,6 +39,7 @@ from .api.machine import Machine as Machine
 from .api.machine_info import MachineInfo as MachineInfo, machines as machines
 from .api.ports import Forwarding as Forwarding, Port as Port
 from .api.registries import Server as Server, login as login, logout as logout, serve as serve
+from .api.schedules import ArchiveInfo as ArchiveInfo
 from .api.ssh_config import ssh_config as ssh_config
 from .api.transfers import Transfer as Transfer, pull as pull, push as push, save as save
 from .api.trust import (

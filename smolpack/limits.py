@@ -162,6 +162,13 @@ MAX_CREDENTIAL = 16 * KIB  # it goes into a header, and this much of a response 
 MAX_PAST_VALUES = 8  # per credential; each is searched for in every response
 MAX_CA_FILE = 2 * MIB  # ten times the public roots; it must fit in a request to the guest
 
+# Archives
+
+MAX_BUCKET_PREFIX = 800  # S3 allows 1,024 bytes in a key, and ours add up to 147
+MAX_STEP_COMMAND = 4 * KIB  # characters; a checkpoint's config records this much of its command
+MAX_STEP_HOSTS = 64  # the hosts that it records
+MAX_PATCHED_FILE = 64 * MIB  # both versions of a file are held in memory
+
 # Handoffs
 
 MAX_MESSAGE = 32 * MIB  # a message is read whole

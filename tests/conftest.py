@@ -21,6 +21,7 @@ from helpers import (
     need,
     need_file,
     need_qemu,
+    seaweed,
     tar_file,
 )
 from helpers.distribution import Distribution
@@ -91,6 +92,12 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("SMOLPACK_SNAPSHOT_URL", f"http://127.0.0.1:{free_port()}")
     monkeypatch.delenv("SMOLPACK_KIT", raising=False)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+    for name in [each for each in os.environ if each.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / name.lower()))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", os.environ["SMOLPACK_SNAPSHOT_URL"])
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.chdir(tmp_path)
     yield tmp_path / "home"
     shutil.rmtree(tmp_path / "home", ignore_errors=True)  # saved guests are large
@@ -231,3 +238,19 @@ def distribution(tmp_path):
     server.start()
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A client of a SeaweedFS."""
+    need("weed")
+    with seaweed.seaweed(tmp_path_factory.mktemp("seaweed")) as client:
+        yield client
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch):
+    """A repository of the test's own in that SeaweedFS."""
+    for name, value in seaweed.settings(s3.meta.endpoint_url).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{seaweed.BUCKET}/test/r{os.urandom(6).hex()}"

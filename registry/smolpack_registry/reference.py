@@ -16,7 +16,7 @@ _DOCKER_HUB_NAMES = ("docker.io", "index.docker.io", DOCKER_HUB)
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
 _HOST = rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9A-Fa-f:]+\])(?::([0-9]{{1,5}}))?"
 _COMPONENT = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
-_TAG = rf"[A-Za-z0-9_][A-Za-z0-9._-]{{0,{MAX_TAG - 1}}}"
+TAG = rf"[A-Za-z0-9_][A-Za-z0-9._-]{{0,{MAX_TAG - 1}}}"
 
 
 class Reference(NamedTuple):
@@ -48,7 +48,7 @@ def is_repository(text: str) -> bool:
 
 
 def is_tag(text: str) -> bool:
-    return re.fullmatch(_TAG, text) is not None
+    return re.fullmatch(TAG, text) is not None
 
 
 def login_name(host: str) -> str:

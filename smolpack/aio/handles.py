@@ -117,6 +117,7 @@ class Bundle(BundleHandle):
     list_dir = method(smolpack.Bundle.list_dir)
     extract = method(smolpack.Bundle.extract)
     diff = method(smolpack.Bundle.diff)
+    patch = method(smolpack.Bundle.patch)
 
     async def stream_file(
         self, path: AnyPath, offset: int = 0, size: int | None = None
@@ -233,6 +234,10 @@ class Machine:
     wait = method(smolpack.Machine.wait)
     update = method(smolpack.Machine.update)
     sync = method(smolpack.Machine.sync)
+    restore = method(smolpack.Machine.restore)
+    archive = method(smolpack.Machine.archive)
+    archive_now = method(smolpack.Machine.archive_now)
+    archive_off = method(smolpack.Machine.archive_off)
     forward = method(smolpack.Machine.forward)
     info = method(smolpack.Machine.info)
     logs = method(smolpack.Machine.logs)

@@ -1,29 +1,55 @@
-"""Lists and prunes the checkpoints of a machine or a repository."""
+"""Lists, prunes and rekeys the checkpoints of a machine or a repository."""
 
+import os
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from smolpack.api.arguments import StrPath
-from smolpack.api.keys import IdentityLike, unwrapper
+from smolpack.api.keys import IdentityLike, RecipientsLike, public_key, read_recipients, unwrapper
+from smolpack.bundle.cipher import Unwrap
 from smolpack.catalog.history import (
-    ATTACHMENT_PREFIX,
     Archived,
+    checkpoints_between,
     machine_checkpoints,
     read_tags,
     store_checkpoints,
 )
 from smolpack.catalog.prune import Pruner, decide_what_stays
-from smolpack.catalog.retention import Span, When, make_policy, moment
-from smolpack.errors import NotFoundError, UsageError
+from smolpack.catalog.retention import Policy, Span, When, make_policy, moment
+from smolpack.errors import Error, NotFoundError, UsageError
 from smolpack.library.library import Library
-from smolpack.library.machines import drop_checkpoints, has_machine_or_history
-from smolpack.stores import Store, files, is_address, open_store, parse_address
+from smolpack.library.machines import drop_checkpoints, folder_of, has_machine_or_history
+from smolpack.library.trust_store import trusted_keys
+from smolpack.machine.record import find_machine
+from smolpack.machine.schedule import Origin, ScheduleStore
+from smolpack.stores import Address, Store, files, is_address, open_store, parse_address
+from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
+if TYPE_CHECKING:
+    from smolpack.trust.keys import PublicKey
 
-class CheckpointInfo(msgspec.Struct, frozen=True):
+_REPOSITORY_FORMS = "Give a repository as HOST/NAME, s3://BUCKET/PREFIX or oci:DIR."
+
+
+class _Details(msgspec.Struct, frozen=True, kw_only=True):
+    """Keyword-only fields, so that a subclass's own fields keep their positions."""
+
+    automatic: bool = False
+    command: list[str] | None = None
+    tool: str | None = None
+    exit_code: int | None = None
+    hosts: list[str] | None = None
+    signed: bool | None = None
+    after_gap: bool | None = None
+
+
+class CheckpointInfo(_Details, frozen=True):
     """A checkpoint in the history of a machine or a repository.
 
     If a checkpoint is encrypted and no identity can decrypt it, only the information in its tags is
@@ -40,6 +66,13 @@ class CheckpointInfo(msgspec.Struct, frozen=True):
         encrypted: Whether it is stored encrypted.
         reference: The string to pass to `smolpack.open` or `smolpack.boot`.
         tags: Its tags in the repository.
+        automatic: Whether a schedule took it.
+        command: The command that `each_exec` took it after, or the arguments of `tool`.
+        tool: The MCP tool that it was taken after, unless that ran a command.
+        exit_code: The exit code of that command or tool.
+        hosts: The hosts that the machine connected to since the step before.
+        signed: Whether one of the keys signed it, or None if that was not checked.
+        after_gap: Whether its parent is missing, or None if that was not checked.
     """
 
     id: str | None
@@ -71,8 +104,8 @@ class Pruned(msgspec.Struct, frozen=True):
     Attributes:
         kept: The checkpoints that were kept.
         removed: The checkpoints that were removed, or that would be removed in a dry run.
-        bytes_freed: The space freed in a layout folder. It is None for a dry run, and for a machine
-            or a registry, where garbage collection frees the space later.
+        bytes_freed: The space freed in a folder or a bucket. It is None for a dry run, and for a
+            machine or a registry, where garbage collection frees the space later.
         dry_run: Whether this was a dry run.
     """
 
@@ -89,20 +122,25 @@ def history(
     since: When | None = None,
     until: When | None = None,
     path: str | None = None,
+    verify: bool = False,
+    verify_key: StrPath | Sequence[StrPath] | None = None,
     identity: IdentityLike | None = None,
     plain_http: bool = False,
 ) -> list[CheckpointInfo]:
     """List the checkpoints of a machine or a repository, newest first.
 
     Args:
-        source: A machine's name, a registry repository, or a layout folder as `oci:DIR` or a
-            `Path`.
+        source: A machine's name, a registry repository, `s3://BUCKET/PREFIX`, or a layout folder
+            as `oci:DIR` or a `Path`.
         since: List only checkpoints from this time onwards. It is a date, a time, or a duration
             before now, such as `3d`. The default time zone is UTC.
         until: List only checkpoints up to this time, given as for `since`. A date includes that
             whole day.
         path: List only checkpoints in which this guest path differs from the same machine's
             previous checkpoint.
+        verify: Check each signature against the trusted keys and this library's key for archives,
+            and check the chain of parents. Look at `signed` and `after_gap`, since neither raises.
+        verify_key: Do the same with these public keys only.
         identity: The private keys for reading encrypted checkpoints. The default is
             `SMOLPACK_IDENTITY`.
         plain_http: Use HTTP instead of TLS to reach the registry.
@@ -113,26 +151,113 @@ def history(
     Raises:
         UsageError: A date is invalid, or `source` has a tag or a digest.
         NotFoundError: The machine or repository does not exist.
-        IdentityError: `path` was given, and a checkpoint cannot be decrypted.
+        IdentityError: A checkpoint cannot be decrypted, and is to be compared or verified.
         TransferError: The registry could not be reached, or refused a request.
     """
-    start = None if since is None else moment(since)
-    end = None if until is None else moment(until, end_of_day=True)
     library = Library.default()
-    store, name = _open(library, source, plain_http)
-    if store is None:
-        every = machine_checkpoints(library, name)
-    else:
-        tags = (tag for tag in store.tags() if not tag.startswith(ATTACHMENT_PREFIX))
-        every = store_checkpoints(library, store, name, read_tags(store, tags), unwrapper(identity))
-    found = [each for each in every if start is None or start <= each.created]
-    found = [each for each in found if end is None or each.created <= end]
+    keys = _keys(library, verify_key) if verify or verify_key is not None else None
+    listing = list_checkpoints(
+        library, source, since, until, identity, plain_http, with_previous=bool(path or keys)
+    )
+    found = listing.selected
     if path is not None:
         from smolpack.catalog.by_path import changed_in  # slow to import
 
         with library.in_use():
-            found = changed_in(found, every, path)
-    return [CheckpointInfo(**_fields(each)) for each in found]
+            found = changed_in(found, listing.every, path)
+    if keys is None:
+        return list(map(checkpoint_info, found))
+    from smolpack.catalog import audit  # slow to import
+
+    gaps = audit.after_gaps(listing.every).intersection(each.reference for each in found)
+    if gaps and since is not None:  # after a rollback, a parent may be older
+        gaps = audit.after_gaps(
+            list_checkpoints(library, source, None, until, identity, plain_http).every
+        )
+    return [
+        CheckpointInfo(**_fields(each), signed=is_signed, after_gap=each.reference in gaps)
+        for each, is_signed in zip(found, audit.signed(found, keys), strict=True)
+    ]
+
+
+class Listing(NamedTuple):
+    selected: list[Archived]
+    every: list[Archived]  # all that were read, newest first
+    is_repository: bool
+
+
+def list_checkpoints(
+    library: Library,
+    source: StrPath,
+    since: When | None,
+    until: When | None,
+    identity: IdentityLike | None,
+    plain_http: bool,
+    *,
+    with_previous: bool = False,
+) -> Listing:
+    start = None if since is None else moment(since)
+    end = None if until is None else moment(until, end_of_day=True)
+
+    def in_store(
+        store: Store, address: Address, end: datetime | None, unwrap: Unwrap
+    ) -> list[Archived]:
+        cache = _cache_for(library, address)
+        return checkpoints_between(
+            store,
+            start,
+            end,
+            lambda tagged: store_checkpoints(library, store, address.name, tagged, unwrap, cache),
+            with_previous=with_previous,
+        )
+
+    def before_recovery(origin: Origin) -> list[Archived]:
+        from smolpack.transfer.data_keys import with_kept_keys  # slow to import
+
+        recovered = moment(origin.created)
+        if start and start > recovered:
+            return []
+        store, address = _open_repository(
+            library, origin.repository, origin.plain_http or plain_http
+        )
+        unwrap = with_kept_keys(library, address.identity, unwrapper(identity))
+        found = in_store(store, address, recovered, unwrap)
+        return [
+            each
+            for each in found
+            if each.created <= recovered
+            and (each.opened is None or each.lineage.machine == origin.machine)
+        ]
+
+    if (name := _machine_meant(library, source)) is None:
+        every = in_store(*_open_repository(library, source, plain_http), end, unwrapper(identity))
+    else:
+        every = machine_checkpoints(library, name)
+        origin = folder_of(library, name) and ScheduleStore(find_machine(library, name)).origin()
+        try:
+            with translated_errors():
+                earlier = before_recovery(origin) if origin else []
+        except Error as error:
+            report.note(f"the history before {name} was recovered is left out: {error.message}")
+        else:
+            known = {each.reference for each in every}
+            every += [each for each in earlier if not (each.opened and each.opened.id in known)]
+            every.sort(key=lambda each: each.created, reverse=True)
+    found = [each for each in every if start is None or start <= each.created]
+    return Listing([each for each in found if end is None or each.created <= end], every, not name)
+
+
+def _keys(library: Library, given: StrPath | Sequence[StrPath] | None) -> "list[PublicKey]":
+    from smolpack.api.schedules import library_key  # slow to import
+
+    if given is not None:
+        keys = list(map(public_key, [given] if isinstance(given, str | os.PathLike) else given))
+    else:
+        own = library_key(library, create=False)
+        keys = [*trusted_keys(library), *([own.public] if own else [])]
+    if not keys:
+        raise UsageError("there is no key to verify with", "Pass --verify-key PUBKEY.")
+    return keys
 
 
 @translated_errors()
@@ -154,8 +279,8 @@ def prune(
     separately, and days and months are in UTC.
 
     Args:
-        source: A machine's name, a registry repository, or a layout folder as `oci:DIR` or a
-            `Path`.
+        source: A machine's name, a registry repository, `s3://BUCKET/PREFIX`, or a layout folder
+            as `oci:DIR` or a `Path`.
         keep_last: Keep this many of the newest checkpoints. With no other rule, 0 keeps none.
         keep_daily: Keep the newest checkpoint of each day, for this many days that have one.
         keep_monthly: Keep the newest checkpoint of each month, for this many months that have one.
@@ -179,19 +304,42 @@ def prune(
     """
     policy = make_policy(keep_last, keep_daily, keep_monthly, keep_within)
     library = Library.default()
-    store, name = _open(library, source, plain_http)
+    store, name = None, _machine_meant(library, source)
+    if name is None:
+        store, address = _open_repository(library, source, plain_http)
+        name = address.name
+    return prune_checkpoints(
+        library, store, name, policy, unwrapper(identity), dry_run=dry_run, by_tag=by_tag
+    )
+
+
+def prune_checkpoints(
+    library: Library,
+    store: Store | None,
+    name: str,
+    policy: Policy,
+    unwrap: Unwrap,
+    *,
+    dry_run: bool = False,
+    by_tag: bool = False,
+    machine: str | None = None,
+    spared: Collection[str] = (),
+) -> Pruned:
+    """Prune a store, or else the machine `name`. With `machine`, others' are ignored."""
     if store is None:
         every, pruner = machine_checkpoints(library, name), None
     else:
-        tagged = read_tags(store, store.tags())
-        every = store_checkpoints(library, store, name, tagged, unwrapper(identity))
+        tagged, cache = read_tags(store, store.tags()), _cache_for(library, parse_address(name))
+        every = store_checkpoints(library, store, name, tagged, unwrap, cache)
+        every = [each for each in every if machine in (None, each.lineage.machine)]
         pruner = Pruner(store, tagged)
 
     reasons = decide_what_stays(name, every, policy, pruner, by_tag=by_tag)
-    removed, freed = [each for each in every if not reasons[each.reference]], None
+    removed = [each for each in every if not (reasons[each.reference] or each.reference in spared)]
+    freed = None
     if not dry_run:
         if pruner:
-            freed = pruner.remove(removed)
+            freed = pruner.remove([digest for each in removed[::-1] for digest in each.digests])
         else:
             drop_checkpoints(library, name, [each.reference for each in removed])
     kept = [
@@ -199,33 +347,119 @@ def prune(
         for each in every
         if (why := reasons[each.reference])
     ]
-    return Pruned(kept, [CheckpointInfo(**_fields(each)) for each in removed], freed, dry_run)
+    return Pruned(kept, list(map(checkpoint_info, removed)), freed, dry_run)
 
 
-def _open(library: Library, source: StrPath, plain_http: bool) -> tuple[Store | None, str]:
-    """Return the store and its name. A machine has no store."""
+class Rekeyed(msgspec.Struct, frozen=True):
+    """The result of `smolpack.rekey`.
+
+    Attributes:
+        bundles: The number of bundles and checkpoints whose readers were changed.
+        encrypt_to: The recipients that can now read them.
+        schedules: The machines in this library whose schedules now use those recipients.
+    """
+
+    bundles: int
+    encrypt_to: list[str]
+    schedules: list[str]
+
+
+@translated_errors()
+def rekey(
+    repository: StrPath,
+    *,
+    encrypt_to: RecipientsLike,
+    identity: IdentityLike | None = None,
+    plain_http: bool = False,
+) -> Rekeyed:
+    """Change who can read a repository's encrypted bundles, without sending their data again.
+
+    A removed recipient who kept a data key can still read what is there now. The next push uses a
+    new data key, and so sends everything once.
+
+    Args:
+        repository: A repository, as for `smolpack.history`.
+        encrypt_to: All the recipients that are to read it from now on.
+        identity: The private keys of present recipients. None is needed for what this library
+            pushed. The default is `SMOLPACK_IDENTITY`.
+        plain_http: Use HTTP instead of TLS to reach the registry.
+
+    Returns:
+        What was changed.
+
+    Raises:
+        UsageError: A recipient is invalid, or the repository has an unencrypted bundle.
+        NotFoundError: The repository does not exist, or has no encrypted bundle.
+        IdentityError: A bundle cannot be decrypted. In that case, nothing is changed.
+        TransferError: The registry could not be reached, or refused a request.
+    """
+    from smolpack.api.schedules import pausing_schedules  # slow to import
+    from smolpack.catalog.rekey import Rekeying
+    from smolpack.transfer.data_keys import keep_key, kept_keys, with_kept_keys
+    from smolpack.transfer.recipients import remember_recipients
+
+    if (recipients := read_recipients(encrypt_to)) is None:
+        raise UsageError("no recipient was given", "Pass --encrypt-to for each reader.")
+    library = Library.default()
+    if isinstance(repository, str) and not is_address(repository):
+        raise UsageError(f"{repository!r} is not a repository", _REPOSITORY_FORMS)
+    address = _open_repository(library, repository, plain_http)[1]
+    store, place = open_store(address, write=True, plain_http=plain_http), address.identity
+    with pausing_schedules(library, place) as schedules:
+        unwrap = with_kept_keys(library, place, unwrapper(identity))
+        rekeying, kept = (
+            Rekeying(library, address, store, unwrap, recipients),
+            kept_keys(library, place),
+        )
+        for old, new in rekeying.ciphers.values():
+            if old.wrapped_key in kept:  # so that a schedule can go on pruning
+                keep_key(library, place, new)
+            remember_recipients(library, address, recipients.spellings, new)
+        for each in schedules.values():
+            if schedule := each.schedule():
+                each.set_schedule(
+                    replace(schedule, recipients=recipients.spellings, no_encrypt=False)
+                )
+        return Rekeyed(rekeying.run(), list(recipients.spellings), list(schedules))
+
+
+def _machine_meant(library: Library, source: StrPath) -> str | None:
+    """Return the machine's name, or None if the source is a repository."""
     if isinstance(source, str):
         if has_machine_or_history(library, source):
-            return None, source
+            return source
         if source and files.is_layout_folder(Path(source)):
             hint = f"To use the folder, write {parse_address(Path(source)).prefix}{source}"
             raise UsageError(f"there is no machine called {source!r}", hint)
         if not is_address(source):
             raise NotFoundError(
                 f"there is no machine called {source!r}, and no checkpoint of one",
-                "Run `smolpack ps` to list machines, or give a repository as HOST/NAME or oci:DIR.",
+                f"Run `smolpack ps` to list machines. {_REPOSITORY_FORMS}",
             )
-    address = parse_address(source)
+    return None
+
+
+def _open_repository(library: Library, source: StrPath, plain_http: bool) -> tuple[Store, Address]:
+    address = parse_address(source).caching_in(library.manifest_cache)
     if tag := address.tag or address.digest:
         raise UsageError(f"{tag} names one bundle, not a repository", f"Write just {address.name}")
-    store = open_store(address.caching_in(library.manifest_cache), plain_http=plain_http)
+    store = open_store(address, plain_http=plain_http)
     if not store.exists():
         raise NotFoundError(f"there is no repository {address.name}")
-    return store, address.name
+    return store, address
+
+
+def _cache_for(library: Library, address: Address) -> Path | None:
+    return library.manifest_cache if address.is_remote else None
+
+
+def checkpoint_info(checkpoint: Archived) -> CheckpointInfo:
+    return CheckpointInfo(**_fields(checkpoint))
 
 
 def _fields(checkpoint: Archived) -> dict[str, Any]:
     opened, lineage = checkpoint.opened, checkpoint.lineage
+    step = lineage.step
     return {
         "id": opened and opened.id,
         "created": checkpoint.created.isoformat("T", "milliseconds").replace("+00:00", "Z"),
@@ -237,4 +471,9 @@ def _fields(checkpoint: Archived) -> dict[str, Any]:
         "encrypted": checkpoint.encrypted,
         "reference": checkpoint.reference,
         "tags": checkpoint.tags,
+        "automatic": lineage.automatic,
+        "command": step and list(step.command),
+        "tool": step and step.tool,
+        "exit_code": step and step.exit_code,
+        "hosts": step and list(step.hosts),
     }

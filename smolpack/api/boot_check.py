@@ -24,8 +24,8 @@ from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import BuildError, Error, GuestError
 from smolpack.fs.tree import new_folder
 from smolpack.launcher.timeouts import extended
-from smolpack.library.kits import chunk_names
 from smolpack.library.library import Library
+from smolpack.library.reach import chunk_names
 from smolpack.machine.ephemeral import EphemeralMachine, start_machine
 from smolpack.machine.host_values import HostValues
 from smolpack.machine.setup import Grants, Mount, Setup

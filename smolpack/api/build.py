@@ -23,7 +23,7 @@ from smolpack.bundle.signatures.admission import admit
 from smolpack.errors import UsageError
 from smolpack.launcher.vm_config import Accel
 from smolpack.library import step_cache
-from smolpack.library.library import Library, check_name
+from smolpack.library.library import Library, cache_limit, check_name
 from smolpack.machine.choices import Choices
 from smolpack.platforms import parse_platform
 from smolpack.smolfile.credentials import Credential
@@ -151,7 +151,7 @@ def build_all(
     key, recipients = signing_key(options.get("sign_key")), options.get("encrypt_to")
     if read_recipients(recipients) is not None and not (output or options.get("cache_to")):
         raise UsageError("only a file can be encrypted", "Add -o, or encrypt when you push.")
-    library, cache_size = Library.default(), step_cache.size_limit()
+    library, cache_size = Library.default(), cache_limit()
     with library.in_use():
         if (machine := options.get("from_machine")) is None:
             built = _build(library, smolfile, platforms, options, key)

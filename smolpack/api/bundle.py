@@ -1,7 +1,7 @@
 """The `Bundle` class, and the functions that open one."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import msgspec
@@ -18,11 +18,13 @@ from smolpack.api.resolve import (
 )
 from smolpack.api.transfers import PushOptions, Transfer, WriteOptions, push, save
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.guest.file_entry import AnyPath, Entry, path_text
+from smolpack.errors import NotFoundError, UsageError
+from smolpack.format.config import Lineage
+from smolpack.guest.file_entry import AnyPath, Entry, path_text, path_texts
 from smolpack.support.failures import translated_errors
 
 if TYPE_CHECKING:
-    from smolpack.bundle.diff import Change
+    from smolpack.bundle.diff import Change, Compared
     from smolpack.fs.overlay import File
     from smolpack.machine.state import Readable
 
@@ -147,14 +149,16 @@ class BundleFiles:
         extract(self._file(path), None if name in ("", ".", "..") else name, path_text(output))
 
     @translated_errors()
-    def diff(self, other: BundleLike | None = None, path: AnyPath = "/") -> list["Change"]:
+    def diff(
+        self, other: BundleLike | None = None, path: AnyPath | Sequence[AnyPath] = "/"
+    ) -> list["Change"]:
         """Compare this bundle's files with those of another bundle, or with its own earlier state.
 
         Args:
             other: The bundle or the machine's name to treat as the newer one. Without it, this
                 checkpoint or machine is the newer one. It is compared with the checkpoint before
                 it, or else with the bundle that the machine came from.
-            path: Compare only this guest path and everything below it.
+            path: Compare only this guest path, or these paths, and everything below.
 
         Returns:
             The files that were added, removed or changed in the newer one, in path order.
@@ -164,21 +168,53 @@ class BundleFiles:
             NotFoundError: The path exists in neither, or the earlier state is not in the library.
             Error: `other` could not be opened. `smolpack.open` lists the errors.
         """
-        from smolpack.bundle.diff import changes
-        from smolpack.bundle.view import absolute, open_view
+        return [each.change for each in _compare(self._sources(other), path_texts(path))]
 
-        old = parent_of(self._opened) if other is None else self._opened
-        new = self._opened if other is None else find_readable(finder_for({}), other)
-        where = path_text(path)
-        if not (isinstance(old, OpenedBundle) and isinstance(new, OpenedBundle)):
-            from smolpack.machine.state_view import differences  # slow to import
+    @translated_errors()
+    def patch(
+        self,
+        other: BundleLike | None = None,
+        path: AnyPath | Sequence[AnyPath] = "/",
+        *,
+        relative: AnyPath | None = None,
+    ) -> bytes:
+        """Compare files as `Bundle.diff` does, and return a patch that `git apply` accepts.
 
-            return differences(old, new, where)
-        found = list(changes(old, new, where))
-        if not found and not open_view(new).find(absolute(new, where), follow=False):
-            # This raises, so that a typo does not look like "no changes".
-            open_view(old).get(absolute(old, where), follow=False)
-        return found
+        A patch has contents, symlinks and the execute bit. It has no owners, empty folders or
+        devices, and nothing that is in a `.git` folder.
+
+        Args:
+            other: The newer bundle or machine, as for `Bundle.diff`.
+            path: Compare only this guest path, or these paths, and everything below.
+            relative: Leave out what is not in this folder, and name files from there instead of
+                from `/`.
+
+        Returns:
+            The patch, which is empty if nothing differs.
+
+        Raises:
+            UnsupportedError: A file that differs is larger than 64 MiB.
+            Error: The bundles could not be compared. `Bundle.diff` lists the errors.
+        """
+        return b"".join(self._patch_blocks(other, path, relative))
+
+    @translated_errors()
+    def _patch_blocks(
+        self, other: BundleLike | None, path: AnyPath | Sequence[AnyPath], relative: AnyPath | None
+    ) -> Iterator[bytes]:
+        from smolpack.bundle.patch import write_patch
+
+        sources = self._sources(other)
+        top = () if relative is None else _folder_in(sources, path_text(relative))
+        if top and path_texts(path) == ["/"]:
+            path = b"/" + b"/".join(top)
+        blocks = write_patch(_compare(sources, path_texts(path)), top)
+        return Bundle(sources[1])._translated(Bundle(sources[0])._translated(blocks))
+
+    def _sources(self, other: BundleLike | None) -> "tuple[Readable, Readable]":
+        if other is None:
+            return parent_of(self._opened), self._opened
+        return self._opened, find_readable(finder_for({}), other)
 
     def _file(self, path: AnyPath, *, follow: bool = True) -> "File":
         from smolpack.bundle.view import absolute, open_view
@@ -302,6 +338,39 @@ def describe(bundle: str, **options: Unpack[OpenOptions]) -> dict[str, Any]:
     return Bundle(find_readable(finder_for(options), bundle, with_files=False)).inspect()
 
 
+def _compare(sources: "tuple[Readable, Readable]", paths: Sequence[str]) -> "Iterator[Compared]":
+    if len(paths) == 1:
+        return _compare_at(*sources, paths[0])
+    found = {each.change.path: each for path in paths for each in _compare_at(*sources, path)}
+    return (found[path] for path in sorted(found, key=lambda path: path.split("/")))
+
+
+def _compare_at(old: "Readable", new: "Readable", path: str) -> "Iterator[Compared]":
+    from smolpack.bundle.diff import compared_at
+    from smolpack.bundle.view import absolute, open_view
+
+    if not (isinstance(old, OpenedBundle) and isinstance(new, OpenedBundle)):
+        from smolpack.machine.state_view import differences  # slow to import
+
+        yield from differences(old, new, path)
+    elif first := next(found := compared_at(old, new, path), None):
+        yield first
+        yield from found
+    elif not open_view(new).find(absolute(new, path), follow=False):
+        # This raises, so that a typo does not look like "no changes".
+        open_view(old).get(absolute(old, path), follow=False)
+
+
+def _folder_in(sources: "tuple[Readable, Readable]", path: str) -> tuple[bytes, ...]:
+    try:
+        folder = Bundle(sources[1])._file(path)
+    except NotFoundError:
+        folder = Bundle(sources[0])._file(path)
+    if not folder.is_folder:
+        raise UsageError(f"--relative takes a folder, which {path!r} is not")
+    return folder.path
+
+
 def _describe(bundle: "Readable") -> dict[str, Any]:
     from smolpack.bundle.signatures.attesting import describe_attestations  # slow to import
     from smolpack.bundle.signatures.signing import describe_signatures
@@ -328,8 +397,14 @@ def _describe(bundle: "Readable") -> dict[str, Any]:
         "attestations": describe_attestations(stored) if stored else [],
         "labels": config.labels,
         "smolfile": config.smolfile,
-        "checkpoint": config.checkpoint and asdict(config.checkpoint),
+        "checkpoint": config.checkpoint and _lineage_fields(config.checkpoint),
     }
+
+
+def _lineage_fields(lineage: Lineage) -> dict[str, Any]:
+    step = lineage.step and asdict(lineage.step)
+    lists = {name: list(step[name]) for name in ("command", "hosts")} if step else {}
+    return {**asdict(lineage), "step": step and step | lists}
 
 
 def _take_requests(settings: dict[str, Any]) -> dict[str, Any]:

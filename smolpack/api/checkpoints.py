@@ -1,7 +1,11 @@
-"""Implements `Machine.checkpoint` and `Machine.rollback`."""
+"""Implements `Machine.checkpoint`, `Machine.rollback` and `Machine.restore`."""
 
+import os
 import re
-from typing import TypedDict, cast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypedDict, cast
+
+import msgspec
 
 from smolpack.api.arguments import StrPath, check_options, check_utf8
 from smolpack.api.bundle import Bundle
@@ -16,19 +20,27 @@ from smolpack.api.transfers import (
     push_recipients,
     save,
 )
+from smolpack.bundle.cleartext import inherit_decrypted_mark
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import admit, may_resume
 from smolpack.errors import UsageError
 from smolpack.format.config import MEMORY, Lineage
+from smolpack.guest.process import Call
+from smolpack.guest.protocol import Program
 from smolpack.machine.checkpoint.take import Freeze, take
 from smolpack.machine.record import MachineStore
+from smolpack.machine.schedule import Origin, ScheduleStore
 from smolpack.machine.setup import check_recordable
 from smolpack.machine.supervisor.client import NamedMachine
-from smolpack.stores import Address, open_store, parse_destination
+from smolpack.stores import Address, open_store, parse_address, parse_destination
+from smolpack.support import report
 from smolpack.support.text import short_id
 from smolpack_registry import oci
 from smolpack_registry.errors import UnreachableError
 from smolpack_registry.reference import DEFAULT_TAG
+
+if TYPE_CHECKING:
+    from smolpack.bundle.diff import Change
 
 
 class CheckpointOptions(TypedDict, total=False):
@@ -90,6 +102,18 @@ class Checkpoint(Bundle):
         self.held_ms = held_ms
         self.reference: str | None = None
         self.transfer: Transfer | None = None
+
+
+class Restored(msgspec.Struct, frozen=True):
+    """The result of `Machine.restore`.
+
+    Attributes:
+        changes: The files that were added, removed or changed in the machine.
+        replaced: The id of a checkpoint of the machine as it was before.
+    """
+
+    changes: "list[Change]"
+    replaced: str
 
 
 def checkpoint(store: MachineStore, freeze: Freeze, options: CheckpointOptions) -> Checkpoint:
@@ -163,6 +187,50 @@ def rollback(
     return Checkpoint(saved.bundle, changed=True, held_ms=saved.held_ms) if saved else None
 
 
+def restore(
+    machine: NamedMachine, bundle: BundleLike, paths: Sequence[str], options: OpenOptions
+) -> Restored:
+    from smolpack.guest.file_client import FileClient  # slow to import
+    from smolpack.machine.checkpoint import restore as restoring
+
+    check_options(options, OpenOptions)
+    if not paths:
+        raise UsageError("no path was given", "To restore everything, use `smolpack rollback`.")
+    stored, was_running = machine.stored, machine.is_running()
+    volumes = stored.record().setup.grants.volumes
+    with stored.library.in_use():
+        source = admit(stored.library, Finder(stored.library, options).one(bundle)).bundle
+        wanted = restoring.wanted_files(source, paths, volumes)
+        with stored.layers_lock():
+            message = f"before restoring paths from {short_id(source.id)}"
+            saved = take(stored, machine.freeze, message, if_changed=True).bundle
+        if changes := restoring.plan(saved, wanted, volumes):
+            report.note(f"the previous state is saved in the checkpoint {short_id(saved.id)}")
+            inherit_decrypted_mark(saved, source)  # and so every later checkpoint has it
+            call = Call(user="0", workdir="/", program=Program.FILE_SERVER)
+            stop_after = not (was_running or stored.record().suspended)
+            with machine.spawn(call, stop_after=stop_after) as process:
+                FileClient(process).order(restoring.orders(changes))
+                process.communicate(None, len, len)
+    return Restored([each.change for each in changes], saved.id)
+
+
+def note_origin(stored: MachineStore, bundle: OpenedBundle, *, plain_http: bool) -> None:
+    """Let a machine that comes from an archive show that history, and continue with its key."""
+    from smolpack.transfer.data_keys import keep_if_vouched  # slow to import
+
+    source, lineage = bundle.source, bundle.config.checkpoint
+    if (
+        source
+        and lineage
+        and (source.address.is_remote or os.path.isdir(source.address.path or ""))
+    ):
+        address = parse_address(source.address.path) if source.address.path else source.address
+        origin = Origin(address.name, lineage.machine, lineage.created, plain_http)
+        ScheduleStore(stored).set_origin(origin)
+        keep_if_vouched(bundle)
+
+
 def _check_recordable(store: MachineStore, message: str) -> None:
     check_utf8("the message", message)
     setup = store.record().setup
@@ -173,10 +241,12 @@ def time_tag(taken: Checkpoint) -> str:
     return re.sub("[-:]", "", taken.created)
 
 
-def push_checkpoint(taken: Checkpoint, address: Address, how: PushOptions) -> None:
+def push_checkpoint(
+    taken: Checkpoint, address: Address, how: PushOptions, *, is_latest: bool = True
+) -> None:
     taken.reference = f"{address.name}:{address.tag or time_tag(taken)}"
     taken.transfer = taken.push(taken.reference, **how)
-    if address.tag is None:
+    if address.tag is None and is_latest:
         store = open_store(address, write=True, plain_http=how.get("plain_http", False))
         manifest = store.get_manifest(taken.transfer.digest)
         store.put_manifest(oci.describe(oci.MANIFEST, manifest), manifest, DEFAULT_TAG)

@@ -15,7 +15,7 @@ from smolpack.api.machine_options import MachineOptions, parse_flags, read_smolf
 from smolpack.api.resolve import BundleLike, Finder, OpenOptions, refuse_verify_key
 from smolpack.bundle.signatures.admission import Admitted, admit, may_resume
 from smolpack.errors import UsageError
-from smolpack.library.library import Library
+from smolpack.library.library import Library, cache_limit
 from smolpack.machine.choices import Choices
 from smolpack.machine.ephemeral import EphemeralMachine, start_machine
 from smolpack.machine.host_paths import check_volume_path, record_exposure
@@ -103,6 +103,10 @@ def create_machine(
 
         stored = add_machine(library, name, fill)
         commit()
+        if opened.source and opened.config.checkpoint:
+            from smolpack.api.checkpoints import note_origin  # few machines come from an archive
+
+            note_origin(stored, opened, plain_http=options.get("plain_http", False))
         record_exposure(library, setup.grants.volumes)
         return NamedMachine(stored)
 
@@ -112,7 +116,7 @@ def _in_use(library: Library, bundle: BundleLike | None) -> AbstractContextManag
     if bundle is None:
         from smolpack.library import step_cache  # most boots build nothing
 
-        step_cache.trim(library, step_cache.size_limit())
+        step_cache.trim(library, cache_limit())
     return library.in_use()
 
 

@@ -17,8 +17,8 @@ from smolpack.bundle.resolve import open_record
 from smolpack.errors import DamagedError, NotFoundError
 from smolpack.format.config import decode_config
 from smolpack.library.gc import collect_garbage
-from smolpack.library.kits import chunk_names
-from smolpack.library.library import Library, Record
+from smolpack.library.library import Library
+from smolpack.library.reach import stored_sizes
 from smolpack.machine.dead_clusters import free_dead_clusters
 from smolpack.machine.layers import is_whole, sweep_if_idle
 from smolpack.machine.record import all_machines
@@ -86,28 +86,21 @@ def bundles() -> list[BundleInfo]:
     library = Library.default()
     with library.in_use():
         records = filter(None, map(library.record, library.ids()))
-        return [_info(library, each) for each in records if not _is_cached_step(each)]
-
-
-def _is_cached_step(record: Record) -> bool:
-    return bool(decode_config(record.config).cache) and record.origin is None
-
-
-def _info(library: Library, record: Record) -> BundleInfo:
-    config = decode_config(record.config)
-    try:
-        chunks = chunk_names(library, *config.parts.values())
-        size = sum(library.chunks.frame_sizes(chunks).values())
-    except DamagedError:
-        size = 0  # it must still be listed, so that it can be removed
-    return BundleInfo(
-        id=record.id,
-        names=library.names_of(record.id),
-        kind=config.kind,
-        platform=str(config.platform),
-        size=size,
-        added=timestamp(record.added),
-    )
+        decoded = ((each, decode_config(each.config)) for each in records)
+        listed = [(each, config) for each, config in decoded if each.origin or not config.cache]
+        sizes = stored_sizes(library, [config.parts.values() for _, config in listed])
+        names = library.names_by_id()
+        return [
+            BundleInfo(
+                id=record.id,
+                names=names.get(record.id, []),
+                kind=config.kind,
+                platform=str(config.platform),
+                size=size,
+                added=timestamp(record.added),
+            )
+            for (record, config), size in zip(listed, sizes, strict=True)
+        ]
 
 
 @translated_errors()
@@ -165,7 +158,7 @@ def check(bundle: BundleLike | None = None, **options: Unpack[OpenOptions]) -> C
             sizes |= (
                 check_in_store(each, each.remote, plain_http=options.get("plain_http", False))
                 if each.remote
-                else check_in_library(each, sizes)
+                else check_in_library(each, sizes, set())
             )
     return Checked([each.id for each in opened], len(sizes), sum(sizes.values()))
 
@@ -173,10 +166,10 @@ def check(bundle: BundleLike | None = None, **options: Unpack[OpenOptions]) -> C
 def _check_library(library: Library) -> Checked:
     library.database.repair()
     sizes: dict[bytes, int] = {}
-    ids, damaged = library.ids(), []
+    ids, damaged, pages = library.ids(), [], set[bytes]()
     for bundle_id in ids:
         try:
-            check_in_library(open_record(library, bundle_id), sizes)
+            check_in_library(open_record(library, bundle_id), sizes, pages)
         except NotFoundError:  # another process has just removed it
             continue
         except DamagedError:

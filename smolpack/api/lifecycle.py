@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from smolpack.errors import Error, LaunchError
+from smolpack.machine.schedule import ScheduleStore
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.machine.supervisor.logs import read_log
 from smolpack.support.failures import translated_errors
@@ -95,7 +96,7 @@ class Lifecycle(ABC):
         """Stop a named machine if it is running, and wait until its writes are on disk.
 
         A suspended machine is resumed first, so that its programs can shut down, unless `timeout`
-        is 0.
+        is 0. If the machine is being archived, this also waits up to a minute for the last push.
 
         Args:
             timeout: The seconds that processes have to exit, instead of `stop_timeout`. This does
@@ -105,7 +106,8 @@ class Lifecycle(ABC):
             UsageError: The machine is ephemeral.
             LaunchError: The machine did not stop cleanly, so recent writes may be lost.
         """
-        self._named("be stopped and kept").stop(timeout)
+        (machine := self._named("be stopped and kept")).stop(timeout)
+        ScheduleStore(machine.stored).note_if_behind()
 
     @translated_errors()
     def suspend(self) -> None:
@@ -119,7 +121,8 @@ class Lifecycle(ABC):
             UnsupportedError: The machine has a 9p volume.
             Error: The memory could not be saved. The machine is then still running.
         """
-        self._named("be suspended").suspend()
+        (machine := self._named("be suspended")).suspend()
+        ScheduleStore(machine.stored).note_if_behind()
 
     @translated_errors()
     def wait(self, *, timeout: float | None = None) -> bool:

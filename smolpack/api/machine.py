@@ -10,10 +10,12 @@ from smolpack.api.commands import Command, Commands
 from smolpack.api.jobs import Jobs
 from smolpack.api.lifecycle import Lifecycle
 from smolpack.errors import DamagedError, UsageError
+from smolpack.guest.file_entry import AnyPath, path_texts
 from smolpack.guest.process import Call, Process
 from smolpack.library import machines
 from smolpack.library.library import Library
 from smolpack.machine.record import find_machine
+from smolpack.machine.schedule import ScheduleStore
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.syntax import parse_ports
@@ -22,11 +24,13 @@ from smolpack.support.failures import translated_errors
 
 # These are imported on first use, so that running a command does not have to load them.
 if TYPE_CHECKING:
+    from smolpack.api.arguments import StrPath
     from smolpack.api.bundle import Bundle
-    from smolpack.api.checkpoints import Checkpoint, CheckpointOptions, RollbackOptions
+    from smolpack.api.checkpoints import Checkpoint, CheckpointOptions, Restored, RollbackOptions
     from smolpack.api.create import BootOptions
     from smolpack.api.ports import Forwarding, Port
-    from smolpack.api.resolve import BundleLike
+    from smolpack.api.resolve import BundleLike, OpenOptions
+    from smolpack.api.schedules import ArchiveInfo, ArchiveOptions
     from smolpack.api.update import UpdateOptions
     from smolpack.bundle.opened import OpenedBundle
     from smolpack.machine.ephemeral import EphemeralMachine
@@ -280,6 +284,80 @@ class Machine(Lifecycle, Jobs, Commands):
         return rollback(self._named("be rolled back"), bundle, options)
 
     @translated_errors()
+    def restore(
+        self,
+        bundle: "BundleLike",
+        paths: "AnyPath | Sequence[AnyPath]",
+        **options: "Unpack[OpenOptions]",
+    ) -> "Restored":
+        """Put files or folders of a named machine back as they are in a checkpoint or a bundle.
+
+        Files that were added to those folders since are removed. The current state is saved as a
+        checkpoint first. Other files and running processes are left alone.
+
+        Args:
+            bundle: The checkpoint or bundle to take the paths from.
+            paths: One or more paths in the guest.
+            **options: How to find, verify and decrypt the bundle.
+
+        Returns:
+            What changed, and the checkpoint that undoes it.
+
+        Raises:
+            UsageError: The machine is ephemeral, or a path is in a volume, `/tmp` or `/run`.
+            NotFoundError: A path is not in the bundle. In that case, nothing is changed.
+            Error: The bundle could not be opened. `smolpack.open` lists the errors.
+        """
+        from smolpack.api.checkpoints import restore
+
+        return restore(self._named("have paths restored"), bundle, path_texts(paths), options)
+
+    @translated_errors()
+    def archive(self, destination: "StrPath", **options: "Unpack[ArchiveOptions]") -> "ArchiveInfo":
+        """Archive a named machine now, and from now on at an interval and at every stop.
+
+        Each run takes a checkpoint if anything has changed, signs and pushes it, and prunes by the
+        `keep_` rules. This replaces any earlier schedule. `Machine.info` shows how far it has got.
+
+        Args:
+            destination: A registry repository, `s3://BUCKET/PREFIX`, `oci:DIR` or a `Path`.
+            **options: The schedule.
+
+        Returns:
+            The schedule, after its first run.
+
+        Raises:
+            UsageError: The machine is ephemeral, an option is invalid, or the archive must be
+                encrypted and its recipients are unknown.
+            TransferError: The first run failed. In that case, the schedule is not changed.
+        """
+        from smolpack.api.schedules import set_schedule
+
+        return set_schedule(self._named("be archived"), destination, options)
+
+    @translated_errors()
+    def archive_now(self) -> "ArchiveInfo":
+        """Run the machine's schedule now, and wait for it.
+
+        Returns:
+            The schedule, after that run.
+
+        Raises:
+            NotFoundError: The machine has no schedule.
+            TransferError: The run failed.
+        """
+        from smolpack.api.schedules import run_now
+
+        return run_now(self._named("be archived"))
+
+    @translated_errors()
+    def archive_off(self) -> None:
+        """End the machine's schedule, if it has one. What is in the archive stays there."""
+        from smolpack.api.schedules import end_schedule
+
+        end_schedule(self._named("be archived"))
+
+    @translated_errors()
     def sync(
         self, *, dry_run: bool = False, two_way: bool = False, prefer: "Side | None" = None
     ) -> "Synced":
@@ -311,13 +389,13 @@ class Machine(Lifecycle, Jobs, Commands):
         """Permanently delete a named machine and its disks.
 
         Args:
-            force: Delete the machine even if it is running, or has a staged volume with edits
-                that are not synced.
+            force: Delete the machine even if it is running, has a staged volume with edits
+                that are not synced, or has changes that its archive lacks.
             checkpoints: Also remove its checkpoints from the library.
 
         Raises:
             UsageError: The machine is ephemeral.
-            Error: The machine is running or has such edits, and `force` is not set.
+            Error: The machine is running or has such edits or changes, and `force` is not set.
         """
         machine = self._named("be removed")
         if not force:
@@ -379,9 +457,13 @@ class Machine(Lifecycle, Jobs, Commands):
 
 @translated_errors()
 def check_removable(machine: Machine) -> None:
-    """Raise if deleting a stopped machine would lose edits to a staged volume."""
+    """Raise if deleting a stopped machine would lose edits to a staged volume or an archive."""
     named = machine._named("be removed")
     try:
+        if ScheduleStore(named.stored).is_on and not named.is_running():
+            from smolpack.api.schedules import refuse_if_behind
+
+            refuse_if_behind(named)
         staged = [each for each in named.stored.record().setup.grants.volumes if each.staged]
     except DamagedError:  # deleting is the way out of that
         return

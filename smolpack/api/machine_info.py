@@ -10,7 +10,8 @@ from msgspec.structs import asdict, replace
 
 from smolpack.api.arguments import parsed
 from smolpack.api.ports import Port, ports_of
-from smolpack.errors import NotFoundError, UsageError
+from smolpack.api.schedules import ArchiveInfo, describe_archive
+from smolpack.errors import DamagedError, NotFoundError, UsageError
 from smolpack.library.library import Library
 from smolpack.machine.docker_socket import socket_path
 from smolpack.machine.record import all_machines, find_machine
@@ -61,6 +62,7 @@ class MachineInfo(msgspec.Struct, frozen=True):
             socket exists while the machine runs.
         ports: The ports that are open now, with the free port that was chosen for each 0.
         pending: The changes to a running machine that wait for its next start.
+        archive: Its schedule and its archive's lag, or None if it is not being archived.
     """
 
     name: str
@@ -88,6 +90,7 @@ class MachineInfo(msgspec.Struct, frozen=True):
     docker_socket: str | None = None
     ports: list[Port] = []
     pending: list[str] = []
+    archive: ArchiveInfo | None = None
 
 
 @translated_errors()
@@ -162,6 +165,11 @@ def describe(machine: NamedMachine, usage: bool = False) -> MachineInfo:
 
         is_url = parse_source("", grants.proxy) is None
         grants = replace(grants, proxy=without_password(grants.proxy) if is_url else grants.proxy)
+    archive = None
+    try:
+        archive = describe_archive(machine)
+    except DamagedError as damage:
+        error = damage.message
     return MachineInfo(
         name=stored.name,
         state="running" if is_running else "suspended" if record.suspended else "stopped",
@@ -185,4 +193,5 @@ def describe(machine: NamedMachine, usage: bool = False) -> MachineInfo:
         docker_socket=str(socket_path(stored.folder)) if grants.docker_socket else None,
         ports=ports_of(map(parse_ports, ports)) if is_running else [],
         pending=list(status.pending) if is_running else [],
+        archive=archive,
     )

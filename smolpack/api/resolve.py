@@ -159,6 +159,7 @@ class Finder:
         for each in found:
             if self.key:
                 require_signature(each, [self.key], self.key.name)
+                each.verified_by = self.key
         return found
 
     def one(self, bundle: BundleLike) -> OpenedBundle:

@@ -174,7 +174,7 @@ def push(
     library, attacher = opened[0].library, AttestingAttacher(opened, key, predicates)
     address = address.caching_in(library.manifest_cache)
     recipients = push_recipients(opened, address, options)
-    choose_cipher = _cipher(opened, recipients, options)
+    choose_cipher = _cipher(opened, recipients, options, address.identity)
     with library.in_use():
         store = open_store(address, write=True, plain_http=plain_http)
         base, leftovers = options.get("base"), options.get("leftovers", True)
@@ -274,7 +274,10 @@ def _find_each(
 
 
 def _cipher(
-    found: list[OpenedBundle], recipients: "Recipients | None", options: WriteOptions
+    found: list[OpenedBundle],
+    recipients: "Recipients | None",
+    options: WriteOptions,
+    destination: str | None = None,
 ) -> "ChooseCipher":
     if recipients is None:
         for each in found:
@@ -282,7 +285,7 @@ def _cipher(
         return lambda _: PLAIN
     from smolpack.transfer.data_keys import KeyChooser
 
-    return KeyChooser(recipients, unwrapper(options.get("identity")), found)
+    return KeyChooser(recipients, unwrapper(options.get("identity")), found, destination)
 
 
 def _transfer(

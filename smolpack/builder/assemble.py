@@ -35,8 +35,9 @@ from smolpack.errors import UsageError
 from smolpack.format.config import FORMAT, Config, PartRef, encode_config
 from smolpack.format.manifest import no_such_platform
 from smolpack.format.part import Part
-from smolpack.library.kits import Kit, chunk_names
+from smolpack.library.kits import Kit
 from smolpack.library.library import Library
+from smolpack.library.reach import chunk_names
 from smolpack.library.trust_store import record_made
 from smolpack.machine.grants import refuse_buckets
 from smolpack.machine.host_values import HostValues, read_host_values

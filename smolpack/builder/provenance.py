@@ -150,7 +150,7 @@ def _base(source: str | Path, image: Image) -> _Fields:
     }
     fields = {
         "name": "base",
-        "uri": f"docker://{address}" if is_remote else None,
+        "uri": f"{'' if address.prefix else 'docker://'}{address}" if is_remote else None,
         "digest": _digest_set(image.digests[0]) if image.digests else None,
         "annotations": _present(annotations),
     }

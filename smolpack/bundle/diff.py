@@ -2,7 +2,8 @@
 
 import stat
 from collections.abc import Iterator
-from typing import Literal
+from itertools import chain
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -18,13 +19,17 @@ from smolpack.bundle.view import (
     pieces_of,
 )
 from smolpack.fs.content import Sparse
-from smolpack.fs.inode_read import BLOCK, Inode
+from smolpack.fs.ext4.changes import Names, changed_names
+from smolpack.fs.inode_read import BLOCK, Disk, Inode
 from smolpack.fs.kinds import Kind, kind_of
 from smolpack.fs.overlay import CONTAINERS, STAGED, File, prefetch_folders
 from smolpack.fs.tree import TreePath
 from smolpack.support.files import is_zero
 
 Aspect = Literal["type", "content", "mode", "owner", "xattrs", "links", "time"]
+
+_QUICK_TO_LIST = 200  # files; so few are quicker to compare than to find from changed blocks
+_ENTRY_SIZE = 32  # about what a name takes in a folder
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -44,22 +49,33 @@ class Change(msgspec.Struct, frozen=True):
     aspects: tuple[Aspect, ...] = ()
 
 
+class Compared(NamedTuple):
+    change: Change
+    old: File | None
+    new: File | None
+
+
 def compare(old: File | None, new: File | None) -> Iterator[Change]:
+    return (each.change for each in compared(old, new))
+
+
+def compared(old: File | None, new: File | None) -> Iterator[Compared]:
     top = new or old
     pending: list[tuple[TreePath, File | None, File | None]] = [(top.path, old, new)] if top else []
-    links = _Links()
+    links, guide = _Links(), _Guide()
     while pending:
         path, old, new = pending.pop()
         if change := _change(path, old, new, links):
-            yield change
-        names = _names_to_compare(old, new)
+            yield Compared(change, old, new)
+        names = guide.names(old, new) if old and new else None
         before, after = old.children(names) if old else {}, new.children(names) if new else {}
         below = [
             ((*path, name), before.get(name), after.get(name))
             for name in sorted(before.keys() | after.keys(), reverse=True)
             if _identity(before.get(name)) != _identity(after.get(name))
         ]
-        prefetch_folders(each for _, *pair in below for each in pair if each)
+        listed = (pair for _, *pair in below if not (all(pair) and guide.is_in_use))
+        prefetch_folders(each for pair in listed for each in pair if each)
         pending += below
 
 
@@ -106,14 +122,47 @@ def _aspects(old: File, new: File, links: _Links) -> tuple[Aspect, ...]:
     return tuple(aspect for aspect, changed in differs.items() if changed)
 
 
-def _names_to_compare(old: File | None, new: File | None) -> set[bytes] | None:
-    """Return the names that may differ, or None for all.
+class _Guide:
+    """Tells which names of two folders may differ, so that most files need not be compared."""
 
-    If both folders are on top of the same rootfs folder, only the names in the deltas can differ.
-    """
-    if old and new and old.lower and _location(old.lower) == _location(new.lower):
-        return old.upper_names() | new.upper_names()
-    return None
+    def __init__(self) -> None:
+        self._by_disks: dict[tuple[Disk, Disk], Names | None] = {}
+
+    @property
+    def is_in_use(self) -> bool:
+        return any(each is not None for each in self._by_disks.values())
+
+    def names(self, old: File, new: File) -> set[bytes] | None:
+        """Return the names that may differ, or None for all."""
+        if not (old.is_folder and new.is_folder) or _below(old) != _below(new):
+            same_lower = old.lower and _location(old.lower) == _location(new.lower)
+            return old.upper_names() | new.upper_names() if same_lower else None
+        if old.upper and new.upper and old.upper.number == new.upper.number:
+            disks = old.upper.filesystem.disk, new.upper.filesystem.disk
+            listed = new.view.listed + new.status.size // _ENTRY_SIZE
+            if disks not in self._by_disks and listed > _QUICK_TO_LIST:
+                self._by_disks[disks] = _changed_names(*disks)
+            if (changed := self._by_disks.get(disks)) is not None:
+                ways = old.ways_to_mounts() | new.ways_to_mounts()
+                return ways.union(changed.get(new.upper.number, ()))
+        # On top of the same rootfs folder, only the names in the deltas can differ.
+        return old.upper_names() | new.upper_names() if old.lower else None
+
+
+def _changed_names(old: Disk, new: Disk) -> Names | None:
+    if not (isinstance(old, PartDisk) and isinstance(new, PartDisk)):
+        return None
+    before, after = old.part.changes_since(), new.part.changes_since()
+    if not (before and after):
+        return None
+    return changed_names(old, new, chain(before[1], after[1], before[0].differences(after[0])))
+
+
+def _below(file: File) -> object:
+    """Return what decides a folder's contents, besides its own inode on a writable disk."""
+    # Any folder in the delta may contain a renamed folder, which points into the rootfs.
+    rootfs = _location(file.view.root.lower) if file.is_in_overlay else None
+    return _location(file.lower), file.mount, rootfs
 
 
 def _identity(file: File | None) -> object:
@@ -122,9 +171,7 @@ def _identity(file: File | None) -> object:
         return None
     if file.is_folder and file.ways_to_mounts():
         return file
-    # Any folder in the delta may contain a renamed folder, which points into the rootfs.
-    rootfs = _location(file.view.root.lower) if file.is_in_overlay else None
-    return _location(file.upper), _location(file.lower), file.mount, rootfs
+    return _location(file.upper), _below(file)
 
 
 def _location(inode: Inode | None) -> object:
@@ -186,13 +233,17 @@ def changes(old: OpenedBundle, new: OpenedBundle, path: str = "/") -> Iterator[C
     If `path` is a symlink, the link itself is compared, unless the path ends in `/`. A path that
     exists in neither bundle yields nothing.
     """
+    return (each.change for each in compared_at(old, new, path))
+
+
+def compared_at(old: OpenedBundle, new: OpenedBundle, path: str) -> Iterator[Compared]:
     places = absolute(old, path), absolute(new, path)
     disks = ("rootfs", "delta", "workspace")
     if places[0] == places[1] and all(
         old.config.parts.get(name) == new.config.parts.get(name) for name in disks
     ):
         return
-    yield from compare(
+    yield from compared(
         open_view(old).find(places[0], follow=False), open_view(new).find(places[1], follow=False)
     )
 

@@ -1,7 +1,9 @@
 """Caches a bundle's parts as sparse files for QEMU. The files can be rebuilt from chunks."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from smolpack.bundle.opened import OpenedBundle
@@ -9,13 +11,15 @@ from smolpack.format.config import PartRef
 from smolpack.format.index import Extent
 from smolpack.format.packs import name_of
 from smolpack.format.part import Part
-from smolpack.library.library import Library
-from smolpack.library.paths import Folder
+from smolpack.library.library import Library, cache_limit
+from smolpack.library.paths import DISK_CACHE_NAME, Folder
 from smolpack.limits import MIB
 from smolpack.support import report
-from smolpack.support.files import data_ranges, is_zero, write_at
+from smolpack.support.files import data_ranges, is_zero, own_entries, write_at
 from smolpack.support.threads import batches, map_ordered
 from smolpack_registry.durable import publish
+
+_ABOUT_TO_BE_OPENED = 600  # seconds; a boot may still be preparing its other disks
 
 
 def cached_file(library: Library, name: str, fill: Callable[[int], None]) -> Path:
@@ -24,13 +28,32 @@ def cached_file(library: Library, name: str, fill: Callable[[int], None]) -> Pat
     `name` must identify the contents. `fill` writes the contents to a file descriptor.
     """
     path = library.folder(Folder.DISK_CACHE) / name
-    if not path.exists():
+    try:
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))  # mark it as used
+    except FileNotFoundError:
+        make_room(library)
         with library.scratch() as scratch:
             with (scratch / name).open("xb") as file:
                 fill(file.fileno())
                 os.fchmod(file.fileno(), 0o400)
             publish(scratch / name, path)
+    except OSError:  # the library may belong to another user
+        pass
     return path
+
+
+def make_room(library: Library) -> None:
+    """Delete the least recently used files, until those that no machine links fit the limit."""
+    unlinked = []
+    for path in own_entries(library.folder(Folder.DISK_CACHE), DISK_CACHE_NAME):
+        with suppress(FileNotFoundError):
+            if (status := path.stat()).st_nlink == 1:
+                unlinked.append((status.st_atime, 512 * status.st_blocks, path))
+    room = cache_limit()
+    for used, size, path in sorted(unlinked, reverse=True):
+        room -= size
+        if room < 0 and time.time() - used > _ABOUT_TO_BE_OPENED:
+            path.unlink(missing_ok=True)
 
 
 def file_name(part: PartRef) -> str:

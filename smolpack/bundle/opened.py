@@ -9,7 +9,7 @@ from smolpack.bundle.cipher import Cipher
 from smolpack.bundle.remote_chunks import RemoteChunks, range_size
 from smolpack.errors import DamagedError
 from smolpack.format.config import decode_config
-from smolpack.format.part import Part, Survey
+from smolpack.format.part import Part, Survey, survey_together
 from smolpack.library.library import Library, Tag
 from smolpack.stores import Address
 from smolpack.support import report
@@ -18,6 +18,7 @@ from smolpack_registry.store import Source
 
 if TYPE_CHECKING:
     from smolpack.trust.attestation import Attestation
+    from smolpack.trust.keys import PublicKey
     from smolpack.trust.signature import Signature
 
 Data = TypeVar("Data")
@@ -60,6 +61,7 @@ class OpenedBundle:
         self.tag = tag
         self.source: BundleSource | None = None  # None if it was found in the library
         self.digest: str | None = None  # of the manifest or index that its reference named
+        self.verified_by: PublicKey | None = None  # the key of `--verify-key`, once it has passed
         self._reopen = reopen
         self._repair_lock = threading.Lock()
 
@@ -73,15 +75,14 @@ class OpenedBundle:
         return Part(self.config.parts[name].root, self.read_chunk)
 
     def survey(self, name: str) -> Survey:
+        return self.surveys([name])[name]
+
+    def surveys(self, names: Iterable[str]) -> dict[str, Survey]:
         def read_page(page: bytes) -> bytes:
             return self.library.chunks.read(page) or b""
 
-        return Part(self.config.parts[name].root, read_page).survey(self.fetch_chunks)
-
-    def surveys(self, names: Iterable[str]) -> dict[str, Survey]:
-        parts = {name: self.config.parts[name] for name in names}
-        self.fetch_chunks({part.root.name for part in parts.values()})  # saves a round trip each
-        return {name: self.survey(name) for name in parts}
+        parts = {name: Part(self.config.parts[name].root, read_page) for name in names}
+        return dict(zip(parts, survey_together([*parts.values()], self.fetch_chunks), strict=True))
 
     def read_chunk(self, name: bytes) -> bytes:
         return self._read(lambda: self.library.chunks.read(name))

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,16 +12,21 @@ from smolpack.bundle.cipher import CONFIG, FRAME, PLAIN, TABLE, Cipher, Unwrap
 from smolpack.errors import DamagedError
 from smolpack.format.manifest import ID_ANNOTATION, blobs_of, key_blob, total_size
 from smolpack.format.packs import PackListing, decode_table, expand
-from smolpack.limits import KIB, MAX_CONFIG, MAX_TABLE, MAX_WRAPPED_KEY, MIB
+from smolpack.limits import KIB, MAX_CONFIG, MAX_TABLE, MAX_TABLES, MAX_WRAPPED_KEY, MIB
 from smolpack.support.report import Advance
 from smolpack.support.threads import map_ordered
 from smolpack_registry import oci
 from smolpack_registry.errors import MissingError
 from smolpack_registry.store import Source, fetch_blob
 
-_CONNECTIONS = 4
+_CONNECTIONS, _DISTANT_CONNECTIONS = 4, 16
 _LONGEST_RANGE = 32 * MIB  # so that a large pack is still shared among the connections
 _WIDEST_GAP = 8 * KIB  # downloading this many unneeded bytes is cheaper than another request
+_DISTANT = 0.02  # seconds for a request, above which round trips cost more than bytes
+# One more request delays one connection by a round trip, which is worth its share of this speed.
+_USUAL_SPEED = 25 * MIB
+_MAX_GAP = 512 * KIB
+_WASTE = 8  # at most one byte in this many is downloaded to save requests
 
 # Receives a verified chunk: its name, its frame and its decompressed bytes.
 Take = Callable[[bytes, memoryview, bytes], None]
@@ -50,7 +56,9 @@ class RemoteChunks:
         self.bytes_moved = 0
         self._packs = blobs_of(manifest, cipher.types.pack)
         self._locations: dict[bytes, FrameLocation] | None = None
-        self._lock = threading.RLock()
+        self._lock, self._locating = threading.Lock(), threading.Lock()
+        self._round_trip: float | None = None  # the quickest so far
+        self._small_packs: dict[int, bytes] = {}
 
     @property
     def bytes_total(self) -> int:
@@ -65,7 +73,7 @@ class RemoteChunks:
         wrapped = self._read_whole(blob, MAX_WRAPPED_KEY)
         cipher = Encrypted(unwrap(wrapped, self.address), wrapped)
         remote = RemoteChunks(self.source, self.manifest, self.address, cipher)
-        remote.bytes_moved = self.bytes_moved
+        remote.bytes_moved, remote._round_trip = self.bytes_moved, self._round_trip
         return remote
 
     def read_config(self) -> bytes:
@@ -77,21 +85,40 @@ class RemoteChunks:
             )
         return config
 
+    @property
+    def _worth_of_a_request(self) -> int:
+        """The bytes that cost as much time as another request, or 0 if the store is near."""
+        seconds = self._round_trip or 0
+        worth = min(seconds * _USUAL_SPEED / _DISTANT_CONNECTIONS, _MAX_GAP)
+        return int(worth) if seconds > _DISTANT else 0
+
     def plan(self, names: Iterable[bytes]) -> list[list[FrameLocation]]:
         """Group the chunks' locations into ranges that each take one request."""
         ranges: list[list[FrameLocation]] = []
-        for location in sorted(map(self.location, names)):
+        locations = sorted(map(self.location, names))
+        gap = self._widest_gap(locations)
+        for location in locations:
             last = ranges[-1] if ranges else None
             if (
                 last
                 and last[0].pack == location.pack
-                and location.start - last[-1].end <= _WIDEST_GAP
+                and location.start - last[-1].end <= gap
                 and location.end - last[0].start <= _LONGEST_RANGE
             ):
                 last.append(location)
             else:
                 ranges.append([location])
         return ranges
+
+    def _widest_gap(self, locations: list[FrameLocation]) -> int:
+        """Bridge the smallest gaps first, within a budget, since the link may also be slow."""
+        widest, budget = _WIDEST_GAP, sum(each.size for each in locations) // _WASTE
+        pairs = itertools.pairwise(locations if self._worth_of_a_request else ())
+        for gap in sorted(b.start - a.end for a, b in pairs if a.pack == b.pack):
+            if gap > self._worth_of_a_request or (budget := budget - gap) < 0:
+                break
+            widest = max(widest, gap)
+        return widest
 
     def fetch(
         self,
@@ -101,7 +128,10 @@ class RemoteChunks:
     ) -> None:
         """Download the ranges, and call `take` for each chunk from several threads."""
         fetch = partial(self.fetch_range, take=take, advance=advance)
-        for _ in map_ordered(fetch, ranges, _CONNECTIONS, abandon=True):
+        connections = _CONNECTIONS
+        if self._worth_of_a_request:  # the longest go first, so that none is left to run alone
+            connections, ranges = _DISTANT_CONNECTIONS, sorted(ranges, key=range_size, reverse=True)
+        for _ in map_ordered(fetch, ranges, connections, abandon=True):
             pass
 
     def fetch_range(
@@ -110,9 +140,7 @@ class RemoteChunks:
         """Download one range, keeping only one frame in memory at a time."""
         position, size = locations[0].start, range_size(locations)
         with self.blobs_required():
-            blocks = self.source.read_blob(
-                self._packs[locations[0].pack], position, position + size
-            )
+            blocks = self._read_range(locations[0].pack, position, position + size)
             pending = memoryview(b"")
             for _, start, end, name in locations:
                 pieces, held = [pending], len(pending)
@@ -122,10 +150,22 @@ class RemoteChunks:
                 data = memoryview(b"".join(pieces)) if len(pieces) > 1 else pending
                 frame, pending = data[start - position : end - position], data[end - position :]
                 take(name, *self._expand(name, frame))
-                self._count(end - position)
                 advance(end - position)
                 position = end
             next(blocks, None)  # read to the end, so that the connection can be reused
+
+    def _read_range(self, position: int, start: int, end: int) -> Iterator[bytes]:
+        """Read from a pack. A small, distant one is kept, since its other chunks are read next."""
+        pack = self._packs[position]
+        if position not in self._small_packs and pack.size <= self._worth_of_a_request:
+            self._small_packs[position] = b"".join(self.source.read_blob(pack, 0, pack.size))
+            self._count(pack.size)
+        if position in self._small_packs:
+            yield self._small_packs[position][start:end]
+            return
+        for block in self.source.read_blob(pack, start, end):
+            self._count(len(block))
+            yield block
 
     def _expand(self, name: bytes, stored: memoryview) -> tuple[memoryview, bytes]:
         try:
@@ -148,7 +188,7 @@ class RemoteChunks:
             raise DamagedError(f"the bundle is incomplete: {error}") from None
 
     def location(self, name: bytes) -> FrameLocation:
-        with self._lock:
+        with self._locating:
             if self._locations is None:
                 self._locations = self._find_locations()
         if name not in self._locations:
@@ -158,10 +198,12 @@ class RemoteChunks:
     def read_tables(self) -> dict[str, list[PackListing]]:
         """Return the tables by digest. A table may list packs that the manifest no longer has."""
         sizes = {pack.digest: pack.size for pack in self._packs}
-        tables = {
-            table.digest: list(decode_table(self._read_decrypted(TABLE, table, MAX_TABLE)))
-            for table in blobs_of(self.manifest, self.cipher.types.table)
-        }
+
+        def read(table: oci.Descriptor) -> tuple[str, list[PackListing]]:
+            return table.digest, list(decode_table(self._read_decrypted(TABLE, table, MAX_TABLE)))
+
+        blobs = blobs_of(self.manifest, self.cipher.types.table)
+        tables = dict(map_ordered(read, blobs, MAX_TABLES, abandon=True))
         if any(
             sizes.get(each.digest, each.size) != each.size
             for table in tables.values()
@@ -191,8 +233,12 @@ class RemoteChunks:
         return bytes(data)
 
     def _read_whole(self, blob: oci.Descriptor, limit: int) -> bytes:
+        started = time.monotonic()
         with self.blobs_required():
             data = fetch_blob(self.source, blob, limit)
+        took = time.monotonic() - started
+        if blob.size <= 2 * _WIDEST_GAP:  # a larger one would measure the link's speed too
+            self._round_trip = min(took, self._round_trip or took)
         self._count(len(data))
         return data
 

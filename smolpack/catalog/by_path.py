@@ -1,6 +1,6 @@
 """Finds the checkpoints in which a path changed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from smolpack.bundle.cipher import GIVE_AN_IDENTITY
@@ -11,36 +11,9 @@ from smolpack.bundle.resolve import open_record
 from smolpack.bundle.view import absolute, open_view
 from smolpack.catalog.history import Archived, by_machine
 from smolpack.errors import IdentityError
-from smolpack.limits import MAX_TABLES
-from smolpack_registry import oci
-from smolpack_registry.store import Source
+from smolpack.support.threads import batches, map_ordered
 
-
-class _SharedTables:
-    """A store wrapper that caches tables, since neighbouring checkpoints share most of them."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._whole = lru_cache(2 * MAX_TABLES)(self._fetch)
-
-    def _fetch(self, digest: str, size: int) -> bytes:
-        return b"".join(self._source.read_blob(oci.Descriptor("", digest, size)))
-
-    def read_blob(
-        self, blob: oci.Descriptor, start: int = 0, end: int | None = None
-    ) -> Iterator[bytes]:
-        if start == 0 and end is None:
-            return iter([self._whole(blob.digest, blob.size)])
-        return self._source.read_blob(blob, start, end)
-
-    def get_manifest(self, reference: str | None) -> bytes:
-        return self._source.get_manifest(reference)
-
-    def tags(self) -> list[str]:
-        return self._source.tags()
-
-    def referrers(self, digest: str) -> list[oci.Descriptor]:
-        return self._source.referrers(digest)
+_THREADS = 8
 
 
 def changed_in(
@@ -53,18 +26,7 @@ def changed_in(
     """
     by_id = {each.opened.id: each.opened for each in every if each.opened}
     references = {each.reference for each in selected}
-    shared: dict[Source, Source] = {}
-
-    @lru_cache(2)
-    def reopened(bundle: OpenedBundle) -> OpenedBundle:
-        """Copy the bundle, so that only two bundles' chunk locations are in memory at once."""
-        if (old := bundle.remote) is None:
-            return bundle
-        source = shared.setdefault(old.source, _SharedTables(old.source))
-        remote = RemoteChunks(source, old.manifest, old.address, old.cipher)
-        return OpenedBundle(bundle.library, bundle.config_data, remote)
-
-    changed = set()
+    pairs = []
     for group in by_machine(every):
         for each, before in zip(group, [*group[1:], None], strict=True):
             if each.reference not in references:
@@ -75,9 +37,29 @@ def changed_in(
                     GIVE_AN_IDENTITY,
                 )
             old = before.opened if before else _parent(each.opened, each.lineage.parent, by_id)
-            if _differs(reopened(each.opened), old and reopened(old), path):
-                changed.add(each.reference)
+            pairs.append((each.reference, each.opened, old))
+
+    def changed_among(run: Sequence[tuple[str, OpenedBundle, OpenedBundle | None]]) -> set[str]:
+        reopened = lru_cache(2)(_reopened)
+        return {
+            reference
+            for reference, new, old in run
+            if _differs(reopened(new), old and reopened(old), path)
+        }
+
+    changed = changed_among(pairs[:1])  # alone, since it fetches what all the others share
+    size = -(-len(pairs) // _THREADS) if any(new.remote for _, new, _ in pairs) else len(pairs)
+    runs = batches(pairs[1:], lambda _: 1, size)
+    changed.update(*map_ordered(changed_among, runs, _THREADS, abandon=True))
     return [each for each in selected if each.reference in changed]
+
+
+def _reopened(bundle: OpenedBundle) -> OpenedBundle:
+    """Copy the bundle, so that its chunks' locations do not stay in memory."""
+    if (old := bundle.remote) is None:
+        return bundle
+    remote = RemoteChunks(old.source, old.manifest, old.address, old.cipher)
+    return OpenedBundle(bundle.library, bundle.config_data, remote)
 
 
 def _parent(

@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.bundle.cipher import Cipher, Unwrap
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.remote_chunks import RemoteChunks
 from smolpack.bundle.resolve import open_record
+from smolpack.catalog.cached import CachedBlobs
 from smolpack.errors import DamagedError, Error, IdentityError, NotFoundError, UnsupportedError
 from smolpack.format.config import Lineage
 from smolpack.format.manifest import ID_ANNOTATION, key_blob, real_type, require_bundle
@@ -25,7 +27,7 @@ from smolpack_registry.errors import CorruptError, MissingError
 from smolpack_registry.reference import DEFAULT_TAG
 from smolpack_registry.store import Source
 
-CONNECTIONS = 8
+CONNECTIONS = 16
 ATTACHMENT_PREFIX = "sha256-"  # the prefix of the tags that hold signatures
 
 _OUR_TYPES = "application/vnd.smolpack."
@@ -41,6 +43,7 @@ class Archived:
     encrypted: bool = False
     tags: list[str] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)
+    manifest: bytes = b""  # the one that `reference` names
 
     @property
     def lineage(self) -> Lineage:
@@ -130,9 +133,15 @@ def _decode(data: bytes) -> oci.Manifest | oci.Index | None:
 
 
 def store_checkpoints(
-    library: Library, source: Source, name: str, tagged: dict[str, Tagged], unwrap: Unwrap
+    library: Library,
+    source: Source,
+    name: str,
+    tagged: dict[str, Tagged],
+    unwrap: Unwrap,
+    cache: Path | None,
 ) -> list[Archived]:
     """List a store's checkpoints, newest first. `name` is the store's address without a tag."""
+    source = CachedBlobs(source, name, cache)
     remotes = {
         digest: RemoteChunks(source, manifest, f"{name}:{min(tags, key=_rank)}")
         for digest, (manifest, tags, _) in tagged.items()
@@ -148,7 +157,7 @@ def store_checkpoints(
         except (DamagedError, IdentityError, UnsupportedError) as error:
             return f"skipping the tag {tags[0]}: {error.message}"
         if found:
-            found.tags, found.digests = tags, [digest]
+            found.tags, found.digests, found.manifest = tags, [digest], tagged[digest].data
         return found
 
     copies: dict[str, list[Archived]] = defaultdict(list)
@@ -158,6 +167,37 @@ def store_checkpoints(
         elif found:
             copies[_identity(found, tagged)].append(found)
     return newest_first(map(_merged, copies.values()))
+
+
+def checkpoints_between(
+    store: Source,
+    start: datetime | None,
+    end: datetime | None,
+    read: Callable[[dict[str, Tagged]], list[Archived]],
+    *,
+    with_previous: bool,
+) -> list[Archived]:
+    """List at least a store's checkpoints in a range of time, skipping others by their tags.
+
+    `with_previous` adds older ones, until each machine in the range has the one before it.
+    """
+    times = {tag: time_in_tag(tag) for tag in store.tags() if not tag.startswith(ATTACHMENT_PREFIX)}
+    older = sorted((tag for tag, at in times.items() if at and start and at < start), reverse=True)
+    wanted = {tag for tag, at in times.items() if not (at and end and at > end)}.difference(older)
+    tagged, count = read_tags(store, wanted), 1
+    while True:
+        found = read(tagged)
+        if not (with_previous and older and start):
+            return found
+        # A tag without a time may name an old checkpoint, so only the unread tags set the bound.
+        bound = times[older[0]] or start
+        inside = {each.lineage.machine for each in found if each.created >= start}
+        if inside <= {each.lineage.machine for each in found if bound < each.created < start}:
+            return found
+        for digest, each in read_tags(store, older[:count]).items():
+            tags = tagged[digest].tags if digest in tagged else []
+            tagged[digest] = each._replace(tags=tags + each.tags)
+        older, count = older[count:], 4 * count
 
 
 def _key_of(remote: RemoteChunks) -> str | None:

@@ -54,9 +54,8 @@ class Pruner:
         indexes = {self._indexed[each] for each in checkpoint.digests if each in self._indexed}
         return [f"tag {tag}" for tag in chosen] + [f"index {tag}" for tag in sorted(indexes)]
 
-    def remove(self, checkpoints: Sequence[Archived]) -> int | None:
-        """Delete checkpoints, and return the bytes freed, or None if the store frees them later."""
-        subjects = [digest for each in reversed(checkpoints) for digest in each.digests]
+    def remove(self, subjects: Sequence[str]) -> int | None:
+        """Delete manifests in order. Return the bytes freed, or None if the store does it later."""
         found = map_ordered(self._attachments, subjects, CONNECTIONS, abandon=True)
         groups = dict(zip(subjects, found, strict=True))
         # Signatures go before their checkpoint, since after a crash they could not be found without

@@ -3,7 +3,6 @@
 import posixpath
 import shlex
 import stat
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ import msgspec
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned
-from smolpack.cli.output import print_json, print_log, print_table, styled
+from smolpack.cli.output import print_changes, print_json, print_log, print_table
 from smolpack.limits import GIB
 from smolpack.support.text import format_duration, format_size, one_line, short_id, timestamp
 
@@ -31,7 +30,6 @@ _DURATIONS = (
     "max_backoff",
 )
 
-_STATUS_COLOURS = {"added": "green", "removed": "red", "changed": "yellow"}
 _KIND_LETTERS = {"file": "-", "folder": "d", "symlink": "l", "special": "?"}
 _LATEST_SECOND = 253_402_300_799  # the end of the year 9999
 
@@ -209,11 +207,25 @@ def extract(bundle: str, path: str, output: str, **rest: Any) -> None:
 @click.command(cls=Sectioned)
 @click.argument("first", metavar="BUNDLE|NAME")
 @click.argument("second", metavar="[BUNDLE|NAME]", required=False)
-@click.argument("path", required=False)
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option("--patch", is_flag=True, help="Print a patch that `git apply` accepts.")
+@click.option(
+    "--relative",
+    metavar="FOLDER",
+    help="With --patch, show only this guest folder, and name its files from there.",
+)
 @options.bundle_options
 @options.json_option
 @options.debug_option
-def diff(first: str, second: str | None, path: str | None, as_json: bool, **rest: Any) -> None:
+def diff(
+    first: str,
+    second: str | None,
+    paths: tuple[str, ...],
+    patch: bool,
+    relative: str | None,
+    as_json: bool,
+    **rest: Any,
+) -> None:
     """List the files that differ between two bundles or machines.
 
     Each file is shown as added, removed or changed, going from the first to the second. A machine
@@ -224,22 +236,20 @@ def diff(first: str, second: str | None, path: str | None, as_json: bool, **rest
     smolpack diff agent
     smolpack diff agent /workspace
     smolpack diff before.smolcheckpoint after.smolcheckpoint /workspace
+    smolpack diff agent --patch --relative /workspace/project
     """
     from smolpack.api.readable import lone_machine  # `--help` imports every command
 
-    if path is None and (machine := lone_machine(first, second)):
-        first, second, path = machine, None, second
+    if (as_json and patch) or (relative is not None and not patch):
+        raise click.UsageError("--patch cannot go with --json, and --relative needs --patch.")
+    if machine := lone_machine(first, second):
+        first, second, paths = machine, None, (*filter(None, [second]), *paths)
     opened = smolpack.open(first, **rest)
     other = None if second is None else smolpack.open(second, **rest)
-    changes = opened.diff(other, "/" if path is None else path)
-    if as_json:
-        print_json(changes)
-        return
-    for change in changes:
-        name = change.path.rstrip("/") + "/" if change.kind == "folder" else change.path
-        aspects = f"  ({', '.join(change.aspects)})" if change.aspects else ""
-        status = styled(f"{change.status:<8}", sys.stdout, fg=_STATUS_COLOURS[change.status])
-        print(f"{status} {one_line(name)}{aspects}")
+    if patch:
+        print_log(opened._patch_blocks(other, paths or "/", relative))
+    else:
+        (print_json if as_json else print_changes)(opened.diff(other, paths or "/"))
 
 
 def _line(name: str, entry: "Entry") -> str:

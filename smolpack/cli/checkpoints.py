@@ -1,26 +1,17 @@
-"""The commands that take, fork, restore, list and prune checkpoints."""
+"""The commands that take checkpoints, and fork a machine or take it back to one."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import smolpack
 from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned, trust_memory_option
-from smolpack.cli.output import print_json, print_table, say, transfer_summary
-from smolpack.support.text import format_size, short_id
-
-if TYPE_CHECKING:
-    from smolpack import CheckpointInfo, Pruned
-
+from smolpack.cli.output import print_changes, print_json, say, transfer_summary
+from smolpack.support.text import short_id
 
 _FIELDS = ("id", "created", "parent", "message", "has_memory", "changed", "held_ms", "reference")
 _PUSH_FIELDS = ("digest", "bytes_total", "bytes_moved", "bytes_compacted")
-
-_MESSAGE_WIDTH = 50
-
-_source_argument = click.argument("source", metavar="NAME|REPOSITORY")
 
 
 @click.command()
@@ -124,136 +115,26 @@ def rollback(name: str, bundle: str, as_json: bool, **rest: Any) -> None:
         print(replaced.id)
 
 
-@click.command()
-@_source_argument
-@click.option(
-    "--since",
-    metavar="DATE",
-    help="List checkpoints from this time on: 2026-01-02, 2026-01-02T15:04, or 3d for three days "
-    "ago.",
-)
-@click.option(
-    "--until",
-    metavar="DATE",
-    help="List checkpoints up to this time, or up to the end of this day.",
-)
-@click.option(
-    "--path", metavar="PATH", help="List only the checkpoints in which this file or folder changed."
-)
-@options.identity_option
-@options.plain_http_option
+@click.command(cls=Sectioned)
+@click.argument("name")
+@click.argument("bundle")
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@options.bundle_options
 @options.json_option
 @options.debug_option
-def history(source: str, as_json: bool, **rest: Any) -> None:
-    """List the checkpoints of a machine or a repository.
+def restore(name: str, bundle: str, paths: tuple[str, ...], as_json: bool, **rest: Any) -> None:
+    """Put files or folders back as they are in a checkpoint.
 
-    The newest comes first, and times are in UTC. A REPOSITORY is HOST/NAME or oci:DIR.
+    Files that were added to those folders since are removed. smolpack first saves the machine's
+    current state as a checkpoint. Other files and running processes are left alone.
 
     \b
-    smolpack history agent --path /workspace/plan.md
-    smolpack history registry.example.com/team/agent --since 2026-01-01
+    smolpack restore agent 3fa9c1 /workspace/src /etc/hosts
     """
-    found = smolpack.history(source, **rest)
+    restored = smolpack.Machine.get(name).restore(bundle, paths, **rest)
     if as_json:
-        print_json(found)
-    elif found:
-        columns = _columns(found)
-        if any(each.has_memory for each in found):
-            columns["MEMORY"] = ["yes" if each.has_memory else "-" for each in found]
-        if found[0].tags:  # a machine's checkpoints have no tags, and are booted by id
-            columns["REFERENCE"] = [each.reference for each in found]
-        _print_columns(columns)
+        print_json(restored)
+    elif restored.changes:
+        print_changes(restored.changes)
     else:
-        say("No checkpoints")
-
-
-@click.command()
-@_source_argument
-@click.option(
-    "--keep-last",
-    type=int,
-    metavar="N",
-    help="Keep the newest N checkpoints. With no other rule, 0 removes them all.",
-)
-@click.option(
-    "--keep-daily",
-    type=int,
-    metavar="N",
-    help="Keep the newest checkpoint of each of the last N days.",
-)
-@click.option(
-    "--keep-monthly",
-    type=int,
-    metavar="N",
-    help="Keep the newest checkpoint of each of the last N months.",
-)
-@click.option(
-    "--keep-within",
-    metavar="DURATION",
-    help="Keep checkpoints taken within this time of the newest checkpoint, such as 30d.",
-)
-@click.option("--dry-run", is_flag=True, help="Only show what would be removed.")
-@click.option(
-    "--by-tag",
-    is_flag=True,
-    help="Prune encrypted checkpoints without --identity: date them by their tags, and assume "
-    "that they all come from the same machine.",
-)
-@options.identity_option
-@options.plain_http_option
-@options.json_option
-@options.debug_option
-def prune(source: str, as_json: bool, **rest: Any) -> None:
-    """Remove old checkpoints, except those that a --keep rule matches.
-
-    The rules apply to each machine's checkpoints separately. Days and months are in UTC, and count
-    only if they have a checkpoint. In a repository, a checkpoint with a tag that you chose is
-    always kept.
-
-    \b
-    smolpack prune agent --keep-last 10 --keep-daily 7 --dry-run
-    """
-    pruned = smolpack.prune(source, **rest)
-    if as_json:
-        print_json(pruned)
-        return
-    verdicts = {each.reference: f"keep: {', '.join(each.reasons)}" for each in pruned.kept}
-    every = sorted([*pruned.kept, *pruned.removed], key=lambda each: each.created, reverse=True)
-    if every:
-        actions = [verdicts.get(each.reference, "remove") for each in every]
-        _print_columns(_columns(every) | {"ACTION": actions})
-    print(_summary(pruned))
-
-
-def _summary(pruned: "Pruned") -> str:
-    kept, removed = len(pruned.kept), len(pruned.removed)
-    if pruned.dry_run:
-        return f"Would keep {kept} and remove {removed}"
-    done = f"Kept {kept} and removed {removed}"
-    if pruned.bytes_freed is not None:
-        return f"{done}; freed {format_size(pruned.bytes_freed)}"
-    if not removed:
-        return done
-    collector = "the registry's collector" if pruned.removed[0].tags else "`smolpack gc`"
-    return f"{done}; {collector} frees their space"
-
-
-def _columns(found: Sequence["CheckpointInfo"]) -> dict[str, list[str]]:
-    columns = {
-        "TIME (UTC)": [each.created[:19].replace("T", " ") for each in found],
-        "ID": [short_id(each.id or "-") for each in found],
-    }
-    if len({each.machine for each in found}) > 1:
-        columns["MACHINE"] = [_shortened(each.machine) for each in found]
-    messages = [_shortened(each.message) if each.id else "(encrypted)" for each in found]
-    return columns | {"MESSAGE": messages}
-
-
-def _shortened(text: str | None) -> str:
-    whole = (text or "").strip() or "-"
-    line = whole.splitlines()[0][:_MESSAGE_WIDTH].replace("\t", " ")
-    return line if len(line) == len(whole) else f"{line}..."
-
-
-def _print_columns(columns: dict[str, list[str]]) -> None:
-    print_table([tuple(columns), *zip(*columns.values(), strict=True)])
+        say("Nothing differs")

@@ -13,15 +13,16 @@ import msgspec
 
 from smolpack.cli.options import Invocation
 from smolpack.support.report import Advance, Reporter
-from smolpack.support.text import format_size, printable
+from smolpack.support.text import format_size, one_line, printable
 
 if TYPE_CHECKING:
-    from smolpack import Error, Transfer
+    from smolpack import Change, Error, Transfer
 
 # `boot` and `exec` return the guest command's exit code, so smolpack's failures need their own.
 OWN_FAILURE = 125
 
 _COLOURS = r"\x1b\[[0-9;]*[mK]"
+_STATUS_COLOURS = {"added": "green", "removed": "red", "changed": "yellow"}
 
 
 def print_json(value: object) -> None:
@@ -39,6 +40,14 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     for position, row in enumerate(cells):
         line = "  ".join(map(str.ljust, row, widths)).rstrip()
         print(styled(line, sys.stdout, bold=True) if position == 0 and line.isupper() else line)
+
+
+def print_changes(changes: "Iterable[Change]") -> None:
+    for change in changes:
+        name = change.path.rstrip("/") + "/" if change.kind == "folder" else change.path
+        aspects = f"  ({', '.join(change.aspects)})" if change.aspects else ""
+        status = styled(f"{change.status:<8}", sys.stdout, fg=_STATUS_COLOURS[change.status])
+        print(f"{status} {one_line(name)}{aspects}")
 
 
 def styled(text: str, stream: TextIO, **style: Any) -> str:

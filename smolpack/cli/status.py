@@ -12,7 +12,7 @@ import smolpack
 from smolpack.cli import options
 from smolpack.cli.output import print_json, print_table
 from smolpack.smolfile.syntax import PortMapping, format_ports
-from smolpack.support.text import format_age, format_size, short_id
+from smolpack.support.text import format_age, format_duration, format_size, short_id
 
 _JOB_ENDINGS = {"stopped": "the machine was stopped", "crashed": "the machine crashed"}
 
@@ -68,9 +68,19 @@ def _detail(info: "smolpack.MachineInfo") -> str:
         f"restarts: {info.restarts}" if info.restarts else None,
         *_port_ranges(info.ports),
         f"needs a restart for {' and '.join(info.pending)}" if info.pending else None,
+        archive_summary(info.archive) if info.archive else None,
         *info.settings.labels,
     ]
     return ", ".join(filter(None, details))
+
+
+def archive_summary(archive: "smolpack.ArchiveInfo") -> str:
+    seconds = int(archive.lag_seconds)
+    unit = next((each for each in (86400, 3600, 60) if seconds >= each), 1)
+    lag = format_duration(seconds - seconds % unit)
+    if archive.behind:
+        return f"archive behind by {lag}" + (f": {archive.error}" if archive.error else "")
+    return f"archived {lag} ago" if archive.lag_seconds else "archived"
 
 
 def _port_ranges(ports: "list[smolpack.Port]") -> Iterator[str]:

@@ -50,6 +50,15 @@ class KitInfo(Struct, frozen=True):
     modules: Annotated[dict[ModuleName, tuple[ModuleName, ...]], Meta(max_length=MAX_MODULES)]
 
 
+class Step(Struct, frozen=True, omit_defaults=True):
+    """The command or the tool call that a checkpoint was taken after."""
+
+    command: tuple[str, ...]
+    exit_code: int
+    hosts: tuple[str, ...] = ()
+    tool: str | None = None
+
+
 class Lineage(Struct, frozen=True, omit_defaults=True):
     created: str
     parent: oci.Digest | None = None
@@ -59,6 +68,9 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
     memory: dict[str, str] | None = None
     confidential: bool = False  # if set, the checkpoint must be encrypted to leave a library
     held_secrets: bool = False  # whether the machine's RAM has held secrets
+    automatic: bool = False  # whether a schedule took it
+    starts_chain: bool = False  # whether its parent is not a checkpoint of the same machine
+    step: Step | None = None
 
 
 class CachedSteps(Struct, frozen=True, omit_defaults=True):

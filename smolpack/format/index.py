@@ -3,6 +3,7 @@
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from smolpack.errors import DamagedError, UnsupportedError
@@ -44,13 +45,29 @@ def encode_page(page: Page) -> bytes:
 
 
 def decode_page(data: bytes) -> Page:
-    count, spare = divmod(len(data) - _HEADER.size, _ENTRY.size)
-    if spare or not 1 <= count <= MAX_PAGE_ENTRIES or not data.startswith(_MAGIC):
-        raise DamagedError("an index page is malformed")
+    _count_entries(data)
     level = _HEADER.unpack_from(data)[1]
     page = Page(level, tuple(map(Extent._make, _ENTRY.iter_unpack(data[_HEADER.size :]))))
     _check_page(page)
     return page
+
+
+def _count_entries(data: bytes) -> int:
+    count, spare = divmod(len(data) - _HEADER.size, _ENTRY.size)
+    if spare or not 1 <= count <= MAX_PAGE_ENTRIES or not data.startswith(_MAGIC):
+        raise DamagedError("an index page is malformed")
+    return count
+
+
+def names_in_page(data: bytes) -> tuple[int, frozenset[bytes]]:
+    """Return a page's level and the names in it, without holes. This is quicker than decoding."""
+    _, level, *names = _names_format(_count_entries(data)).unpack(data)
+    return level, frozenset(names) - {HOLE}
+
+
+@cache
+def _names_format(count: int) -> struct.Struct:
+    return struct.Struct(_HEADER.format + "8x32s" * count)
 
 
 def _check_page(page: Page) -> None:

@@ -1,12 +1,17 @@
 """Read a part (a kernel, initramfs or disk) through its index. All readers use `Part`."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from smolpack.errors import DamagedError
 from smolpack.format.index import HOLE, Extent, Page, ReadChunk, decode_page
 from smolpack.limits import MAX_EXTENTS
+
+Prefetch = Callable[[Collection[bytes]], None]
+
+_DATA = -1  # the level below the lowest pages
 
 
 class Survey(NamedTuple):
@@ -25,18 +30,21 @@ class Part:
         self._read_chunk = read_chunk
         self._pages: dict[bytes, Page] = {}
 
-    def survey(self, prefetch: Callable[[Collection[bytes]], None] = lambda _: None) -> Survey:
-        """Check the whole index, calling `prefetch` before reading each level's pages."""
-        survey = Survey([], {})
+    def survey(self, prefetch: Prefetch = lambda _: None, known: Container[bytes] = ()) -> Survey:
+        """Check the whole index, except below the `known` pages."""
+        (survey,) = survey_together([self], prefetch, known)
+        return survey
+
+    def _survey_levels(self, survey: Survey, known: Container[bytes]) -> Iterator[Iterable[bytes]]:
+        """Fill in the survey, yielding the names of each level's pages before reading them."""
         uses = Counter([self.root])
         level: int | None = None
-        while uses:
-            names = dict.fromkeys(extent.name for extent in uses)
-            prefetch(names)
+        while names := dict.fromkeys(each.name for each in uses if each.name not in known):
+            yield names
             survey.pages.extend(names)
             below: Counter[Extent] = Counter()
             entry_count = 0
-            for extent, count in uses.items():
+            for extent, count in ((each, uses[each]) for each in uses if each.name in names):
                 page = self._page(extent, level)
                 entry_count += count * len(page.extents)
                 if entry_count > MAX_EXTENTS:
@@ -48,9 +56,47 @@ class Part:
                 for size, name in below:
                     if survey.chunks.setdefault(name, size) != size:
                         raise DamagedError("an index gives one chunk two sizes")
-                break
+                return
             uses, level = below, page.level - 1
-        return survey
+
+    def differences(self, other: "Part") -> Iterator[tuple[int, int]]:
+        """Yield the offset and size of each range that may differ, in order.
+
+        A page that both parts have at the same offset is not read.
+        """
+        if self.size != other.size:
+            yield 0, max(self.size, other.size)
+            return
+        parts, position = (self, other), 0
+        # Each entry has the level of the page that it names, None for the root, or _DATA.
+        stacks: list[list[tuple[Extent, int | None]]] = [[(each.root, None)] for each in parts]
+        for _ in range(4 * MAX_EXTENTS):
+            if not stacks[0]:
+                return
+            tops = [stack[-1] for stack in stacks]
+            pages = [side for side in (0, 1) if tops[side][1] != _DATA]
+            is_same = tops[0][0] == tops[1][0] and len(pages) != 1
+            if pages and not is_same:
+                side = max(pages, key=lambda each: (tops[each][0].size, tops[each][1] or 0))
+                page = parts[side]._page(*stacks[side].pop())
+                below = (page.level - 1 if each.name != HOLE else _DATA for each in page.extents)
+                stacks[side] += reversed([*zip(page.extents, below, strict=True)])
+                continue
+            size = min(extent.size for extent, _ in tops)
+            if not is_same and any(extent.name != HOLE for extent, _ in tops):
+                yield position, size
+            position += size
+            for side, stack in enumerate(stacks):
+                (left, name), _ = stack.pop()
+                if left > size:  # the rest of a chunk equals nothing
+                    stack.append(
+                        (Extent(left - size, name if name == HOLE else b"%d" % side), _DATA)
+                    )
+        raise DamagedError(f"an index has more than {MAX_EXTENTS} entries")
+
+    def changes_since(self) -> "tuple[Part, list[tuple[int, int]]] | None":
+        """Return a part that has an index, and the ranges in which this one may differ from it."""
+        return self, []
 
     def extents(self, start: int = 0, end: int | None = None) -> Iterator[tuple[int, Extent]]:
         """Yield each chunk that overlaps the range, with its offset. Holes are skipped."""
@@ -95,3 +141,14 @@ class Part:
         if page.size != extent.size or level not in (None, page.level):
             raise DamagedError("an index page has the wrong size or level for its position")
         return page
+
+
+def survey_together(
+    parts: Sequence[Part], prefetch: Prefetch, known: Container[bytes] = ()
+) -> list[Survey]:
+    """Survey parts side by side, calling `prefetch` once before each round of pages is read."""
+    surveys = [Survey([], {}) for _ in parts]
+    levels = (part._survey_levels(each, known) for part, each in zip(parts, surveys, strict=True))
+    for names in itertools.zip_longest(*levels, fillvalue=()):
+        prefetch(dict.fromkeys(itertools.chain(*names)))
+    return surveys

@@ -76,7 +76,7 @@ class _ErofsInode(Inode):
             inline = self._xattr_start + self._xattr_size
             yield 0, size, inline if self._is_inline else self._address
 
-    def _entries(self, block: bytes) -> Iterator[tuple[bytes, int]]:
+    def entries_in(self, block: bytes) -> Iterator[tuple[bytes, int]]:
         # The names follow the entries, so the first name's offset gives the number of entries.
         table_size = _ENTRY.unpack_from(block)[1] if len(block) >= _ENTRY.size else 0
         if not 0 < table_size < len(block) or table_size % _ENTRY.size:

@@ -3,7 +3,7 @@
 import stat
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,7 @@ from smolpack.limits import (
 
 BLOCK = 4096
 _CACHED_INODES = 4096  # so that a folder shared by many paths is decoded once
+_FEW_NAMES = 16  # looking these up one by one is quicker than reading a large folder
 
 _TYPES = {
     *(stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK),
@@ -124,7 +125,7 @@ class Inode(ABC):
     def _runs(self) -> Iterable[DataRun]: ...
 
     @abstractmethod
-    def _entries(self, block: bytes) -> Iterable[tuple[bytes, int]]: ...
+    def entries_in(self, block: bytes) -> Iterable[tuple[bytes, int]]: ...
 
     @cached_property
     def content(self) -> Sparse:
@@ -156,18 +157,28 @@ class Inode(ABC):
     def entries(self) -> Mapping[bytes, int]:
         """A folder's inode numbers, by name."""
         filesystem, entries = self.filesystem, dict[bytes, int]()
-        filesystem.disk.prefetch(self.ranges())
-        for offset, size, start in self.content.runs:
-            for at in range(0, size, BLOCK):
-                filesystem.claim("folder's block", start + at, (self.number, offset + at))
-                block = filesystem.read(start + at, min(BLOCK, size - at))
-                for name, number in self._entries(block):
-                    if name in entries or not _is_name(name) or len(entries) > MAX_FILES:
-                        raise filesystem.damaged(f"folder {self.number} has a bad or repeated name")
-                    entries[name] = number
+        for block in self.folder_blocks():
+            for name, number in self.entries_in(block):
+                if name in entries or not _is_name(name) or len(entries) > MAX_FILES:
+                    raise filesystem.damaged(f"folder {self.number} has a bad or repeated name")
+                entries[name] = number
         entries = {name: number for name, number in entries.items() if name not in (b".", b"..")}
         filesystem.count_names(self.number, len(entries))
         return entries
+
+    def folder_addresses(self) -> Iterator[int]:
+        return (start + at for _, size, start in self.content.runs for at in range(0, size, BLOCK))
+
+    def folder_blocks(self, but: Collection[int] = ()) -> Iterator[bytes]:
+        """Yield a folder's blocks, except those at the addresses in `but`."""
+        filesystem = self.filesystem
+        wanted = ((each, 1) for each in self.folder_addresses() if each not in but)
+        filesystem.disk.prefetch(wanted if but else self.ranges())
+        for offset, size, start in self.content.runs:
+            for at in range(0, size, BLOCK):
+                filesystem.claim("folder's block", start + at, (self.number, offset + at))
+                if start + at not in but:
+                    yield filesystem.read(start + at, min(BLOCK, size - at))
 
     def find(self, name: bytes) -> int | None:
         return self.entries.get(name)
@@ -181,8 +192,9 @@ class Inode(ABC):
             self.filesystem.claim("folder", number, (self.number, name))
         return child
 
-    def prefetch_children(self, names: Iterable[bytes]) -> None:
-        numbers = (self.entries[name] for name in names if name in self.entries)
+    def prefetch_children(self, names: Collection[bytes]) -> None:
+        find = self.find if len(names) <= _FEW_NAMES else self.entries.get
+        numbers = [number for number in map(find, names) if number is not None]
         self.filesystem.disk.prefetch((self.filesystem.locate(each), 1) for each in numbers)
 
 

@@ -1,6 +1,7 @@
 """Types that describe files and search results, and utilities for path names."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -74,3 +75,7 @@ def path_text(path: AnyPath) -> str:
     if not text or "\0" in text:
         raise UsageError("the path is empty or contains a NUL character")
     return text
+
+
+def path_texts(paths: "AnyPath | Sequence[AnyPath]") -> list[str]:
+    return list(map(path_text, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths))

@@ -13,6 +13,9 @@ from smolpack.errors import LaunchError
 from smolpack.guest.protocol import MAX_BLOCK, Program
 
 SHELL = "/bin/sh"
+FIND_BASH = "command -v bash >/dev/null"
+# Runs a script in bash if there is one. The guest chooses each time, since bash may come and go.
+IN_SHELL = (SHELL, "-c", f'{FIND_BASH} && exec bash -c "$1"; exec {SHELL} -c "$1"', "sh")
 KILL = 9
 TIMED_OUT = 124
 STDIN, STDOUT, STDERR = range(3)

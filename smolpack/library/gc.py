@@ -5,16 +5,18 @@ References are deleted before the data that they point to, so a crash at any poi
 
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from smolpack.errors import DamagedError
-from smolpack.format.config import decode_config
+from smolpack.format.config import PartRef, decode_config
 from smolpack.library import attestation_store, recovery
 from smolpack.library.backup import remove_machine_folder
-from smolpack.library.kits import chunk_names, library_kits
+from smolpack.library.kits import library_kits
 from smolpack.library.library import Library
 from smolpack.library.paths import DISK_CACHE_NAME, PUSH_CACHE_NAME, SAVED_GUEST_NAME, Folder
+from smolpack.library.reach import chunk_names
 from smolpack.support import report
 from smolpack.support.files import RANDOM_NAME, own_entries
 from smolpack_registry.client import manifest_cache
@@ -50,6 +52,19 @@ def delete_unused_chunks(library: Library) -> None:
     _resolve_unlisted_machines(library)
     _require_machines_bundles(library)
     _sweep(library)
+
+
+def delete_unused_chunks_if_idle(library: Library) -> None:
+    """Raise BlockingIOError if another command is using the library."""
+    with locked(library.chunks.folder, wait=False):
+        delete_unused_chunks(library)
+
+
+def forget_unless_needed(library: Library, ids: Iterable[str]) -> None:
+    """Delete the rows of these bundles, except those that `gc` would keep."""
+    with library.database.transaction() as connection:
+        statement = "DELETE FROM bundles WHERE id = ? AND NOT pinned"
+        connection.executemany(statement, zip(set(ids) - library.held()))
 
 
 def _sweep(library: Library) -> None:
@@ -139,12 +154,19 @@ def _needed_chunks(library: Library) -> set[bytes]:
     for kit in library_kits(library).values():
         with suppress(DamagedError):  # the next build recreates the kit
             needed |= chunk_names(library, *kit.parts)
-    for bundle_id, config in library.database.run("SELECT id, config FROM bundles"):
+
+    def parts_of(rows: Iterable[tuple[str, bytes]]) -> set[PartRef]:
+        return {part for _, config in rows for part in decode_config(config).parts.values()}
+
+    rows = library.database.run("SELECT id, config FROM bundles")
+    with suppress(DamagedError):
+        return needed | chunk_names(library, *parts_of(rows))
+    for row in rows:  # find the one to blame
         try:
-            needed |= chunk_names(library, *decode_config(config).parts.values())
+            needed |= chunk_names(library, *parts_of([row]))
         except DamagedError:
             raise DamagedError(
-                f"the index of {bundle_id[:19]} is damaged, so gc cannot tell what it needs",
+                f"the index of {row[0][:19]} is damaged, so gc cannot tell what it needs",
                 "Pull or build it again, or remove it with `smolpack bundles rm`.",
             ) from None
     return needed

@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from smolpack.errors import DamagedError
 from smolpack.format.config import KitInfo, PartRef
-from smolpack.format.part import Part
 from smolpack.library.library import Library
+from smolpack.library.reach import chunk_names
 from smolpack_registry import oci
 
 
@@ -34,11 +34,3 @@ def is_whole(library: Library, kit: Kit) -> bool:
         return not library.chunks.absent(chunk_names(library, *kit.parts))
     except DamagedError:
         return False
-
-
-def chunk_names(library: Library, *parts: PartRef) -> set[bytes]:
-    """Return the names of the parts' chunks and pages. Raise DamagedError for a missing page."""
-    surveys = [
-        Part(part.root, lambda name: library.chunks.read(name) or b"").survey() for part in parts
-    ]
-    return {name for survey in surveys for name in (*survey.pages, *survey.chunks)}

@@ -15,12 +15,14 @@ from smolpack.library.database import Database
 from smolpack.library.paths import Folder
 from smolpack.stores import has_prefix
 from smolpack.support.files import RANDOM_NAME, own_entries, remove_abandoned, scratch_folder
+from smolpack.support.text import parse_size
 from smolpack_registry import oci
 from smolpack_registry.durable import locked, make_folder
 from smolpack_registry.reference import names_a_host
 
 _REFERENCED = """SELECT id FROM names UNION SELECT id FROM history UNION SELECT bundle FROM machines
 UNION SELECT head FROM machines WHERE head IS NOT NULL"""
+_SIZE_VARIABLE, _DEFAULT_SIZE = "SMOLPACK_CACHE_SIZE", "10GB"
 _HOLD = "holds-"
 _CONFIDENTIAL = "confidential:"  # before an id in the `decrypted` table
 _ID_PREFIX = r"(?:sha256:)?([0-9a-f]{6,64})"
@@ -48,6 +50,14 @@ def default_home() -> Path:
     import platformdirs
 
     return platformdirs.user_data_path("smolpack")
+
+
+def cache_limit() -> int:
+    """Return the size that the step cache may have, and so may the cached disks."""
+    try:
+        return parse_size(os.environ.get(_SIZE_VARIABLE) or _DEFAULT_SIZE)
+    except ValueError as error:
+        raise UsageError(f"{_SIZE_VARIABLE}: {error}") from None
 
 
 def check_name(name: str) -> str:
@@ -195,6 +205,12 @@ class Library:
     def names_of(self, bundle_id: str) -> list[str]:
         rows = self.database.run("SELECT name FROM names WHERE id = ? ORDER BY name", bundle_id)
         return [name for (name,) in rows]
+
+    def names_by_id(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for bundle_id, name in self.database.run("SELECT id, name FROM names ORDER BY name"):
+            names.setdefault(bundle_id, []).append(name)
+        return names
 
     def tag(self, name: str) -> Tag | None:
         """Return the name's tag, or None if the name is not a registry reference."""

@@ -23,7 +23,7 @@ class Folder(StrEnum):
 
 DATABASE, BACKUP, PAST_PUSHES = "library.db", "smolpack-backup.sql", "pushes.json"
 
-AUTHORITY_SECRET = "authority"  # in KEYS
+AUTHORITY_SECRET, ARCHIVE_KEY = "authority", "archive.der"  # in KEYS
 MACHINE_FILE = "machine.json"
 SUSPENDED = "suspended"  # the folder of a suspended machine's memory
 # Marks a machine's folder while `create` or `rm` is running. gc deletes only marked or empty

@@ -3,32 +3,23 @@
 An entry is a bundle with no name or pin, so `gc` deletes it with the other caches.
 """
 
-import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from smolpack.errors import DamagedError, UnsupportedError, UsageError
+from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.format.config import decode_config
 from smolpack.library.gc import delete_unused_chunks
-from smolpack.library.kits import chunk_names, library_kits
+from smolpack.library.kits import library_kits
 from smolpack.library.library import Library
+from smolpack.library.reach import chunk_names
 from smolpack.support.files import disk_usage
-from smolpack.support.text import parse_size
 from smolpack_registry import oci
 from smolpack_registry.durable import locked
 
-_SIZE_VARIABLE, _DEFAULT_SIZE = "SMOLPACK_CACHE_SIZE", "10GB"
 _PREFIX = "step:"
 _GROWN = "steps added since the last trim"
 _ENTRIES = f"SELECT id FROM builds WHERE inputs LIKE '{_PREFIX}%'"
-
-
-def size_limit() -> int:
-    try:
-        return parse_size(os.environ.get(_SIZE_VARIABLE) or _DEFAULT_SIZE)
-    except ValueError as error:
-        raise UsageError(f"{_SIZE_VARIABLE}: {error}") from None
 
 
 def find(library: Library, key: str) -> str | None:
@@ -67,16 +58,15 @@ def trim(library: Library, limit: int) -> None:
 def _over_limit(library: Library, limit: int) -> list[str]:
     statement = "SELECT id, config, pinned FROM bundles ORDER BY added DESC, rowid DESC"
     current, held = {each for (each,) in library.database.run(_ENTRIES)}, library.held()
-    counted = {
-        name for kit in library_kits(library).values() for name in chunk_names(library, *kit.parts)
-    }
+    others = [part for kit in library_kits(library).values() for part in kit.parts]
     entries = {}
     for bundle_id, data, is_pinned in library.database.run(statement):
         config = decode_config(data)
         if config.cache and not is_pinned and bundle_id not in held:
             entries[bundle_id] = config.parts.values()
         else:
-            counted |= chunk_names(library, *config.parts.values())
+            others += config.parts.values()
+    counted = chunk_names(library, *others)
     evicted, size = [], 0
     for bundle_id, parts in entries.items():
         if bundle_id in current and size <= limit:

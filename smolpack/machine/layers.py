@@ -39,7 +39,10 @@ def wanted_size(disk: str, settings: Settings) -> int:
 
 
 def bundle_disks(
-    bundle: OpenedBundle, settings: Settings, lazy: "LazyBundle | None" = None
+    bundle: OpenedBundle,
+    settings: Settings,
+    lazy: "LazyBundle | None" = None,
+    writable: Sequence[str] = WRITABLE_DISKS,
 ) -> dict[str, Disk]:
     """Return the bundle's disks, adding a blank one for each that is missing.
 
@@ -54,7 +57,7 @@ def bundle_disks(
         return Disk(part_file(bundle, name), max(size, least_size))
 
     disks = {"rootfs": from_part("rootfs")}
-    for name in WRITABLE_DISKS:
+    for name in writable:
         size = wanted_size(name, settings)
         if part := bundle.config.parts.get(name):
             if size < part.size:
@@ -87,10 +90,12 @@ def format_blank(name: str, size: int, descriptor: int) -> None:
     write_ext4(descriptor, size, name, {folder: new_folder() for folder in DISK_FOLDERS[name]})
 
 
-def new_chains(folder: Path, bundle: OpenedBundle, settings: Settings) -> dict[str, Chain]:
-    disks = bundle_disks(bundle, settings)
+def new_chains(
+    folder: Path, bundle: OpenedBundle, settings: Settings, names: Sequence[str] = WRITABLE_DISKS
+) -> dict[str, Chain]:
+    disks = bundle_disks(bundle, settings, writable=names)
     chains = {}
-    for name in WRITABLE_DISKS:
+    for name in names:
         disk, base = disks[name], f"{name}-{random_name()}.raw"
         # The machine keeps its own link, since `gc` drops the cache.
         share_file(disk.path, folder / base)

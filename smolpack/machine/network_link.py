@@ -118,6 +118,12 @@ class Link:
         if interceptor:
             interceptor.update(grants.credentials, self._read).wait()
 
+    def take_reached(self) -> list[str]:
+        """Return the hosts that the guest has connected to since the last call."""
+        with self._lock:
+            reached, self.rules.reached = self.rules.reached, {}
+        return list(reached)
+
     def close(self) -> None:
         for relay in self._relays:
             relay.close()

@@ -119,6 +119,13 @@ class LayersPart(Part):
         assert isinstance(extent, _Cluster)
         return self._stack.read(extent.number * CLUSTER, CLUSTER)
 
+    def changes_since(self) -> tuple[Part, list[tuple[int, int]]] | None:
+        if self._earlier is None:
+            return None
+        written, zeroed = self._changes
+        runs = (*zeroed, *(range(each, each + 1) for each in written))
+        return self._earlier, [(run.start * CLUSTER, len(run) * CLUSTER) for run in runs]
+
     @cached_property
     def _changes(self) -> tuple[set[int], list[range]]:
         stored = self._chain.stored

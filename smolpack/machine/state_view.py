@@ -2,10 +2,10 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from smolpack.bundle.diff import Change, compare
+from smolpack.bundle.diff import Compared, compared
 from smolpack.bundle.view import PartDisk, absolute, disk_root, open_view
 from smolpack.errors import NotFoundError
 from smolpack.fs.ext4.read import Ext4
@@ -26,11 +26,11 @@ def file_in(state: MachineState, path: str, *, follow: bool) -> File:
     return files.find(path, follow=follow) or files.fail(path)
 
 
-def differences(old: Readable, new: Readable, path: str) -> list[Change]:
+def differences(old: Readable, new: Readable, path: str) -> Iterator[Compared]:
     """List the changes between two sources, of which at least one is a machine's state."""
     before, after = _open_together([old, new])
     pair = before.find(path, follow=False), after.find(path, follow=False)
-    return list(compare(*pair)) if any(pair) else after.fail(path)
+    return compared(*pair) if any(pair) else after.fail(path)
 
 
 def _open_together(sources: Sequence[Readable]) -> list["_Files"]:

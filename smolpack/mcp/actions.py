@@ -12,7 +12,7 @@ from smolpack.api.machine import Machine
 from smolpack.errors import Error, UnsupportedError, UsageError
 from smolpack.guest.file_client import shown
 from smolpack.guest.file_entry import Entry
-from smolpack.guest.process import SHELL
+from smolpack.guest.process import FIND_BASH, IN_SHELL
 from smolpack.limits import (
     MAX_SHOWN_LINE,
     MAX_TOOL_FILE,
@@ -25,9 +25,6 @@ from smolpack.support.text import format_count, format_size, one_line
 
 GREP_TIMEOUT = 120  # seconds
 
-_FIND_BASH = "command -v bash >/dev/null"
-# The guest chooses at every call, because a command may install or remove bash.
-IN_SHELL = (SHELL, "-c", f'{_FIND_BASH} && exec bash -c "$1"; exec {SHELL} -c "$1"', "sh")
 _SHELL_FAILURES = (2, 127)  # a syntax error, and an unknown command
 
 # The formats that models accept, by how their files start.
@@ -57,7 +54,7 @@ def run(machine: Machine, command: str, timeout: float, workdir: str, stdin: str
     for label, data in (("stdout", result.stdout), ("stderr", result.stderr)):
         if data:
             parts.append(f"{label}:\n{_both_ends(data, MAX_TOOL_RESULT // 2)}".removesuffix("\n"))
-    if result.exit_code in _SHELL_FAILURES and machine.exec(_FIND_BASH, workdir="/").exit_code:
+    if result.exit_code in _SHELL_FAILURES and machine.exec(FIND_BASH, workdir="/").exit_code:
         parts.append("[The machine has no bash, so sh ran this command.]")
     return "\n".join(parts)
 

@@ -15,10 +15,10 @@ def take(machine: Machine, message: str) -> str:
 
 
 def describe_all(machine: Machine) -> str:
-    head = machine.info().head
+    head = _last_saved(machine)
     rows = (
         f"{short_id(each.reference)}{'*' * (each.id == head)} {each.created} "
-        f"{brief(each.message or '')}".rstrip()
+        f"{brief(each.message or _step(each))}".rstrip()
         for each in _own(machine)
     )
     return listed(rows) or "[There are no checkpoints.]"
@@ -57,12 +57,27 @@ def _own(machine: Machine) -> list[CheckpointInfo]:
     return history(info.name, since=info.created)
 
 
+def _step(checkpoint: CheckpointInfo) -> str:
+    words = [checkpoint.tool or "", *(checkpoint.command or ())]
+    return f"(after {' '.join(words).strip()})" if any(words) else ""
+
+
+def _last_saved(machine: Machine) -> str | None:
+    """Return the checkpoint that was last saved or restored, and not one that a schedule took."""
+    info = machine.info()
+    automatic = {each.id: each.parent for each in _own(machine) if each.automatic}
+    found = info.head
+    while found in automatic and found != info.bundle:
+        found = automatic[found]
+    return found
+
+
 def _find(machine: Machine, wanted: str) -> CheckpointInfo:
     """Look only in the history, so that a model can name no file, registry or other bundle."""
     own = _own(machine)
     if not own:
         raise NotFoundError("there is no checkpoint to go back to", "Nothing was changed.")
-    prefix = "sha256:" + (wanted or machine.info().head or "").removeprefix("sha256:")
+    prefix = "sha256:" + (wanted or _last_saved(machine) or "none").removeprefix("sha256:")
     found = [each for each in own if each.reference.startswith(prefix)]
     if len(found) != 1:
         raise NotFoundError(

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from smolpack.api.machine import Machine
 from smolpack.errors import NotFoundError
+from smolpack.guest.process import IN_SHELL
 from smolpack.limits import MAX_TOOL_RESULT
-from smolpack.mcp.actions import IN_SHELL, brief, listed
+from smolpack.mcp.actions import brief, listed
 from smolpack.support.threads import is_cancelled
 
 if TYPE_CHECKING:

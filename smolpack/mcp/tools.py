@@ -5,7 +5,8 @@ import inspect
 import json
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated, TypeVar
 
 import anyio
@@ -16,6 +17,7 @@ from pydantic import Field
 
 from smolpack.api.machine import Machine
 from smolpack.errors import Error
+from smolpack.format.config import Step
 from smolpack.limits import MAX_TOOL_CALLS
 from smolpack.mcp import actions, checkpoints, jobs
 from smolpack.support.threads import Cancellation
@@ -88,14 +90,16 @@ class _Tools:
         Each line of text comes after its number and a tab. If there is more than fits, the last
         line says which offset to go on from.
         """
-        found = await self._call(lambda it: actions.read(it, path, offset, limit))
+        async with self._step("read_file", path):
+            found = await self._call(lambda it: actions.read(it, path, offset, limit))
         if isinstance(found, str):
             return found
         return ImageContent(data=base64.b64encode(found.data).decode(), mime_type=found.media_type)
 
     async def write_file(self, path: GuestPath, content: str) -> str:
         """Create a text file in the machine, or replace all of one. Missing folders are made."""
-        return await self._change(lambda it: actions.write(it, path, content))
+        async with self._step("write_file", path):
+            return await self._change(lambda it: actions.write(it, path, content))
 
     async def edit_file(
         self,
@@ -110,22 +114,25 @@ class _Tools:
 
         `old_string` must occur just once, unless `replace_all` is set. Otherwise nothing changes.
         """
-        return await self._change(
-            lambda it: actions.edit(it, path, old_string, new_string, replace_all)
-        )
+        async with self._step("edit_file", path):
+            return await self._change(
+                lambda it: actions.edit(it, path, old_string, new_string, replace_all)
+            )
 
     async def list_dir(self, path: GuestPath = ".") -> str:
         """List a folder in the machine: each entry's mode, size in bytes and name.
 
         A folder's name ends in `/`, and a symlink's is followed by `->` and its target.
         """
-        return await self._call(lambda it: actions.list_dir(it, path))
+        async with self._step("list_dir", path):
+            return await self._call(lambda it: actions.list_dir(it, path))
 
     async def glob(
         self, pattern: Annotated[str, Field(description="Such as `src/**/*.{ts,tsx}`.")]
     ) -> str:
         """Find paths in the machine by name. `**` is any depth, and `*` matches hidden names."""
-        return await self._call(lambda it: actions.glob(it, pattern))
+        async with self._step("glob", pattern):
+            return await self._call(lambda it: actions.glob(it, pattern))
 
     async def grep(
         self,
@@ -143,12 +150,13 @@ class _Tools:
         command = [sys.executable, "-P", "-m", actions.__name__]
         question = json.dumps([self._name, pattern, path, include, ignore_case]).encode()
         await self._turn()
-        async with self._threads:
-            done = await anyio.run_process(command, input=question, check=False)
-        if done.returncode == -signal.SIGALRM:
-            raise ToolError("the search timed out. Narrow the path, or simplify the pattern.")
-        if done.returncode:
-            raise ToolError(done.stderr.decode(errors="replace").strip())
+        async with self._step("grep", pattern, path):
+            async with self._threads:
+                done = await anyio.run_process(command, input=question, check=False)
+            if done.returncode == -signal.SIGALRM:
+                raise ToolError("the search timed out. Narrow the path, or simplify the pattern.")
+            if done.returncode:
+                raise ToolError(done.stderr.decode(errors="replace").strip())
         return done.stdout.decode()
 
     async def start_job(
@@ -164,7 +172,8 @@ class _Tools:
         The job outlasts this conversation, and keeps the machine from stopping when idle. It has
         no input. Do not end the command with `&`. Use read_job to see how it is going.
         """
-        return await self._change(lambda it: jobs.start(it, command, workdir, timeout))
+        async with self._step("start_job", command):
+            return await self._change(lambda it: jobs.start(it, command, workdir, timeout))
 
     async def list_jobs(self) -> str:
         """List the machine's jobs, newest first: each one's number, state and command."""
@@ -183,7 +192,8 @@ class _Tools:
 
     async def kill_job(self, job: JobId) -> str:
         """End a job and its children. They get SIGTERM, and then SIGKILL if they do not exit."""
-        return await self._call(lambda it: jobs.kill(it, job))
+        async with self._step("kill_job", str(job)):
+            return await self._call(lambda it: jobs.kill(it, job))
 
     async def checkpoint(
         self, message: Annotated[str, Field(description="A few words to find it by.")] = ""
@@ -220,6 +230,22 @@ class _Tools:
             return checkpoints.undo(machine, checkpoint)
 
         return await self._alone(unless_busy)
+
+    @asynccontextmanager
+    async def _step(self, tool: str, *arguments: str) -> AsyncIterator[None]:
+        """Record a call for `archive --each-exec`. The supervisor records commands by itself."""
+
+        async def record(code: int) -> None:
+            step = Step(arguments, code, tool=tool)
+            with suppress(ToolError):  # the call's own result matters more
+                await self._in_thread(lambda it: it._named("be archived").record_step(step))
+
+        try:
+            yield
+        except ToolError:
+            await record(1)
+            raise
+        await record(0)
 
     async def _turn(self) -> None:
         async with self._saving:

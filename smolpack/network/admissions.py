@@ -11,7 +11,7 @@ class Admissions:
 
     def __init__(self) -> None:
         self._oldest_first: OrderedDict[tuple[str, int], None] = OrderedDict()
-        self._names: dict[int, set[str]] = {}
+        self._names: dict[int, dict[str, None]] = {}  # the last to be added comes last
 
     def names_of(self, address: int) -> Collection[str]:
         return self._names.get(address, ())
@@ -19,7 +19,8 @@ class Admissions:
     def add(self, name: str, address: int) -> None:
         self._oldest_first[name, address] = None
         self._oldest_first.move_to_end((name, address))
-        self._names.setdefault(address, set()).add(name)
+        names = self._names.setdefault(address, {})
+        names[name] = names.pop(name, None)
         if len(self._oldest_first) > MAX_ADMISSIONS:
             self._remove(*next(iter(self._oldest_first)))
 
@@ -30,6 +31,6 @@ class Admissions:
 
     def _remove(self, name: str, address: int) -> None:
         del self._oldest_first[name, address]
-        self._names[address].remove(name)
+        del self._names[address][name]
         if not self._names[address]:
             del self._names[address]

@@ -151,6 +151,7 @@ class Gate:
             self._rules.log_destination("tcp", ends.address, ends.port, route)
             return False
         self.connections.open(ends, is_published=False)
+        self._rules.note_reached(ends.address)
         return True
 
     def _tcp_from_outside(self, frame: bytes, packet: Packet) -> None:
@@ -175,6 +176,7 @@ class Gate:
             self._pass(self._to_outside, frame, packet.size > 0)
         elif self._rules.allows("udp", ends.address, ends.port):
             self._udp_servers.note(ends)
+            self._rules.note_reached(ends.address)
             self._pass(self._to_outside, frame, packet.size > 0)
         else:
             self._to_guest(packets.prohibited_reply(frame, packet))

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from smolpack.limits import MAX_STEP_HOSTS
 from smolpack.network import dns
 from smolpack.network.addresses import GATEWAY, RESOLVER, STAND_INS, format_address
 from smolpack.network.admissions import Admissions
@@ -35,6 +36,7 @@ class Rules:
         self.policy, self.is_hosts, self._log = policy, is_hosts, log
         self.is_resumed = False  # the guest's programs may know addresses from an earlier run
         self._admissions, self._stand_ins = Admissions(), Admissions()
+        self.reached: dict[str, None] = {}  # in order, with one more than a step can record
 
     def replace(self, policy: Policy) -> None:
         self.policy = policy
@@ -99,6 +101,12 @@ class Rules:
         else:
             look_up(query.name, query.type, lambda found: reply(self._answer(query, found)))
         return True
+
+    def note_reached(self, address: int) -> None:
+        """Note an allowed destination, by the name that was last looked up for it."""
+        if address != RESOLVER and len(self.reached) <= MAX_STEP_HOSTS:
+            names = [*self._admissions.names_of(address), *self._stand_ins.names_of(address)]
+            self.reached[names[-1] if names else format_address(address)] = None
 
     def log(self, subject: str, reason: str) -> None:
         self._log.add(f"refused {subject}: {reason}")

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from smolpack.errors import UsageError
 from smolpack.stores.base import Address as Address, Store as Store
+from smolpack.stores.bucket import BucketAddress
 from smolpack.stores.layout import LayoutAddress
 from smolpack.stores.registry import RegistryAddress
 from smolpack_registry.reference import names_a_host
 
 # Each kind of store whose addresses start with a prefix. Any other address is a registry's.
-KINDS: list[type[Address]] = [LayoutAddress]
+KINDS: list[type[Address]] = [LayoutAddress, BucketAddress]
 
 
 def has_prefix(text: str) -> bool:
@@ -39,7 +40,7 @@ def parse_destination(given: str | os.PathLike[str]) -> Address:
     if isinstance(given, str) and not is_address(given) and "://" not in given:
         raise UsageError(
             f"{given!r} does not include a registry, and push has no default registry",
-            "Use registry.example.com/team/name:tag, or oci:DIR for a folder.",
+            "Use registry.example.com/team/name:tag, s3://BUCKET/PREFIX, or oci:DIR.",
         )
     address = parse_address(given)
     if address.digest:

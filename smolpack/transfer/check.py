@@ -49,11 +49,13 @@ def check_in_store(
     return sizes
 
 
-def check_in_library(bundle: OpenedBundle, good: dict[bytes, int]) -> dict[bytes, int]:
+def check_in_library(
+    bundle: OpenedBundle, good: dict[bytes, int], good_pages: set[bytes]
+) -> dict[bytes, int]:
     """Verify the library's copy of a bundle, and return the size of each chunk.
 
-    Chunks in `good` are skipped, and newly verified chunks are added to it. A cached disk that has
-    changed is deleted.
+    Chunks in `good`, and all that is below `good_pages`, are skipped, and both sets grow. A cached
+    disk that has changed is deleted.
     """
     library = bundle.library
 
@@ -64,7 +66,9 @@ def check_in_library(bundle: OpenedBundle, good: dict[bytes, int]) -> dict[bytes
         return chunk
 
     parts = {each: Part(each.root, read) for each in bundle.config.parts.values()}
-    expected = [chunk for part in parts.values() for chunk in part.survey().chunks.items()]
+    parts = {each: part for each, part in parts.items() if part.root.name not in good_pages}
+    surveys = [part.survey(known=good_pages) for part in parts.values()]
+    expected = [chunk for survey in surveys for chunk in survey.chunks.items()]
     unread = {name: size for name, size in expected if name not in good}
     with report.progress("Checking", sum(unread.values())) as advance:
         for name, size in map_ordered(lambda name: (name, len(read(name))), unread):
@@ -73,6 +77,7 @@ def check_in_library(bundle: OpenedBundle, good: dict[bytes, int]) -> dict[bytes
     if any(good[name] != size for name, size in expected):
         raise DamagedError(f"{bundle.id[:19]} is damaged: a chunk's size does not match its index")
 
+    good_pages.update(page for survey in surveys for page in survey.pages)
     for reference, part in parts.items():
         path = library.folder(Folder.DISK_CACHE) / disk_cache.file_name(reference)
         with suppress(FileNotFoundError):

@@ -2,14 +2,16 @@
 
 Anyone can wrap their own key for our recipients, and could then read whatever we encrypt with it. A
 key is therefore reused only if this library made it, or if a trusted key signed a manifest that
-lists it.
+lists it. A key that was vouched for in that way can be kept, for use at that one destination.
 """
 
 import hashlib
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
-from smolpack.bundle.cipher import Cipher, Unwrap
+from smolpack.bundle.cipher import Cipher, Unwrap, no_identity
 from smolpack.bundle.encrypted import Encrypted
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.remote_chunks import RemoteChunks
@@ -21,9 +23,11 @@ from smolpack.library.paths import Folder
 from smolpack.library.trust_store import trusted_keys
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
+from smolpack.support.files import own_entries
 from smolpack.transfer.bases import Base
 from smolpack.trust.age import Recipients
 from smolpack.trust.data_key import DataKey
+from smolpack.trust.keys import PublicKey
 from smolpack.trust.rules import find_proof
 from smolpack_registry import oci
 from smolpack_registry.durable import atomic_write, locked
@@ -42,18 +46,31 @@ class KeyChooser:
     """
 
     def __init__(
-        self, recipients: Recipients, unwrap: Unwrap, sources: Sequence[OpenedBundle]
+        self,
+        recipients: Recipients,
+        unwrap: Unwrap,
+        sources: Sequence[OpenedBundle],
+        destination: str | None = None,
     ) -> None:
+        self._destination = destination
         self._recipients, self._unwrap, self._sources = recipients, unwrap, sources
         self._library = sources[0].library
-        self._trusted = trusted_keys(self._library)
+        self._trusted = [
+            *trusted_keys(self._library),
+            *filter(None, (e.verified_by for e in sources)),
+        ]
 
     def __call__(self, bases: Iterable[Base]) -> Cipher:
-        own = _read_own(self._library, self._recipients)
+        own, audience = _read_own(self._library, self._recipients), self._recipients.audience
         reasons = []
+        kept = (
+            _read_all(self._library, _kept_pattern(self._destination)) if self._destination else []
+        )
+        usable = [each for each in (own, *kept) if each and each.key.audience == audience]
         for base in bases:
-            if own and own.fits(base.remote.manifest):
-                return own
+            for each in usable:
+                if each.fits(base.remote.manifest):
+                    return each
             try:
                 return self._trusted_cipher(base.remote, base.documents)
             except _UnusableKeyError as reason:
@@ -86,36 +103,85 @@ class KeyChooser:
                 assert isinstance(cipher, Encrypted)
                 if cipher.key.audience != self._recipients.audience:
                     raise _UnusableKeyError(f"{remote.address} is encrypted to other recipients")
-                is_signed = self._is_signed(remote, documents)
+                is_signed = _is_signed(remote, documents, self._trusted)
         except (IdentityError, DamagedError) as error:
             raise _UnusableKeyError(error.message) from None
         if not is_signed:
             raise _UnusableKeyError(f"no trusted key signed the data key of {remote.address}")
         return cipher
 
-    def _is_signed(self, remote: RemoteChunks, documents: tuple[bytes, ...]) -> bool:
-        if not self._trusted:
-            return False
-        bundle_id = oci.digest_of(remote.read_config())
-        # The signature must cover this key. Anyone can copy a bundle's signature to their own key.
-        of_this_key = (
-            each
-            for each in signatures_in(remote.source, documents, bundle_id, remote.cipher)
-            if remote.cipher.fits(oci.decode(each.documents[-1], oci.Manifest, "a manifest"))
-        )
-        return find_proof(bundle_id, of_this_key, self._trusted) is not None
+
+def _is_signed(
+    remote: RemoteChunks, documents: tuple[bytes, ...], keys: Sequence[PublicKey]
+) -> bool:
+    if not keys:
+        return False
+    bundle_id = oci.digest_of(remote.read_config())
+    # The signature must cover this key. Anyone can copy a bundle's signature to their own key.
+    of_this_key = (
+        each
+        for each in signatures_in(remote.source, documents, bundle_id, remote.cipher)
+        if remote.cipher.fits(oci.decode(each.documents[-1], oci.Manifest, "a manifest"))
+    )
+    return find_proof(bundle_id, of_this_key, keys) is not None
+
+
+def keep_if_vouched(bundle: OpenedBundle) -> None:
+    """Keep a bundle's data key for later pushes to its repository, if a signature covers it."""
+    remote, source = bundle.remote, bundle.source
+    if remote and source and isinstance(remote.cipher, Encrypted):
+        keys = [*trusted_keys(bundle.library), *filter(None, [bundle.verified_by])]
+        if _is_signed(remote, source.documents, keys):
+            keep_key(bundle.library, source.address.identity, remote.cipher)
+
+
+def keep_key(library: Library, destination: str, cipher: Encrypted) -> None:
+    name = _kept_prefix(destination) + hashlib.sha256(cipher.wrapped_key).hexdigest()[:32]
+    _write(library.folder(Folder.KEYS) / name, cipher)
+
+
+def kept_keys(library: Library, destination: str) -> dict[bytes, DataKey]:
+    """Return the keys that this library made, or keeps for a destination, by their wrapped form."""
+    found = _read_all(library, f"[0-9a-f]{{64}}|{_kept_pattern(destination)}")
+    return {each.wrapped_key: each.key for each in found}
+
+
+def with_kept_keys(library: Library, destination: str, unwrap: Unwrap = no_identity) -> Unwrap:
+    keys = kept_keys(library, destination)
+    return lambda wrapped, where: keys.get(wrapped) or unwrap(wrapped, where)
+
+
+def _kept_prefix(destination: str) -> str:
+    return hashlib.sha256(os.fsencode(destination)).hexdigest()[:32] + "-"
+
+
+def _kept_pattern(destination: str) -> str:
+    return _kept_prefix(destination) + "[0-9a-f]{32}"
+
+
+def _read_all(library: Library, pattern: str) -> list[Encrypted]:
+    return list(filter(None, map(_read, own_entries(library.home / Folder.KEYS, pattern))))
+
+
+def _read(path: Path) -> Encrypted | None:
+    """A damaged key is unusable, so it is ignored."""
+    with suppress(FileNotFoundError):
+        data = path.read_bytes()
+        checksum, body = data[:_CHECKSUM_SIZE], data[_CHECKSUM_SIZE:]
+        if hashlib.sha256(body).digest() == checksum:
+            return Encrypted(DataKey.decode(body[:_KEY_SIZE]), body[_KEY_SIZE:])
+    return None
+
+
+def _write(path: Path, cipher: Encrypted) -> None:
+    body = cipher.key.encode() + cipher.wrapped_key
+    with atomic_write(path, mode=0o600) as file:
+        file.write(hashlib.sha256(body).digest() + body)
 
 
 def _read_own(library: Library, recipients: Recipients) -> Encrypted | None:
-    """Read this library's key for the recipients. A damaged key is unusable, so it is ignored."""
-    with suppress(FileNotFoundError):
-        data = (library.folder(Folder.KEYS) / recipients.audience.hex()).read_bytes()
-        checksum, body = data[:_CHECKSUM_SIZE], data[_CHECKSUM_SIZE:]
-        if hashlib.sha256(body).digest() == checksum:
-            key = DataKey.decode(body[:_KEY_SIZE])
-            if key.audience == recipients.audience:
-                return Encrypted(key, body[_KEY_SIZE:])
-    return None
+    own = _read(library.folder(Folder.KEYS) / recipients.audience.hex())
+    return own if own and own.key.audience == recipients.audience else None
 
 
 def _make_own(library: Library, recipients: Recipients) -> Encrypted:
@@ -125,9 +191,5 @@ def _make_own(library: Library, recipients: Recipients) -> Encrypted:
             return own
         key = DataKey.generate(recipients.audience)
         own = Encrypted(key, recipients.wrap(key.encode()))
-        body = key.encode() + own.wrapped_key
-        with atomic_write(
-            library.folder(Folder.KEYS) / recipients.audience.hex(), mode=0o600
-        ) as file:
-            file.write(hashlib.sha256(body).digest() + body)
+        _write(library.folder(Folder.KEYS) / recipients.audience.hex(), own)
         return own

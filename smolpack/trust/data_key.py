@@ -39,6 +39,10 @@ class DataKey:
             raise DamagedError("the wrapped key is not a data key")
         return cls(body[:_SECRET_SIZE], body[_SECRET_SIZE:])
 
+    def retired(self) -> Self:
+        """Return the same key with no audience, so that no writer reuses it."""
+        return type(self)(self._secret, bytes(_AUDIENCE_SIZE))
+
     def encode(self) -> bytes:
         return _MAGIC + self._secret + self.audience
 

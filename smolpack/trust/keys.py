@@ -114,11 +114,7 @@ class SigningKey:
         """
         from nacl.secret import SecretBox
 
-        plain = self._key.private_bytes(
-            serialization.Encoding.DER,
-            serialization.PrivateFormat.PKCS8,
-            serialization.NoEncryption(),
-        )
+        plain = encode_unlocked(self)
         kdf = _Kdf("scrypt", _Costs(r=8, p=1, n=65536), os.urandom(_SALT_SIZE))
         cipher = _Cipher("nacl/secretbox", os.urandom(_NONCE_SIZE))
         sealed = SecretBox(kdf.derive(password)).encrypt(plain, cipher.nonce).ciphertext
@@ -160,13 +156,23 @@ class LockedKey:
             plain = box.decrypt(self._sealed.ciphertext, self._sealed.cipher.nonce)
         except CryptoError:
             return None
-        try:
-            key = serialization.load_der_private_key(plain, None)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
-            raise _other_algorithm(self._name) from None
-        if not isinstance(key, ec.EllipticCurvePrivateKey):
-            raise _other_algorithm(self._name)
-        return SigningKey(key, self._name)
+        return decode_unlocked(plain, self._name)
+
+
+def encode_unlocked(key: SigningKey) -> bytes:
+    return key._key.private_bytes(
+        serialization.Encoding.DER, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def decode_unlocked(data: bytes, name: str = "the archive's key") -> SigningKey:
+    try:
+        key = serialization.load_der_private_key(data, None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise _other_algorithm(name) from None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise _other_algorithm(name)
+    return SigningKey(key, name)
 
 
 class _Costs(Struct):

@@ -285,6 +285,7 @@ def test_a_cached_manifest_is_never_stale_or_damaged(service, tiny, home):
 
 def test_the_cache_is_bounded_and_keeps_repositories_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(manifest_cache, "_MAX_FILES", 4)
+    monkeypatch.setattr(manifest_cache, "_CHECK_ROOM_EVERY", 1)
     ours, theirs = (manifest_cache.ManifestCache(tmp_path / "cache", name) for name in "ab")
     for data in (b"%d" % number for number in range(20)):
         ours.put(digest := oci.digest_of(data), data)

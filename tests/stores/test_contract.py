@@ -9,6 +9,7 @@ import pytest
 
 from helpers import noise
 from smolpack import NotFoundError, stores
+from smolpack.stores.bucket import BucketAddress
 from smolpack.stores.layout import LayoutAddress
 from smolpack.stores.registry import RegistryAddress
 from smolpack_registry import oci
@@ -36,8 +37,12 @@ def fill(sink):
 ADDRESSES = {
     LayoutAddress: lambda request: "oci:layout",
     RegistryAddress: lambda request: request.getfixturevalue("distribution").repository,
+    BucketAddress: lambda request: request.getfixturevalue("bucket"),
 }
-EVERY_KIND = [*stores.KINDS, pytest.param(RegistryAddress, marks=pytest.mark.tool)]
+MARKS = {RegistryAddress: [pytest.mark.tool], BucketAddress: [pytest.mark.tool, pytest.mark.slow]}
+EVERY_KIND = [
+    pytest.param(kind, marks=MARKS.get(kind, [])) for kind in (*stores.KINDS, RegistryAddress)
+]
 
 
 @pytest.fixture(params=EVERY_KIND)

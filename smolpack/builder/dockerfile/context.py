@@ -19,7 +19,7 @@ from smolpack.errors import BuildError
 from smolpack.fs.content import OnHost
 from smolpack.fs.folder import host_node
 from smolpack.fs.tree import Node, walk
-from smolpack.stores import has_prefix
+from smolpack.stores import has_prefix, parse_address
 from smolpack.stores.files import is_layout_folder
 from smolpack.support.files import HostFile
 
@@ -110,7 +110,9 @@ class HostInputs:
         return None if source is None else self._open_image(source)(architecture)
 
     def image(self, reference: str, architecture: str) -> Image:
-        is_local = isinstance(image_in_smolfile(reference, Path()), Path) or has_prefix(reference)
+        is_local = isinstance(image_in_smolfile(reference, Path()), Path) or (
+            has_prefix(reference) and not parse_address(reference).is_remote
+        )
         if is_local or reference == "-":
             raise ValueError(
                 f"a Dockerfile cannot name the host's {reference}; write `FROM base`, and pass "

@@ -1,5 +1,6 @@
 """Read the ext4 format of spec/machine.md lazily, fetching only the blocks that are needed."""
 
+import itertools
 import stat
 import struct
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from smolpack.fs.inode_read import DataRun, Disk, Filesystem, Inode, Status, dec
 
 _INODE = struct.Struct("<HHI8xI4xHH4xI4x60s4xII8xHH4xH6xI")
 _ENTRY = struct.Struct("<IHBx")
+_GROUP = BLOCKS_PER_GROUP * BLOCK
 _ROOM_OFFSET = 40
 _INDEXED = 0x1000
 _UNSIGNED_HASH = 2
@@ -52,14 +54,20 @@ class Ext4(Filesystem):
         if number != layout.ROOT_INODE and not layout.FIRST_INODE <= number <= self._inode_count:
             raise self.damaged(f"inode {number} is out of range")
         group, index = divmod(number - 1, INODES_PER_GROUP)
+        offset = self.descriptor(group)[2] * BLOCK + index * INODE_SIZE
+        self.check_range(offset, INODE_SIZE)
+        return offset
+
+    @property
+    def group_count(self) -> int:
+        return min(self._inode_count // INODES_PER_GROUP, -(-self.disk.size // _GROUP))
+
+    def descriptor(self, group: int) -> tuple[int, ...]:
         position = group % layout.GROUPS_PER_DESCRIPTOR_BLOCK
         start = (
             layout.descriptor_block(group - position) * BLOCK + position * layout.DESCRIPTOR_SIZE
         )
-        table: int = layout.DESCRIPTOR.unpack(self.read(start, layout.DESCRIPTOR.size))[2]
-        offset = table * BLOCK + index * INODE_SIZE
-        self.check_range(offset, INODE_SIZE)
-        return offset
+        return layout.DESCRIPTOR.unpack(self.read(start, layout.DESCRIPTOR.size))
 
     def _read_inode(self, number: int) -> Inode:
         return Ext4Inode(self, number)
@@ -120,13 +128,17 @@ class Ext4Inode(Inode):
         if self._flags & _INDEXED and self.filesystem.uses_indexes and "entries" not in vars(self):
             leaf = leaf_for(self.filesystem.hash_name(name), self._folder_block)
             if leaf is not None:
-                return dict(self._entries(self._folder_block(leaf))).get(name)
+                return dict(self.entries_in(self._folder_block(leaf))).get(name)
         return super().find(name)
+
+    def parent(self) -> int:
+        """Return the inode number of a folder's parent."""
+        return dict(itertools.islice(self.entries_in(self._folder_block(0)), 2)).get(b"..", 0)
 
     def _folder_block(self, position: int) -> bytes:
         return self.content.read(position * BLOCK, BLOCK)
 
-    def _entries(self, block: bytes) -> Iterator[tuple[bytes, int]]:
+    def entries_in(self, block: bytes) -> Iterator[tuple[bytes, int]]:
         """Yield a block's entries. Index blocks look like unused entries, so they are skipped."""
         at = 0
         while at < len(block):

@@ -79,6 +79,12 @@ class ScrubbedDisk:
                 data[start : start + BLOCK] = _ZERO_BLOCK
         return bytes(data)
 
+    def keeps_all(self, offset: int, size: int) -> bool:
+        """Return whether `read` changes nothing in a range of whole bytes of one bitmap."""
+        group, index = divmod(offset // BLOCK, BLOCKS_PER_GROUP)
+        bits = slice(index // 8, (index + size // BLOCK) // 8)
+        return group < len(self._groups) and not self._bitmap(group)[bits].strip(b"\xff")
+
     def dropped_since(self, read_earlier: ReadAt) -> Iterator[Run]:
         """Yield at least every run that the earlier scrub may have kept and this scrub drops."""
         yield from self._dropped

@@ -20,6 +20,7 @@ from smolpack.format.config import (
     Config,
     Lineage,
     PartRef,
+    Step,
     encode_config,
 )
 from smolpack.format.index import HOLE, Change, Extent, MisfitError, build_index, patch_index
@@ -148,6 +149,8 @@ def capture(
     message: str | None,
     *,
     confidential: bool = False,
+    automatic: bool = False,
+    step: Step | None = None,
 ) -> Captured:
     library, record = store.library, frozen.record
     base = open_record(library, record.bundle).config
@@ -165,6 +168,7 @@ def capture(
         # Record the actual values, because the defaults depend on the host.
         shape = {key: int(frozen.memory[key]) for key in ("cpus", "memory")}
         settings = replace(settings, **shape)
+    before = head.config.checkpoint if head else None
     lineage = Lineage(
         precise_timestamp(),
         record.head,
@@ -173,6 +177,9 @@ def capture(
         frozen.memory,
         confidential,
         bool(frozen.memory) and frozen.held_secrets,
+        automatic,
+        bool(head) and not (before and before.machine == store.history_name),
+        step,
     )
     config = replace(
         base,

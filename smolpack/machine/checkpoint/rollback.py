@@ -7,11 +7,13 @@ from msgspec.structs import replace
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import Admitted
-from smolpack.format.config import Config
+from smolpack.format.config import WRITABLE_DISKS, Config
 from smolpack.machine.checkpoint.freeze import freeze_stopped
+from smolpack.machine.checkpoint.rewind import rewound
 from smolpack.machine.checkpoint.take import Taken, take
+from smolpack.machine.dead_clusters import free_dead_clusters
 from smolpack.machine.host_values import check_host_values
-from smolpack.machine.layers import new_chains, sweep
+from smolpack.machine.layers import new_chains, sweep, wanted_size
 from smolpack.machine.record import Record, StoredMachine
 from smolpack.machine.setup import Setup
 from smolpack.machine.supervisor.client import NamedMachine
@@ -54,16 +56,31 @@ def replace_disks(
                     f"the previous state of {stored.name} is saved in the checkpoint "
                     f"{short_id(saved.bundle.id)}"
                 )
-            _install(stored, choose(saved.bundle if saved else None), setup, resumes, edit)
+            present = saved.bundle if saved else None
+            _install(stored, present, choose(present), setup, resumes, edit)
+    free_dead_clusters(stored)
     return saved
 
 
 def _install(
-    stored: StoredMachine, target: Admitted, setup: Setup, resumes: bool, edit: Edit
+    stored: StoredMachine,
+    present: OpenedBundle | None,
+    target: Admitted,
+    setup: Setup,
+    resumes: bool,
+    edit: Edit,
 ) -> None:
     bundle = target.bundle
     bundle.pull()
-    disks = new_chains(stored.folder, bundle, setup.over(bundle.config.settings))
+    settings, folder = setup.over(bundle.config.settings), stored.folder
+    patched = {
+        name: chain
+        for name, old in (stored.record().disks.items() if present else ())
+        if present
+        and (chain := rewound(folder, name, old, present, bundle, wanted_size(name, settings)))
+    }
+    others = [name for name in WRITABLE_DISKS if name not in patched]
+    disks = dict(sorted((patched | new_chains(folder, bundle, settings, others)).items()))
 
     def install(old: Record) -> Record:
         # Steps that were given for the old disks must not run on these.

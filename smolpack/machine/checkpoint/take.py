@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from smolpack.bundle.cleartext import inherit_decrypted_mark
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import DamagedError, UnsupportedError, UsageError
-from smolpack.format.config import MEMORY, Config, encode_config
+from smolpack.format.config import MEMORY, Config, Step, encode_config
 from smolpack.library import machines
 from smolpack.library.library import Library
 from smolpack.machine.checkpoint.capture import Captured, add_local_bundle, capture, keep
 from smolpack.machine.record import Frozen, MachineStore, find_machine
+from smolpack.machine.schedule import ScheduleStore
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.smolfile.private_paths import hide_in_settings
 from smolpack.support import report
@@ -58,6 +59,8 @@ def take(
     allow_secrets: bool = False,
     will_encrypt: bool = False,
     if_changed: bool = False,
+    automatic: bool = False,
+    step: Step | None = None,
 ) -> Taken:
     """Take a checkpoint. The caller holds the layers lock, and must block `gc`."""
     is_guarded = with_memory and not allow_secrets
@@ -70,11 +73,21 @@ def take(
         confidential = is_guarded and frozen.held_secrets
         if confidential:
             _require_encryption(will_encrypt)
-        captured = capture(store, frozen, folder, message, confidential=confidential)
+        captured = capture(
+            store,
+            frozen,
+            folder,
+            message,
+            confidential=confidential,
+            automatic=automatic,
+            step=step,
+        )
     earlier = _same_earlier(captured) if if_changed else None
     opened = earlier or keep(store, captured)
     if store.history_name:
         machines.add_checkpoint(store.library, store.history_name, opened.id)
+        if earlier is None:
+            ScheduleStore(store).enqueue(opened.id)
     else:
         store.library.pin(opened.id)
     return Taken(opened, earlier is None, frozen.held_ms)

@@ -5,10 +5,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from smolpack.errors import Error, LaunchError
+from smolpack.format.config import Step
 from smolpack.guest.process import Call, Process
 from smolpack.machine import suspension
 from smolpack.machine.host_values import HostValues
 from smolpack.machine.record import Frozen
+from smolpack.machine.schedule import ScheduleStore, login_variables
 from smolpack.machine.supervisor import messages
 from smolpack.machine.supervisor.link import WAKE_ATTEMPTS, RunningError, SupervisorLink
 from smolpack.machine.supervisor.messages import Connection, Message
@@ -109,6 +111,20 @@ class NamedMachine(SupervisorLink):
         elif (record := self.stored.record()).suspended:
             lower = self.stored.bundle().config.settings
             suspension.note_changes_put_off(self.stored.name, record.suspended, record.setup, lower)
+
+    def reload_schedule(self) -> None:
+        self._tell(messages.ReloadSchedule(login_variables()))
+
+    def record_step(self, step: Step) -> None:
+        """Have a running machine take a checkpoint of a step, if its schedule asks for that."""
+        if (schedule := ScheduleStore(self.stored).schedule()) and schedule.each_exec:
+            self._tell(messages.RecordStep(step))
+
+    def _tell(self, request: Message) -> None:
+        if connection := self._connect():
+            with connection:
+                connection.send(request)
+                connection.receive()
 
     def freeze(self, memory: Path | None) -> Frozen:
         """Freeze the disks, and save any memory. The caller holds the layers lock."""

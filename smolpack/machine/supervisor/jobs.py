@@ -3,12 +3,14 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from smolpack.errors import Error
+from smolpack.format.config import Step
 from smolpack.guest.process import KILL, Call
 from smolpack.guest.spawn import GuestProcess
 from smolpack.limits import MAX_RUNNING_JOBS
@@ -36,8 +38,10 @@ def new_tag() -> int:
 class Jobs:
     """Each running job holds the machine's lifetime, as a call does."""
 
-    def __init__(self, store: JobStore, lifetime: Lifetime, logger: Logger) -> None:
-        self._store, self._lifetime, self._logger = store, lifetime, logger
+    def __init__(
+        self, store: JobStore, lifetime: Lifetime, logger: Logger, on_end: Callable[[Step], None]
+    ) -> None:
+        self._store, self._lifetime, self._logger, self._on_end = store, lifetime, logger, on_end
         self._lock = threading.Lock()
         self._running: dict[int, _Running] = {}
         self._places = threading.Semaphore(MAX_RUNNING_JOBS)
@@ -117,6 +121,7 @@ class Jobs:
             if self._lifetime.is_shutting_down and not process.timed_out:
                 ending = "stopped"
             record = replace(record, exit_code=code, timed_out=process.timed_out)
+            self._on_end(Step(record.command, code))
         except Error:
             if not self._lifetime.is_suspended:
                 ending = "stopped" if self._lifetime.is_shutting_down else "crashed"

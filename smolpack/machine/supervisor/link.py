@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from smolpack.errors import Error, LaunchError
 from smolpack.machine.host_values import HostValues, read_host_values
 from smolpack.machine.record import StoredMachine
+from smolpack.machine.schedule import ScheduleStore, login_variables
 from smolpack.machine.supervisor import messages
 from smolpack.machine.supervisor.messages import Connection, Message
 from smolpack.support import report
@@ -131,6 +132,8 @@ class SupervisorLink:
         with suppress(*([Error] if begin.to_stop else [])):  # a stop can do without secrets
             values = read_host_values(stored.library, record.setup.grants)
             begin = replace(begin, credentials=values)
+        if ScheduleStore(stored).is_on:
+            begin = replace(begin, logins=login_variables())
         if record.handed_off and not begin.to_stop:
             report.note(
                 f"{stored.name} was handed off to {record.handed_off.to}; this is its old copy"

@@ -14,7 +14,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from smolpack.errors import Error
+from smolpack.format.config import Step
 from smolpack.guest import lifecycle
+from smolpack.guest.protocol import Program
 from smolpack.library.library import Library
 from smolpack.machine.host_values import HostValues
 from smolpack.machine.record import StoredMachine
@@ -92,6 +94,14 @@ class Service:
                     connection.send(messages.Measured(*activity.measure()))
             case messages.Reload(values):
                 connection.send(self._reload(values))
+            case messages.ReloadSchedule(logins):
+                self._supervisor.archiving.reload(logins)
+                connection.send(messages.Done())
+            case messages.RecordStep(step):
+                if running := self._lifetime.enter():
+                    with self._leaving(running, commit=False):
+                        self._supervisor.archiving.record(running, step)
+                connection.send(messages.Done())
             case messages.Stop(grace, discard):
                 self._lifetime.end("stopped", grace)
                 if discard:
@@ -132,6 +142,8 @@ class Service:
         try:
             with self._leaving(running, commit=request.stop_after):
                 exited = relay(running.spawn(call), connection)
+                if call.program == Program.COMMAND:
+                    self._supervisor.archiving.record(running, Step(call.command, exited.code))
         finally:
             terminals.discard(call.tag)
         connection.send(exited)

@@ -13,6 +13,7 @@ from typing import Self
 from msgspec import Struct
 
 from smolpack import errors
+from smolpack.format.config import Step
 from smolpack.guest.process import Call
 from smolpack.machine.host_values import HostValues
 from smolpack.machine.record import Frozen
@@ -38,6 +39,7 @@ class Begin(Message, frozen=True):
     workload: bool = True
     memory: SavedMemory | None = None  # for a fork
     to_stop: bool = False  # resume a suspended machine only so that its programs can shut down
+    logins: dict[str, str] = {}  # the variables that its archiver needs
 
 
 class Report(Message, frozen=True):
@@ -73,6 +75,18 @@ class Wait(Message, frozen=True):
 
 class Reload(Message, frozen=True):
     values: HostValues | None = None  # for the network grants that have changed
+
+
+class ReloadSchedule(Message, frozen=True):
+    """Answered by Done."""
+
+    logins: dict[str, str]
+
+
+class RecordStep(Message, frozen=True):
+    """Sent after a tool call that ran no command. Answered by Done."""
+
+    step: Step
 
 
 class Freeze(Message, frozen=True):
@@ -165,7 +179,7 @@ class Failed(Message, frozen=True):
 
 _ANY_MESSAGE = (
     (Begin | Report | Start | Stop | Wait | Reload | Freeze | Run | StartJob | KillJob)
-    | (Suspend | Measure | Signal | Resize | CloseStream)
+    | (Suspend | Measure | ReloadSchedule | RecordStep | Signal | Resize | CloseStream)
     | (Accepted | Done | Froze | Measured | JobStarted | Exited | Failed)
 )
 

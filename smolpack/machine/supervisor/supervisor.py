@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from smolpack.errors import Error, LaunchError
+from smolpack.format.config import Step
 from smolpack.guest import lifecycle
 from smolpack.guest.process import KILL, STDOUT, Call
 from smolpack.machine import suspension
@@ -21,6 +22,7 @@ from smolpack.machine.record import Frozen, Status, StoredMachine, Suspension
 from smolpack.machine.running import RunningMachine, SupervisorHooks
 from smolpack.machine.supervisor import messages
 from smolpack.machine.supervisor.activity import Activity
+from smolpack.machine.supervisor.archiving import Archiving
 from smolpack.machine.supervisor.jobs import Jobs
 from smolpack.machine.supervisor.lifetime import Lifetime
 from smolpack.machine.supervisor.logs import Log, Logger
@@ -52,7 +54,14 @@ class Supervisor:
         self._console = Log(stored.folder, "console", secrets)
         self._network = Log(stored.folder, "network", secrets)
         self._logger = Logger(secrets)
-        self.jobs = Jobs(JobStore(stored), self.lifetime, self._logger)
+        self.archiving = Archiving(
+            stored,
+            self.lifetime,
+            lambda running: self.freeze(running, None),
+            lambda error: self._publish(error=error),
+        )
+        self.jobs = Jobs(JobStore(stored), self.lifetime, self._logger, self._on_job_end)
+        self._is_discarded = False
         self._restarts = Restarts()
         self._current: RunningMachine | None = None  # set before the init and on_start steps run
         self._reloading, self._freezing = threading.Lock(), threading.Lock()
@@ -63,6 +72,7 @@ class Supervisor:
     def run(self, on_ready: Callable[[], None]) -> Error | None:
         """Run the machine until it stops. Return the error that stopped it, if any."""
         failure = None
+        self.archiving.reload(self._begin.logins)
         try:
             with translated_errors():
                 self._run_with_restarts(on_ready)
@@ -79,6 +89,8 @@ class Supervisor:
             pid=None, health=None, stopped=timestamp(), stop_reason=reason, error=error_text
         )
         self.stored.socket.unlink(missing_ok=True)  # before any client learns of the stop
+        if not self._is_discarded:
+            self.archiving.finish()
         self.lifetime.finish(failure)
         return failure
 
@@ -160,6 +172,7 @@ class Supervisor:
             free_dead_clusters(self.stored)
 
     def kill(self) -> None:
+        self._is_discarded = True
         if self._current:
             self._current.channel.close()
 
@@ -301,6 +314,10 @@ class Supervisor:
                 self.suspend(running, "idle")
         except Error as error:  # a stop would lose the processes that the user wants kept
             self._publish(error=f"cannot suspend: {error.message}")
+
+    def _on_job_end(self, step: Step) -> None:
+        if self._current:
+            self.archiving.record(self._current, step)
 
     def _log_network(self, line: str) -> None:
         self._network.write(f"{timestamp()} {line}\n".encode())

@@ -1,0 +1,1 @@
+"""Repositories in S3 buckets. This needs the `s3` extra. Start reading at `repository.py`."""

@@ -1,0 +1,117 @@
+"""Finds the chunks that bundles need, reading each index page once however many share it."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from smolpack.errors import DamagedError
+from smolpack.format.config import PartRef
+from smolpack.format.index import names_in_page
+from smolpack.format.packs import expand
+from smolpack.library.library import Library
+from smolpack.support.threads import batches
+
+_PAGES_AT_ONCE, _BUNDLES_AT_ONCE = 4096, 256
+
+_GainedAndLost = tuple[list[frozenset[bytes]], list[frozenset[bytes]]]
+
+
+class _Page(NamedTuple):
+    level: int
+    names: frozenset[bytes]
+
+
+def _read_pages(
+    library: Library, roots: Iterable[bytes], known: Collection[bytes]
+) -> Iterator[tuple[bytes, _Page | None]]:
+    """Yield each page below the roots, except below those that are `known`. None means damage."""
+    seen, level = set[bytes](), set(roots)
+    while wanted := [name for name in level if name not in known and name not in seen]:
+        seen.update(wanted)
+        level = set()
+        for some in batches(wanted, lambda _: 1, _PAGES_AT_ONCE):
+            frames = library.chunks.frames(some)
+            for name in some:
+                page = None
+                with suppress(DamagedError):
+                    page = _Page(*names_in_page(expand(name, frames.get(name, b""))))
+                    level.update(page.names if page.level else ())
+                yield name, page
+
+
+def chunk_names(library: Library, *parts: PartRef) -> set[bytes]:
+    """Return the names of the parts' chunks and pages. Raise DamagedError for a missing page."""
+    names = {part.root.name for part in parts}
+    for _, page in _read_pages(library, list(names), ()):
+        if page is None:
+            raise DamagedError("an index page is missing or malformed")
+        names |= page.names
+    return names
+
+
+def stored_sizes(library: Library, bundles: Sequence[Collection[PartRef]]) -> Iterator[int]:
+    """Yield the compressed size of each bundle's distinct chunks, or 0 if its index is damaged.
+
+    Each costs only its difference from the bundle before it.
+    """
+    tally = _Tally(library)
+    for some in batches(bundles, lambda _: 1, _BUNDLES_AT_ONCE):
+        roots = [frozenset(part.root.name for part in parts) for parts in some]
+        tally.load(itertools.chain(*roots))
+        steps = list(map(tally.move_to, roots))
+        sizes = library.chunks.frame_sizes({name for step, _ in steps for name in step})
+        for step, is_whole in steps:
+            tally.size += sum(sizes.get(name, 0) * sign for name, sign in step.items())
+            yield tally.size if is_whole else 0
+
+
+class _Tally:
+    """Counts the references to each page and chunk of one bundle at a time."""
+
+    def __init__(self, library: Library) -> None:
+        self.size = 0
+        self._library, self._roots = library, frozenset[bytes]()
+        self._pages: dict[bytes, _Page | None] = {}
+        self._damaged: list[bytes] = []
+        self._page_uses, self._uses = Counter[bytes](), Counter[bytes]()
+
+    def load(self, roots: Iterable[bytes]) -> None:
+        self._pages = {name: self._pages[name] for name, uses in self._page_uses.items() if uses}
+        self._page_uses, self._uses = +self._page_uses, +self._uses
+        self._pages |= dict(_read_pages(self._library, roots, self._pages))
+        self._damaged = [name for name, page in self._pages.items() if page is None]
+
+    def move_to(self, roots: frozenset[bytes]) -> tuple[dict[bytes, int], bool]:
+        """Return 1 for each name that is gained and -1 for each lost, and whether it is whole."""
+        step = Counter[bytes]()
+        pages = _difference([roots], [self._roots])
+        chunks: _GainedAndLost = [], []
+        while pages:
+            _count(self._uses, pages, step)
+            gained_or_lost = Counter[bytes]()
+            _count(self._page_uses, pages, gained_or_lost)
+            below: _GainedAndLost = [], []
+            for name, sign in gained_or_lost.items():
+                if page := self._pages[name]:
+                    (below if page.level else chunks)[sign < 0].append(page.names)
+            pages = _difference(*below)
+        _count(self._uses, _difference(*chunks), step)
+        self._roots = roots
+        return step, not any(self._page_uses[name] for name in self._damaged)
+
+
+def _difference(gained: list[frozenset[bytes]], lost: list[frozenset[bytes]]) -> Counter[bytes]:
+    """Return the change in the references to each name. Most names are on both sides."""
+    plus, minus = (Counter(itertools.chain(*each)) for each in (gained, lost))
+    return Counter({name: plus[name] - minus[name] for name, _ in plus.items() ^ minus.items()})
+
+
+def _count(uses: Counter[bytes], changes: Counter[bytes], step: Counter[bytes]) -> None:
+    """Apply the changes, and note in `step` which names come into use or go out of it."""
+    for name, change in changes.items():
+        before = uses[name]
+        uses[name] = before + change
+        if not (before and before + change):
+            step[name] += 1 if change > 0 else -1
