@@ -11,7 +11,6 @@ from smolpack.builder.images import BundleFoundError, Details, Image, exposed_po
 from smolpack.builder.recipe import STDIN
 from smolpack.builder.sources import ReadImage
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.bundle.view import PartDisk
 from smolpack.errors import NotFoundError, TransferError, UnsupportedError
 from smolpack.format.config import WRITABLE_DISKS, Config
 from smolpack.fs.content import InMemory
@@ -111,7 +110,7 @@ def _details(config: Config) -> Details:
 
 def _read_files(bundle: OpenedBundle, disks: list[str]) -> Node:
     def read_disk(name: str, folder: bytes, lower: Node | None = None) -> Node:
-        disk = Ext4(PartDisk(bundle, name), name)
+        disk = Ext4(rootfs.SparseDisk(bundle, name), name)
         top = disk.root.child(folder)
         if top is None or not top.is_folder:
             raise disk.damaged(f"it has no folder {folder.decode()}")

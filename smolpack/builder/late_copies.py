@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from smolpack.builder import shipped
 from smolpack.builder.copies import ListedCopy, apply_copy, not_on_disk
+from smolpack.builder.rootfs import SparseDisk
 from smolpack.builder.writable import FileDisk
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.view import PartDisk, open_view
@@ -87,7 +88,7 @@ def _added(root: Node, originals: dict[Node, File]) -> dict[bytes | None, Node]:
 def _merged(bundle: OpenedBundle, name: str, contents: dict[bytes, Node]) -> PartRef:
     library = bundle.library
     with library.scratch() as scratch, (scratch / name).open("xb+") as file:
-        original = PartDisk(bundle if name in bundle.config.parts else _blank(bundle, name), name)
+        original = SparseDisk(bundle if name in bundle.config.parts else _blank(bundle, name), name)
         if WORKSPACE in contents and (listed := _new_list(original, contents[WORKSPACE])):
             contents = contents | {shipped.FOLDER: listed}
         disk = EditedDisk(original, file.fileno())

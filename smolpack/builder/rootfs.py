@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.view import PartDisk, fetch_pieces, pieces_of
@@ -17,11 +18,19 @@ from smolpack.library.ingest import Span, store_part
 from smolpack.library.library import Library
 from smolpack.limits import MIB
 from smolpack.support import report
-from smolpack.support.files import write_at
+from smolpack.support.files import is_zero, write_at
 from smolpack.support.threads import batches, map_ordered
 
 
-class _Rootfs(PartDisk):
+class SparseDisk(PartDisk):
+    """A part that tells `data_between` where its holes are."""
+
+    def data_between(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        for offset, chunk in self.part.extents(start, end):
+            yield max(offset, start), min(offset + chunk.size, end)
+
+
+class _Rootfs(SparseDisk):
     def __init__(self, bundle: OpenedBundle, name: str) -> None:
         super().__init__(bundle, name)
         self.bundle = bundle
@@ -29,6 +38,9 @@ class _Rootfs(PartDisk):
     @cached_property
     def chunks(self) -> dict[int, Extent]:
         return dict(self.part.extents())
+
+
+_Same = tuple[_Rootfs, Extent]  # a stored chunk that equals a cut
 
 
 def read(bundle: OpenedBundle, name: str = "rootfs") -> Node:
@@ -42,7 +54,9 @@ def store(library: Library, root: Node, leave_remote: OpenedBundle | None = None
     image = erofs.Image(root)
     cuts = _with_chunks(image, leave_remote)
     spans = [
-        Span(cut.size, cut.read) if same is None else Span(cut.size, name=same[1].name)
+        Span(cut.size, name=same[1].name)
+        if same
+        else Span(cut.size, None if cut.hole else cut.read)
         for cut, same in cuts
     ]
     with report.progress(
@@ -54,18 +68,19 @@ def store(library: Library, root: Node, leave_remote: OpenedBundle | None = None
 def write(root: Node, descriptor: int) -> int:
     """Write a tree's rootfs to a file, and return its size."""
     image = erofs.Image(root)
+    cuts = _with_chunks(image)
+    offsets = accumulate((cut.size for cut, _ in cuts), initial=0)
+    placed = [(at, cut, same) for (cut, same), at in zip(cuts, offsets, strict=False) if cut.pieces]
 
-    def contents(job: list[tuple[erofs.Cut, tuple[_Rootfs, Extent] | None]]) -> bytes:
-        return b"".join(
-            same[0].part.read_extent(same[1]) if same else cut.read() for cut, same in job
-        )
+    def contents(job: list[tuple[int, erofs.Cut, _Same | None]]) -> list[tuple[int, bytes]]:
+        return [
+            (at, same[0].part.read_extent(same[1]) if same else cut.read()) for at, cut, same in job
+        ]
 
-    position = 0
-    for data in map_ordered(
-        contents, batches(_with_chunks(image), lambda each: each[0].size, 2 * MIB)
-    ):
-        write_at(descriptor, data, position)
-        position += len(data)
+    for done in map_ordered(contents, batches(placed, lambda each: each[1].size, 2 * MIB)):
+        for offset, data in done:
+            if not is_zero(data):
+                write_at(descriptor, data, offset)
     os.ftruncate(descriptor, image.size)
     return image.size
 
@@ -88,9 +103,9 @@ def _fetch(pieces: Iterable[erofs.Piece]) -> None:
 
 def _with_chunks(
     image: erofs.Image, leave_remote: OpenedBundle | None = None
-) -> list[tuple[erofs.Cut, tuple[_Rootfs, Extent] | None]]:
+) -> list[tuple[erofs.Cut, _Same | None]]:
     """Pair each cut with the stored chunk that equals it, and fetch what will be needed."""
-    cuts = [(cut, _same_chunk(cut)) for cut in image.cuts()]
+    cuts = [(cut, None if cut.hole else _same_chunk(cut)) for cut in image.cuts()]
 
     def needed() -> Iterator[erofs.Piece]:
         for cut, same in cuts:
@@ -100,7 +115,7 @@ def _with_chunks(
     return cuts
 
 
-def _same_chunk(cut: erofs.Cut) -> tuple[_Rootfs, Extent] | None:
+def _same_chunk(cut: erofs.Cut) -> _Same | None:
     """Find a stored chunk that holds exactly these pieces, in this order."""
     places = []
     for content, offset, size in cut.pieces:

@@ -11,12 +11,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from smolpack.errors import DamagedError
-from smolpack.fs.content import Sparse
+from smolpack.fs.content import nonzero_windows
 from smolpack.fs.inode_read import Inode
 from smolpack.fs.tally import Tally
 from smolpack.fs.tree import Node, new_file, new_folder, storable_xattrs, walk
 from smolpack.limits import KIB, MAX_DEPTH, MAX_SHIPPED_LIST, MIB
-from smolpack.support.files import is_zero
 
 FOLDER = b"shipped"
 
@@ -96,15 +95,8 @@ def _content(node: Node, children: dict[bytes, Entry]) -> Iterator[bytes]:
     size = node.size if node.is_file or node.is_symlink else 0
     yield struct.pack("<HQII", stat.S_IFMT(node.mode), size, *node.device)
     yield from (_record(0, name, entry) for name, entry in children.items())
-    runs = node.content.runs if isinstance(node.content, Sparse) else [(0, size, 0)]
-    position = 0
-    for offset, length, _ in runs:
-        position = max(position, offset - offset % _WINDOW)
-        while position < min(offset + length, size):
-            data = node.content.read(position, min(_WINDOW, size - position))
-            if not is_zero(data):
-                yield from (struct.pack("<Q", position), data)
-            position += _WINDOW
+    for offset, data in nonzero_windows(node.content, size, _WINDOW):
+        yield from (struct.pack("<Q", offset), data)
 
 
 def _record(depth: int, name: bytes, entry: Entry) -> bytes:

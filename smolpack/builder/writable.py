@@ -29,6 +29,7 @@ from smolpack.machine.layers import DISK_FOLDERS, format_blank, wanted_size
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.setup import Setup
 from smolpack.support import report
+from smolpack.support.files import ranges_to_read
 
 _DISK = "disks/workspace"  # as the guest's init sees it
 _FREEZE, _THAW = 0xC0045877, 0xC0045878
@@ -153,6 +154,9 @@ class FileDisk:
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, offset)
+
+    def data_between(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        return ranges_to_read(self._descriptor, start, end)
 
     def prefetch(self, ranges: Iterable[Range]) -> None:
         pass

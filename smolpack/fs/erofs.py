@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from smolpack.errors import BuildError, UnsupportedError
-from smolpack.fs.content import Content, InMemory
+from smolpack.fs.content import Content, InMemory, windows_with_data
 from smolpack.fs.tree import (
     SECOND,
     Node,
@@ -53,16 +53,17 @@ class Piece(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """One chunk of the image, not yet read. Each piece is padded to a block."""
+    """One chunk of the image, not yet read, or a hole. Each piece is padded to a block."""
 
     pieces: list[Piece]
+    hole: int = 0  # its size, which may be that of many chunks. A hole has no pieces.
 
     @property
     def size(self) -> int:
-        return sum(_padded(piece.size) for piece in self.pieces)
+        return self.hole + sum(_padded(piece.size) for piece in self.pieces)
 
     def read(self) -> bytes:
-        parts = []
+        parts = [bytes(self.hole)] if self.hole else []
         for content, offset, size in self.pieces:
             parts.append(content.read(offset, size))
             if size % BLOCK:
@@ -205,8 +206,14 @@ def _padded(size: int) -> int:
 
 
 def _cut_evenly(content: Content, size: int, step: int) -> Iterator[Cut]:
-    for offset in range(0, size, step):
+    position = 0
+    for offset in windows_with_data(content, size, step):
+        if position < offset:
+            yield Cut([], offset - position)
         yield Cut([Piece(content, offset, min(step, size - offset))])
+        position = offset + step
+    if position < size:
+        yield Cut([], _padded(size - position))
 
 
 def _fill_blocks(entries: dict[bytes, Node]) -> list[FolderBlock]:

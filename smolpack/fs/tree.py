@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 from smolpack.errors import BuildError, UnsupportedError
-from smolpack.fs.content import Content, InMemory
+from smolpack.fs.content import Content, InMemory, nonzero_windows
 from smolpack.limits import MAX_DEPTH, MAX_NAME, MAX_SYMLINK_HOPS, MIB
 from smolpack.support.text import printable
 
@@ -171,15 +171,29 @@ def blocks_of(node: Node) -> Iterator[bytes]:
 
 
 def tree_digest(root: Node, *, times: bool = True) -> str:
-    """Hash a tree's names, attributes, hard links and contents."""
+    """Hash a tree's names, attributes, hard links and contents.
+
+    Each aligned MiB of zeros is hashed only by its place, so holes are free and equal to zeros.
+    """
     hasher, numbers = hashlib.sha256(), dict[Node, int]()
+    zeros: list[tuple[int, int, int]] = []  # a node's number, a start and an end
     for path, node, _ in walk(root):
         is_new = node not in numbers
         attributes = node.mode, node.uid, node.gid, node.size, node.device, storable_xattrs(node)
         number = numbers.setdefault(node, len(numbers))
         hasher.update(repr((path, number, attributes, times and node.mtime_ns)).encode())
-        for block in blocks_of(node) if is_new else ():
-            hasher.update(block)
+        if is_new and node.size:
+            position, tail = 0, node.size - node.size % MIB
+            for offset, block in nonzero_windows(node.content, tail, MIB):
+                if position < offset:
+                    zeros.append((number, position, offset))
+                hasher.update(block)
+                position = offset + MIB
+            if position < tail:
+                zeros.append((number, position, tail))
+            hasher.update(node.content.read(tail, node.size - tail))
+    if zeros:  # hashed apart, so that no file's content can pass for this list
+        hasher = hashlib.sha256(repr([hasher.digest(), zeros]).encode())
     return hasher.hexdigest()
 
 

@@ -2,6 +2,7 @@
 
 A normal request gets any number of MORE replies, and then one with status 0 or -errno. A request
 with the ORDER flag gets a reply only if it fails. That reply holds its path, and the server exits.
+A FETCH that allows holes may also get HOLE replies. An older init sends the zeros instead.
 """
 
 import struct
@@ -21,12 +22,13 @@ from smolpack.support.text import printable
 MAX_PATH = 4095  # Linux's PATH_MAX, less the NUL
 
 ORDER, FLUSH = 1, 2
-MORE = 1
+MORE, HOLE = 1, 2
 KEEP_MODE = BY_PATH = -1
 KEEP_TIME = (0, (1 << 30) - 2)  # UTIME_OMIT
 
 REQUEST = struct.Struct("<IHH3q")  # the size of the rest, kind, flags, numbers
 REPLY = struct.Struct("<Ii")  # the size of the data, status
+HOLE_SIZE = struct.Struct("<q")  # the data of a HOLE reply
 RECORD = struct.Struct("<qq6I")  # size, seconds, nanoseconds, mode, uid, gid, sizes of two strings
 CHANGES = struct.Struct("<8q")  # size, uid, gid and mode, or -1 to keep each; atime, mtime
 SPACE = struct.Struct("<8x6Q8x3Q32x")  # Linux's struct statfs, without the type and the id
@@ -62,7 +64,7 @@ class Do(IntEnum):
 
     STATUS = 1  # whether to follow a symlink. Returns a record with no name.
     LIST = 2  # Returns records, none of which is split between replies.
-    FETCH = 3  # offset, size. Only for a regular file.
+    FETCH = 3  # offset, size, whether to allow holes. Only for a regular file.
     OPEN = 4  # mode for a new file; a draft to create, or nothing to truncate the path itself
     APPEND = 5  # ; data for the open file
     SKIP = 6  # the size of a hole to append to the open file
@@ -115,7 +117,9 @@ def take_reply(buffer: bytearray) -> Reply | None:
         return None
     size, status = REPLY.unpack_from(buffer)
     # An empty MORE reply could repeat forever without counting towards any limit.
-    if size > MAX_BLOCK or status > MORE or (status == MORE and not size):
+    if size > MAX_BLOCK or status > HOLE or (status == MORE and not size):
+        raise malformed()
+    if status == HOLE and size != HOLE_SIZE.size:
         raise malformed()
     if len(buffer) < REPLY.size + size:
         return None
@@ -178,24 +182,33 @@ class Answer:
     def __init__(self, request: Request, replies: Iterator[Reply]) -> None:
         self.path = request.path
         self._errno = 0
-        self.blocks = self._read(request, replies)
+        self._pieces = self._read(request, replies)
+        self.blocks = (each for each in self._pieces if isinstance(each, bytes))
 
-    def _read(self, request: Request, replies: Iterator[Reply]) -> Iterator[bytes]:
-        size = sum(request.numbers[-1:])
-        limits = {Do.FETCH: size, Do.READ: size, Do.LIST: MAX_LISTED}
+    def _read(self, request: Request, replies: Iterator[Reply]) -> Iterator[bytes | int]:
+        _, second, third = (*request.numbers, 0, 0, 0)[:3]
+        limits = {Do.FETCH: second, Do.READ: third, Do.LIST: MAX_LISTED}
         room = limits.get(request.kind, MAX_BLOCK)
         for status, data in replies:
-            if (room := room - len(data)) < 0:
+            size = HOLE_SIZE.unpack(data)[0] if status == HOLE else len(data)
+            if status == HOLE and not (request.kind == Do.FETCH and third and size > 0):
+                raise malformed()
+            if (room := room - size) < 0:
                 raise GuestError(f"the guest sent more of {shown(self.path)} than was requested")
             if status < 0:
                 self._errno = -status
             elif data:
-                yield data
-            if status != MORE:
+                yield size if status == HOLE else data
+            if status <= 0:
                 return
 
     def content(self) -> Iterator[bytes]:
         yield from self.blocks
+        self.check()
+
+    def sparse_content(self) -> Iterator[bytes | int]:
+        """Read a FETCH that allows holes. An integer stands for that many zeros."""
+        yield from self._pieces
         self.check()
 
     def outcome(self) -> int:

@@ -70,11 +70,11 @@ def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int)
         view, offset = view[written:], offset + written
 
 
-def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
+def data_ranges(descriptor: int, offset: int = 0) -> Iterator[tuple[int, int]]:
     """Yield the start and end of each range of a sparse file that is not a hole."""
     if sys.platform != "linux":
         os.fsync(descriptor)  # APFS can report unwritten data as a hole
-    end = 0
+    end = offset
     while True:
         try:
             start = os.lseek(descriptor, end, SEEK_DATA)
@@ -83,6 +83,25 @@ def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
                 return
             raise
         end = os.lseek(descriptor, start, SEEK_HOLE)
+        yield start, end
+
+
+def ranges_to_read(descriptor: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Yield the ranges between two offsets that may hold data, on any kind of filesystem."""
+    status = os.fstat(descriptor)
+    if status.st_blocks * 512 < status.st_size:
+        with suppress(OSError):  # the filesystem cannot find holes, so the rest is read
+            for first, last in data_ranges(descriptor, start):
+                if first >= end:
+                    return
+                if not start <= first < last:
+                    break
+                yield first, min(last, end)
+                start = last
+            else:
+                # Past the end of a file is not a hole. The reader must notice that it shrank.
+                start = max(start, os.fstat(descriptor).st_size)
+    if start < end:
         yield start, end
 
 

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import struct
+import sys
 from contextlib import ExitStack
 
 from smolpack.limits import KIB, MIB
@@ -194,7 +195,10 @@ class Files:
         number, offset, whence = request.fields("<QqI")
         if whence not in _SEEKS:
             raise failure(errno.EINVAL)
-        return struct.pack("<Q", os.lseek(self.handle(number).descriptor, offset, _SEEKS[whence]))
+        descriptor = self.handle(number).descriptor
+        if sys.platform != "linux":
+            os.fsync(descriptor)  # APFS can report unwritten data as a hole, which `cp` would skip
+        return struct.pack("<Q", os.lseek(descriptor, offset, _SEEKS[whence]))
 
     def copy(self, request: Request) -> bytes:
         number, start, other, offset, size = request.fields("<Qq8xQqQ")

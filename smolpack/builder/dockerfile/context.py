@@ -32,11 +32,19 @@ class _Unchanged(NamedTuple):
 
     def read(self, offset: int, size: int) -> bytes:
         data = OnHost(self.path).read(offset, size)
+        self._check()
+        return data
+
+    def data_between(self, start: int, end: int) -> list[tuple[int, int]]:
+        ranges = OnHost(self.path).data_between(start, end)
+        self._check()
+        return ranges
+
+    def _check(self) -> None:
         if _stamp(os.lstat(self.path)) != self.stamp:
             raise BuildError(
                 f"{os.fsdecode(self.path)} changed during the build", "Run the build again."
             )
-        return data
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

@@ -5,6 +5,7 @@ far end, which is usually empty, so their places depend on little but the new fi
 """
 
 import os
+import re
 import stat
 import struct
 import zlib
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from smolpack.errors import BuildError
-from smolpack.fs.content import InMemory, pieces
+from smolpack.fs.content import InMemory, data_between, pieces
 from smolpack.fs.ext4 import layout
 from smolpack.fs.ext4.groups import with_checksum
 from smolpack.fs.ext4.layout import BLOCK, BLOCKS_PER_GROUP, INODE_SIZE, INODES_PER_GROUP, Run
@@ -21,7 +22,7 @@ from smolpack.fs.ext4.write import NodeWriter, encode_folder
 from smolpack.fs.inode_read import Disk, Inode
 from smolpack.fs.tree import Node, show, walk
 from smolpack.fs.upper_tree import node_of
-from smolpack.support.files import is_zero, write_at
+from smolpack.support.files import is_zero, ranges_to_read, write_at
 
 _SLOT = 16  # blocks. Space is taken in aligned slots of this size, which is that of a disk's chunk.
 _LINKS_OFFSET = 0x1A  # in an inode
@@ -55,6 +56,14 @@ class EditedDisk:
                 if not is_zero(old):
                     write_at(self._descriptor, old, start)
             write_at(self._descriptor, piece, start + within)
+
+    def clear(self, offset: int, size: int) -> None:
+        """Fill a range with zeros, visiting only the chunks that may hold something else."""
+        end = min(offset + size, os.fstat(self._descriptor).st_size)
+        written = ranges_to_read(self._descriptor, offset, end)
+        for start, stop in [*written, *data_between(self.original, offset, offset + size)]:
+            for number, within, count in pieces(start, stop - start, _SLOT * BLOCK):
+                self.write(number * _SLOT * BLOCK + within, bytes(count))
 
 
 def merge_into(disk: EditedDisk, label: str, contents: dict[bytes, Node]) -> None:
@@ -138,6 +147,7 @@ class _Space:
         self._groups: dict[int, _Group] = {}
         self._slots, self._inodes = self._free_slots(), self._free_inodes()
         self._room = Run(0, 0)  # the rest of the current slot
+        self._ahead = Run(0, 0)  # the free slots that directly follow it
 
     def start_chunk(self) -> None:
         self._room = Run(0, 0)
@@ -145,7 +155,7 @@ class _Space:
     def allocate(self, count: int) -> list[Run]:
         runs: list[Run] = []
         while count:
-            start, room = self._room if self._room.length else (next(self._slots), _SLOT)
+            start, room = self._room if self._room.length else self._take_slots(count)
             length = min(count, room)
             self._room, count = Run(start + length, room - length), count - length
             group, index = divmod(start, BLOCKS_PER_GROUP)
@@ -158,6 +168,10 @@ class _Space:
     def put(self, block: int, data: bytes, offset: int = 0) -> None:
         self._filesystem.check_range(block * BLOCK + offset, len(data))
         self._disk.write(block * BLOCK + offset, data)
+
+    def clear(self, offset: int, size: int) -> None:
+        self._filesystem.check_range(offset, size)
+        self._disk.clear(offset, size)
 
     def store_block(self, data: bytes) -> int:
         block = self.allocate(1)[0].start
@@ -184,10 +198,9 @@ class _Space:
         if shared and self._count_down(shared * BLOCK + _USERS_OFFSET, "<I"):
             runs.append(Run(shared, 1))
         for run in runs:
-            for number, within, count in pieces(*run, _SLOT):
-                group, index = divmod(number * _SLOT + within, BLOCKS_PER_GROUP)
+            for group, index, count in pieces(*run, BLOCKS_PER_GROUP):
                 self._group(group).blocks &= ~((1 << count) - 1 << index)
-                self.put(number * _SLOT + within, bytes(count * BLOCK))
+            self.clear(run.start * BLOCK, run.length * BLOCK)
         self._group((inode.number - 1) // INODES_PER_GROUP).folders -= inode.is_folder
         self.put(0, bytes(INODE_SIZE), self._filesystem.locate(inode.number))
 
@@ -217,12 +230,20 @@ class _Space:
         self.put(0, struct.pack(form, max(count - 1, 0)), offset)
         return bool(count == 1)
 
-    def _free_slots(self) -> Iterator[int]:
+    def _take_slots(self, count: int) -> Run:
+        """Take adjacent slots, but no more than `count` blocks need."""
+        start, free = self._ahead if self._ahead.length else next(self._slots)
+        length = min(count + -count % _SLOT, free)
+        self._ahead = Run(start + length, free - length)
+        return Run(start, length)
+
+    def _free_slots(self) -> Iterator[Run]:
         for number in reversed(range(self._group_count)):
             bitmap = self._group(number).blocks.to_bytes(BLOCK, "little")
-            for slot, (used,) in enumerate(struct.iter_unpack("<H", bitmap)):
-                if not used:
-                    yield number * BLOCKS_PER_GROUP + slot * _SLOT
+            for zeros in re.finditer(rb"\0+", bitmap):
+                first, end = -(-zeros.start() * 8 // _SLOT), zeros.end() * 8 // _SLOT
+                if first < end:
+                    yield Run(number * BLOCKS_PER_GROUP + first * _SLOT, (end - first) * _SLOT)
         raise self._too_small()
 
     def _free_inodes(self) -> Iterator[int]:

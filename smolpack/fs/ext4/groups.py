@@ -43,6 +43,9 @@ class Groups:
         if not is_zero(data):
             write_at(self._descriptor, data, block * BLOCK + offset)
 
+    def clear(self, offset: int, size: int) -> None:
+        """Do nothing, because a new disk is already zeros."""
+
     def allocate(self, count: int) -> list[Run]:
         runs = []
         while count:

@@ -1,5 +1,6 @@
 """Format an ext4 disk that holds a tree. The same tree and size always give the same bytes."""
 
+import bisect
 import os
 import stat
 import struct
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from smolpack.errors import BuildError
-from smolpack.fs.content import Content, InMemory, Sparse
+from smolpack.fs.content import Content, InMemory, Sparse, data_between
 from smolpack.fs.ext4 import layout
 from smolpack.fs.ext4.groups import EXTRA_INODE_SIZE, Groups
 from smolpack.fs.ext4.layout import BLOCK, BLOCKS_PER_GROUP, Run
@@ -49,6 +50,7 @@ class Space(Protocol):
 
     def allocate(self, count: int) -> list[Run]: ...
     def put(self, block: int, data: bytes, offset: int = 0) -> None: ...
+    def clear(self, offset: int, size: int) -> None: ...
     def store_block(self, data: bytes) -> int: ...
     def put_inode(self, number: int, inode: bytes, *, is_folder: bool) -> None: ...
 
@@ -68,13 +70,22 @@ class NodeWriter:
         self._write_inode(number, node, links, size, room, block_count)
 
     def _write_data(self, content: Content, size: int) -> Iterator[tuple[int, Run]]:
-        """Write a file's data, keeping holes. Yield each run with its first block in the file."""
+        """Write a file's data. Yield each run with its first block in the file.
+
+        A hole in a host's file gets blocks, so that it gives the same disk as written zeros.
+        """
+        data = list(data_between(content, 0, size))
         for position, length in _used_blocks(content, size):
             for run in self._groups.allocate(length):
-                for within in range(0, run.length * BLOCK, MIB):
-                    offset = position * BLOCK + within
-                    step = min(MIB, run.length * BLOCK - within, size - offset)
-                    self._groups.put(run.start, content.read(offset, step), within)
+                begin, end = position * BLOCK, min((position + run.length) * BLOCK, size)
+                done, address = begin, run.start * BLOCK - begin
+                for start, stop in (*_clipped(data, begin, end), (end, end)):
+                    if done < start:
+                        self._groups.clear(address + done, start - done)
+                    for offset in range(start, stop, MIB):
+                        block = content.read(offset, min(MIB, stop - offset))
+                        self._groups.put(run.start, block, offset - begin)
+                    done = stop
                 yield position, run
                 position += run.length
 
@@ -159,6 +170,12 @@ class _Formatter(NodeWriter):
         node = Node(stat.S_IFREG | 0o600)
         size = _JOURNAL_BLOCKS * BLOCK
         self._write_inode(layout.JOURNAL_INODE, node, 1, size, extents, block_count)
+
+
+def _clipped(ranges: list[tuple[int, int]], start: int, end: int) -> list[tuple[int, int]]:
+    first = bisect.bisect_right(ranges, start, key=lambda each: each[1])
+    last = bisect.bisect_left(ranges, (end,))
+    return [(max(low, start), min(high, end)) for low, high in ranges[first:last]]
 
 
 def _used_blocks(content: Content, size: int) -> list[Run]:

@@ -13,6 +13,7 @@ enum file_request {
 enum file_flag { ORDER = 1, FLUSH = 2 };
 
 #define MORE 1
+#define HOLE 2
 #define PATH_ROOM 4096
 #define NOT_REGULAR (-ENXIO)
 
@@ -113,6 +114,27 @@ static long fetch(long fd, long offset, long left) {
     return 0;
 }
 
+/* Like fetch, but sends only the size of each hole. Where seeking fails, the rest is data. */
+static long fetch_sparse(long fd, long offset, long end) {
+    for (;;) {
+        long data = sys(lseek, fd, offset, 3 /* SEEK_DATA */);
+        if (data == -ENXIO) data = sys(lseek, fd, 0, 2 /* SEEK_END */);
+        if (data > end) data = end;
+        if (data > offset) {
+            i64 size = data - offset;
+            memcpy(reply_data(), &size, sizeof size);
+            reply(HOLE, sizeof size);
+            offset = data;
+        }
+        long hole = sys(lseek, fd, offset, 4 /* SEEK_HOLE */);
+        if (hole <= offset || hole >= end) return fetch(fd, offset, end - offset);
+        long got = fetch(fd, offset, hole - offset);
+        if (got <= 0) return got;
+        reply(MORE, got);
+        offset = hole;
+    }
+}
+
 /* It looks first, because merely opening a device can act on it. */
 static long open_regular(const char *path, long flags, long mode) {
     struct statx status;
@@ -171,7 +193,9 @@ static long carry_out(const char *path, const char *other, const char *data, lon
     case FETCH:
         fd = asked.kind == LIST ? open_path(path, O_RDONLY | O_DIRECTORY, 0) : open_regular(path, O_RDONLY, 0);
         if (fd < 0) return fd;
-        result = asked.kind == LIST ? list(fd) : fetch(fd, numbers[0], numbers[1]);
+        result = asked.kind == LIST ? list(fd)
+                 : numbers[2]       ? fetch_sparse(fd, numbers[0], numbers[0] + numbers[1])
+                                    : fetch(fd, numbers[0], numbers[1]);
         sys(close, fd);
         return result;
     case OPEN:

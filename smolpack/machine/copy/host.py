@@ -13,7 +13,7 @@ from smolpack.guest.file_entry import Entry, Item, is_plain_name, to_bytes, to_t
 from smolpack.guest.protocol import MAX_BLOCK
 from smolpack.limits import KIB, MAX_COPY_DEPTH, MIB
 from smolpack.machine.copy.rules import KEPT_MODE, Contents, draft_name, own_path
-from smolpack.support.files import is_zero, write_at
+from smolpack.support.files import is_zero, ranges_to_read, write_at
 
 RESERVED_SPACE = 256 * MIB  # left free (or 1% of a small disk), so a guest cannot fill the host
 _ENTRY_SPACE = 4 * KIB
@@ -167,7 +167,8 @@ class TreeWriter:
                 size += block
                 continue
             if not is_zero(block):
-                self._claim_space(file, len(block))
+                # Between holes, even two bytes can take two of the disk's blocks.
+                self._claim_space(file, len(block) + 2 * _ENTRY_SPACE)
                 write_at(file, block, size)
             size += len(block)
         os.ftruncate(file, size)
@@ -263,21 +264,51 @@ class HostPath:
             children = sorted(to_text(os.fsencode(each)) for each in os.listdir(folder))
             return [Item((*names, each), describe(folder, each)) for each in children]
 
-    def _blocks(self, folders: Folders, names: Names) -> Iterator[bytes]:
+    def _blocks(self, folders: Folders, names: Names) -> Iterator[bytes | int]:
         *parents, name = *self._first, *names
-        with naming(self.path, names):
-            yield from read_blocks(folders.open(tuple(parents)), name)
+        with naming(self.path, names), _opened(folders.open(tuple(parents)), name) as file:
+            if (size := os.fstat(file).st_size) > MAX_BLOCK:
+                yield from _read_sparsely(file, size)
+            yield from _rest(file)  # a small file, one in /proc, or what a file has grown by
 
 
 def read_blocks(folder: int, name: str) -> Iterator[bytes]:
+    with _opened(folder, name) as file:
+        yield from _rest(file)
+
+
+def _read_sparsely(file: int, size: int) -> Iterator[bytes | int]:
+    """Read the first `size` bytes, and leave the file's position after them."""
+    position = 0
+    for start, end in ranges_to_read(file, 0, size):
+        if position < start:
+            yield start - position
+        position = start
+        while block := os.pread(file, min(MAX_BLOCK, end - position), position):
+            yield block
+            position += len(block)
+        if position < end:  # the file shrank
+            size = position
+            break
+    if position < size:
+        yield size - position
+    os.lseek(file, size, os.SEEK_SET)
+
+
+def _rest(file: int) -> Iterator[bytes]:
+    while block := os.read(file, MAX_BLOCK):
+        yield block
+
+
+@contextmanager
+def _opened(folder: int, name: str) -> Iterator[int]:
     # The file may have become a symlink since it was listed, or a FIFO that would block.
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     file = os.open(to_bytes(name), flags, dir_fd=folder)
     try:
         if not stat.S_ISREG(os.fstat(file).st_mode):
             raise OSError(errno.EINVAL, "It is no longer a regular file")
-        while block := os.read(file, MAX_BLOCK):
-            yield block
+        yield file
     finally:
         os.close(file)
 

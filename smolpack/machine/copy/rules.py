@@ -18,19 +18,17 @@ from smolpack.guest.file_client import (
 )
 from smolpack.guest.file_entry import Entry, Item, to_bytes
 from smolpack.guest.file_operations import below, walk
-from smolpack.guest.protocol import EEXIST, ENOENT
+from smolpack.guest.protocol import EEXIST, ENOENT, MAX_BLOCK
 from smolpack.limits import MAX_UNSIZED_FILE
 from smolpack.support import report
 from smolpack.support.files import is_zero
 
 _MAX_NOTES = 10  # about skipped files
 
-Contents = Iterator[Iterable[bytes]]
+# The blocks of each regular file in a list of items, in order. An integer is the size of a hole.
+Contents = Iterator[Iterable[bytes | int]]
 
 KEPT_MODE = 0o1777  # drop setuid and setgid, which would grant the new owner's rights
-
-
-"""The blocks of each regular file in a list of items, in order."""
 
 
 class CopyEnd(Protocol):
@@ -61,8 +59,14 @@ def copy(source: CopyEnd, destination: CopyEnd) -> None:
     items = without_special(source.path, items)
     files = [item for item in items if item.entry.kind == "file"]
     with report.progress("Copying", sum(each.entry.size for each in files)) as advance:
-        contents = (report.counted(blocks, advance) for blocks in source.read(files))
+        contents = (_counted(blocks, advance) for blocks in source.read(files))
         destination.write(inside, items, contents)
+
+
+def _counted(blocks: Iterable[bytes | int], advance: report.Advance) -> Iterator[bytes | int]:
+    for block in blocks:
+        advance(block if isinstance(block, int) else len(block))
+        yield block
 
 
 def _landing(source: str, top: Entry, destination: CopyEnd) -> tuple[str, ...] | None:
@@ -109,11 +113,15 @@ class GuestPath:
             Request(
                 Do.FETCH,
                 below(self.path, names),
-                (0, entry.size if names or entry.size else MAX_UNSIZED_FILE),
+                (
+                    0,
+                    entry.size if names or entry.size else MAX_UNSIZED_FILE,
+                    entry.size > MAX_BLOCK,
+                ),
             )
             for names, entry in files
         )
-        return (answer.content() for answer in self._client.ask_each(requests))
+        return (answer.sparse_content() for answer in self._client.ask_each(requests))
 
     def is_folder(self) -> bool | None:
         answer = self._client.ask(Request(Do.STATUS, self.path, (True,)))
@@ -158,7 +166,9 @@ def _orders(placed: list[tuple[str, Entry]], contents: Contents) -> Iterator[Req
         elif entry.kind == "file":
             yield Request(Do.OPEN, path, (0o600,), draft)
             for block in next(contents):
-                if is_zero(block):
+                if isinstance(block, int):
+                    yield Request(Do.SKIP, path, (block,))
+                elif is_zero(block):
                     yield Request(Do.SKIP, path, (len(block),))
                 else:
                     yield Request(Do.APPEND, path, data=block)

@@ -8,6 +8,8 @@ import pytest
 
 import smolpack
 from helpers import noise
+from helpers.sparse import HUGE, assert_marked, write_marked
+from smolpack.api.files import copy_between
 from smolpack.machine.copy.host import HostPath
 
 
@@ -65,6 +67,21 @@ def test_a_tree_comes_back_as_it_went(machine, caplog):
         machine.copy_in("fifo", ".")
     machine.copy_out("/proc/version", ".")
     assert Path("version").read_text().startswith("Linux")
+
+
+def test_holes_are_not_read_or_sent(machine):
+    """Otherwise, this would time out."""
+    write_marked("tree/big")
+    Path("tree/hole").touch()
+    os.truncate("tree/hole", HUGE)
+    machine.copy_in("tree", "/workspace")
+    copy_between(machine, "/workspace/tree", machine, "/second", None)
+    machine.copy_out("/second", "back")
+    with open("back/big", "rb") as file:
+        assert_marked(lambda at, size: os.pread(file.fileno(), size, at))
+    for path in Path("back").iterdir():
+        assert path.stat().st_size == HUGE
+        assert path.stat().st_blocks < 10_000
 
 
 def test_where_a_copy_lands(machine):

@@ -64,6 +64,10 @@ class MockGuest(FileTools):
         return 137
 
 
+def hole(size):
+    return reply(file_client.HOLE_SIZE.pack(size), file_client.HOLE)
+
+
 def endless(data):
     while True:
         yield reply(data, file_client.MORE)
@@ -170,6 +174,30 @@ def test_a_failed_copy_keeps_the_old_file(fetch, message):
     with pytest.raises(smolpack.Error, match=message):
         MockGuest(record(b"", FILE), fetch=fetch).copy_out("/file", "dest")
     assert Path("dest/file").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("size", "replies", "message"),
+    [
+        (1 << 20, [hole(1 << 20), reply(b"x")], "more of"),
+        (1 << 20, [hole(1 << 62)], "more of"),
+        (1 << 20, [hole(0)], "malformed"),
+        (1 << 20, [hole(-1)], "malformed"),
+        (1 << 20, [reply(b"x", file_client.HOLE)], "malformed"),
+        (4, [hole(4)], "malformed"),  # the request for a small file allows no holes
+    ],
+)
+def test_an_impossible_hole_is_refused(size, replies, message):
+    with pytest.raises(smolpack.GuestError, match=message):
+        MockGuest(record(b"", FILE, size=size), fetch=lambda _: replies).copy_out("/file", "dest")
+    assert os.listdir("dest") == []
+
+
+def test_an_older_init_may_send_a_hole_as_zeros():
+    replies = [reply(bytes(1 << 17), file_client.MORE), reply(b"end")]
+    guest = MockGuest(record(b"", FILE, size=(1 << 17) + 3), fetch=lambda _: replies)
+    guest.copy_out("/file", "dest")
+    assert Path("dest/file").read_bytes() == bytes(1 << 17) + b"end"
 
 
 def test_endless_depth_count_and_size_are_refused(monkeypatch):
