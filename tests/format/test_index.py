@@ -103,3 +103,27 @@ def test_the_writer_keeps_the_limits():
         build_index([Extent(MAX_PART + 1, HOLE)], Chunks().put)
     with pytest.raises(DamagedError):
         build_index([Extent(MAX_CHUNK + 1, b"n" * 32)], Chunks().put)
+
+
+@given(pieces, st.integers(1, 300), st.data())
+def test_differences_cover_every_byte_that_differs(some, repeats, data):
+    old, chunks = [each + b"%d" % n * any(each) for n in range(repeats) for each in some], Chunks()
+    new = list(old)
+    for at in data.draw(st.lists(st.integers(0, len(old) - 1), max_size=3)):
+        size = len(new[at])
+        new[at : at + 1] = data.draw(
+            st.sampled_from([[bytes(size)], [b"?" * size], [b"!", bytes(size - 1)]])
+        )
+    before, after = bytearray(b"".join(old)), b"".join(new)
+    ranges = list(chunks.part(old).differences(chunks.part(filter(None, new))))
+    for start, size in ranges:
+        before[start : start + size] = after[start : start + size]
+    assert before == after
+    assert len(ranges) <= 9
+
+
+def test_differences_read_only_the_pages_that_differ():
+    some, chunks, read = [noise(8, seed) for seed in range(20_000)], Chunks(), []
+    roots = [chunks.part(each).root for each in (some, [*some[:77], b"replaced", *some[78:]])]
+    old, new = (Part(root, lambda name: read.append(name) or chunks[name]) for root in roots)
+    assert (list(old.differences(new)), len(read) < 12) == ([(77 * 8, 8)], True)

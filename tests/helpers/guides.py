@@ -42,6 +42,11 @@ RUN_BY = {
         "python",
         "",
     ): "trust/test_required_signatures.py::test_the_manuals_example",
+    (
+        "docs/recovery.md",
+        "sh",
+        "",
+    ): "machine/test_schedule.py::test_the_guide_and_its_recovery_drill",
     ("docs/ssh.md", "sh", ""): "ssh/test_sessions.py::test_the_manuals_example",
     ("docs/signing.md", "sh", ""): "project/test_docs.py::test_the_guide_to_signing",
 }
@@ -51,6 +56,7 @@ NOT_RUN = {
     ("README.md", "scripts/demo"): "these install packages, and run these very tests",
     ("README.md", "sudo apt"): "it installs packages; test_install.py installs smolpack",
     ("docs/benchmarks.md", "scripts/bench"): "it takes minutes, and installs packages",
+    ("docs/buckets.md", "pip install"): "forms; stores/test_bucket.py has these cases",
     ("docs/ci.md", "python3 -m venv"): "it changes the host, as root",
     ("docs/ci.md", "systemctl"): "it needs a running systemd",
     ("docs/commands.md", ""): "the help's examples are forms, with made-up names",

@@ -207,3 +207,23 @@ def test_it_says_what_is_missing():
     done = subprocess.run([sys.executable, "-c", program, "mcp", "any"], capture_output=True)
     assert done.returncode == 1
     assert b"'.[mcp]'" in done.stderr
+
+
+def test_each_exec_records_every_call_and_undo_ignores_those_checkpoints(machine):
+    machine.archive("oci:archive", each_exec=True)
+
+    async def conversation(_, call):
+        await call("write_file", path="a", content="saved")
+        await call("checkpoint")
+        await call("run_command", command="echo broken > a; missing")
+        await call("read_file", path="b", fails=True)
+        steps = [(e.tool, e.command, e.exit_code) for e in smolpack.history(NAME) if e.command]
+        assert steps == [
+            ("read_file", ["b"], 1),
+            (None, ["/bin/sh", "-c", "echo broken > a; missing"], 127),
+            ("write_file", ["a"], 0),
+        ]
+        await call("undo")
+
+    converse(conversation)
+    assert machine.read_file("a") == b"saved"
