@@ -18,7 +18,7 @@ from helpers.downloads import CACHE
 BENCHMARKS = (
     *("build", "transfer", "update", "dockerfile", "boot", "lazy"),
     *("machines", "suspend", "idle", "checkpoint", "archive", "network", "credentials"),
-    *("volumes", "release"),
+    *("many_files", "history", "volumes", "release"),
 )
 
 

@@ -15,6 +15,9 @@ GIT_STATUS, RELEASE_BOOT = "`git status`, repeated", "boot beside a release"
 KIT_GROWTH = "growth of a bundle since a release"
 HTTPS_DOWNLOAD, HTTP_DOWNLOAD = "HTTPS download", "HTTP download"
 FILTERED, INJECTED, BESIDE_CREDENTIAL = "filtered", "injected", "beside a credential"
+PLAIN_CHECKPOINT, IF_CHANGED, ONE_FILE_DIFF = "plain checkpoint", "no change", "one-file diff"
+LISTING, DISTANT_PULL, EACH_EXEC = "history of", "distant pull", "a checkpoint for each command"
+FEW, RESTIC, THE_LINK = "with 20 checkpoints", "restic", "one download"
 SMALL_COLD, SMALL_AGAIN = "Reading small files", "Reading them again"
 LARGE_READ, LARGE_WRITE = "Reading a large file", "Writing a large file"
 VOLUME_OPERATIONS = (GIT_STATUS, SMALL_COLD, SMALL_AGAIN, LARGE_READ, LARGE_WRITE)
@@ -28,6 +31,7 @@ class Measurement(msgspec.Struct, frozen=True, omit_defaults=True):
     seconds: float | None = None
     bytes: int | None = None
     peak_memory: int | None = None
+    requests: int | None = None
 
     @property
     def key(self):
@@ -49,6 +53,7 @@ def summarise(runs):
             _combine(statistics.median, [run.seconds for run in group]),
             _combine(max, [run.bytes for run in group]),
             _combine(max, [run.peak_memory for run in group]),
+            _combine(max, [run.requests for run in group]),
         )
         for key, group in groups.items()
     ]
@@ -66,6 +71,8 @@ def show(quantity, value):
         return ""
     if quantity == "seconds":
         return f"{_rounded(value * 1000)} ms" if value < 1 else f"{_rounded(value)} s"
+    if quantity == "requests":
+        return f"{value} requests"
     if quantity == "speed":
         return f"{_rounded(value / MB)} MB/s"
     return f"{value / 1024:.0f} KiB" if value < MB / 2 else f"{_rounded(value / MB)} MB"

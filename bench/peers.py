@@ -1,5 +1,6 @@
 """The tools that take more than one command to set up: restic and smolvm."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -35,6 +36,10 @@ class Restic:
 
     def restore(self, folder):
         return self._run("restore", "latest", "--target", folder)
+
+    def diff_last_two(self):
+        snapshots = json.loads(self._run("snapshots", "--json").output)
+        return self._run("diff", *(each["id"] for each in snapshots[-2:]))
 
     def stored_bytes(self):
         return folder_bytes(self._repository)

@@ -1,5 +1,6 @@
 """A registry on loopback, and a link to it that counts bytes and can be slow."""
 
+import queue
 import shutil
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _BUFFER = 64 << 10  # small, so that bytes queue as on a real link and not in the kernel
+_IN_FLIGHT = 256
 
 
 @contextmanager
@@ -37,7 +39,8 @@ def registry():
 class Link:
     """A TCP relay to that registry."""
 
-    def __init__(self, address, bytes_per_second=None):
+    def __init__(self, address, bytes_per_second=None, round_trip=0):
+        self._round_trip, self._requests = round_trip, 0
         self._port = int(address.rpartition(":")[2])
         self._seconds_per_byte = 1 / bytes_per_second if bytes_per_second else 0
         self._lock = threading.Lock()
@@ -59,6 +62,11 @@ class Link:
             count, self._count = self._count, 0
         return count
 
+    def take_requests(self):
+        with self._lock:
+            requests, self._requests = self._requests, 0
+        return requests
+
     def _accept(self):
         while True:
             try:
@@ -68,16 +76,31 @@ class Link:
             server = socket.create_connection(("127.0.0.1", self._port))
             for source, sink in ((client, server), (server, client)):
                 source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
+                # A new connection costs a round trip before its first request.
+                opens = time.monotonic() + self._round_trip
+                threading.Thread(
+                    target=self._relay, args=(source, sink, opens), daemon=True
+                ).start()
 
-    def _relay(self, source, sink):
+    def _relay(self, source, sink, opens):
+        in_flight = queue.Queue(_IN_FLIGHT if self._round_trip else 1)
+        threading.Thread(target=_deliver, args=(in_flight, sink), daemon=True).start()
         with suppress(OSError):
             while data := source.recv(_BUFFER):
                 with self._lock:
                     self._count += len(data)
+                    self._requests += data.startswith((b"GET /", b"HEAD /"))
                     cost = len(data) * self._seconds_per_byte
                     due = self._free_at = max(self._free_at, time.monotonic()) + cost
+                in_flight.put((max(due, opens) + self._round_trip / 2, data))
                 time.sleep(max(due - time.monotonic(), 0))
-                sink.sendall(data)
+        in_flight.put((0, b""))
+
+
+def _deliver(in_flight, sink):
+    for due, data in iter(in_flight.get, (0, b"")):
+        time.sleep(max(due - time.monotonic(), 0))
         with suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
+            sink.sendall(data)
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_RDWR)

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from bench.measurements import (
     BESIDE_CREDENTIAL,
+    DISTANT_PULL,
+    EACH_EXEC,
+    FEW,
     FILTERED,
     FIRST,
     FROM_CACHE,
@@ -11,21 +14,27 @@ from bench.measurements import (
     GIT_STATUS,
     HTTP_DOWNLOAD,
     HTTPS_DOWNLOAD,
+    IF_CHANGED,
     INCOMPRESSIBLE,
     INJECTED,
     KIT_GROWTH,
     LARGE_READ,
     LARGE_WRITE,
+    LISTING,
     MB,
     NINE_P,
+    ONE_FILE_DIFF,
+    PLAIN_CHECKPOINT,
     PLAIN_QEMU,
     PUSH,
     REBUILD,
     RELEASE,
     RELEASE_BOOT,
+    RESTIC,
     SMALL_AGAIN,
     SMALL_COLD,
     TENFOLD,
+    THE_LINK,
     USUAL,
     WHOLE,
     WORKSPACE,
@@ -181,6 +190,26 @@ def _checkpoints():
         yield Row(what, _BYTES, Figure("reading an archive", tool), pull, target)
 
 
+def _archives():
+    plain = ("a plain checkpoint", Figure(PLAIN_CHECKPOINT))
+    for what, operation in (("`--if-changed`", IF_CHANGED), ("One-file `diff`", ONE_FILE_DIFF)):
+        what += " beside 300,000 files"
+        yield Row(what, _TIME, Figure(operation), plain, Within(3))
+        yield Row(what, _TIME, Figure(operation), (RESTIC, Figure(operation, RESTIC)))
+    for command in ("bundles", "gc", "ps", "check"):
+        few, target = ("20", Figure(command, FEW)), Within(3) if command != "check" else None
+        yield Row(f"`{command}` with 1,000 checkpoints", _TIME, Figure(command), few, target)
+    for count in (10, 100):
+        listing, target = Figure(f"{LISTING} {count}"), AtMost(2 * count + 5)
+        yield Row(f"`history --since`, {count} of 400", "requests", listing, target=target)
+    pull, link = Figure(DISTANT_PULL), ("the link's own", Figure(DISTANT_PULL, THE_LINK))
+    yield Row("Pull of the newest, 60 ms away", _TIME, pull, link, Within(1.3))
+    yield Row("Its requests", "requests", pull)
+    step, restic = Figure(EACH_EXEC, FROM_PYTHON), (RESTIC, Figure(EACH_EXEC, RESTIC))
+    yield Row("What `--each-exec` adds to a command", _TIME, step, restic, AtMost(0.2))
+    yield Row("What it adds to the archive", _BYTES, step, restic, AtMost(64 << 10))
+
+
 def _credentials():
     filtered = ("a filtered one", Figure(HTTPS_DOWNLOAD, FILTERED))
     injected, other = (Figure(HTTPS_DOWNLOAD, each) for each in (INJECTED, BESIDE_CREDENTIAL))
@@ -202,4 +231,12 @@ def _volumes():
         yield Row(what, _TIME, Figure(operation), (peer, Figure(operation, peer)), target, goal)
 
 
-ROWS = [*_bundles(), *_dockerfiles(), *_machines(), *_checkpoints(), *_credentials(), *_volumes()]
+ROWS = [
+    *_bundles(),
+    *_dockerfiles(),
+    *_machines(),
+    *_checkpoints(),
+    *_archives(),
+    *_credentials(),
+    *_volumes(),
+]

@@ -23,10 +23,10 @@ _GRACE = 3600  # seconds; the time that zot and Quay allow for a push
 Doomed = Callable[[oci.Descriptor], bool]
 
 
-def remove_entries(layout: LayoutFolder, doomed: Doomed) -> None:
-    """Remove the matching entries from index.json atomically."""
+def remove_entries(layout: LayoutFolder, doomed: Doomed, unlisted: Iterable[str] = ()) -> None:
+    """Remove the matching entries from index.json atomically, and release `unlisted` manifests."""
     with layout.editing_index() as index:
-        dropped = index.drop(doomed)
+        dropped = index.drop(doomed) + [oci.Descriptor(oci.MANIFEST, each, 0) for each in unlisted]
         with suppress(CorruptError):  # `sweep` reports the error
             for digest in _reached(layout, dropped) - _reached(layout, index.entries):
                 with suppress(FileNotFoundError, PermissionError):  # only the owner may set times

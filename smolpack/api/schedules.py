@@ -180,6 +180,8 @@ def set_schedule(
         except BaseException:
             store.set_schedule(earlier)
             store.set_progress(progress)
+            if progress.checkpoint:
+                store.dequeue(progress.checkpoint)
             for each in queue:
                 store.enqueue(each)
             with suppress(Error):

@@ -101,14 +101,14 @@ def _file_patch(name: bytes, old: _Version | None, new: _Version | None) -> Iter
         yield b"GIT binary patch\n" + _literal(after) + _literal(before)
         return
     for mark, side, version in ((b"---", sides[0], old), (b"+++", sides[1], new)):
-        # Without the tab, other tools would end the name at its first space.
-        yield b"%s %s\n" % (mark, side + b"\t" * (b" " in side) if version else b"/dev/null")
+        yield b"%s %s\n" % (mark, side if version else b"/dev/null")
     yield from _hunks(io.BytesIO(before).readlines(), io.BytesIO(after).readlines())
 
 
 def _quoted(name: bytes) -> bytes:
     escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%03o" % found[0][0], name)
-    return name if escaped == name and not name.endswith(b" ") else b'"%s"' % escaped
+    # git does not quote a name for its spaces, but then cannot parse some such names.
+    return name if escaped == name and b" " not in name else b'"%s"' % escaped
 
 
 def _literal(data: bytes) -> bytes:

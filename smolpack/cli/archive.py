@@ -8,7 +8,7 @@ import click
 
 import smolpack
 from smolpack.cli import options
-from smolpack.cli.machine_options import Sectioned, machine_options
+from smolpack.cli.machine_options import Sectioned, setup_options
 from smolpack.cli.options import Function
 from smolpack.cli.output import print_json, print_table, say
 from smolpack.cli.run import timeout_option
@@ -292,7 +292,7 @@ def _print_columns(columns: dict[str, list[str]]) -> None:
 @_date_options
 @click.option("--machine", metavar="MACHINE", help="Search only this machine's checkpoints.")
 @timeout_option
-@machine_options
+@setup_options
 @options.bundle_options
 @options.json_option
 @options.debug_option

@@ -40,7 +40,7 @@ class FolderStore(LayoutFolder):
             return digest in manifests and tag_of(entry) in (None, *manifests[digest])
 
         if manifests:
-            remove_entries(self, should_delete)
+            remove_entries(self, should_delete, (each for each in manifests if not manifests[each]))
         try:
             return sweep(self)
         except CorruptError as error:

@@ -80,5 +80,5 @@ def test_the_command_takes_several_paths_and_leaves_out_gits_own_files(tiny):
     assert b"left out 1 file" in done.stderr
     assert cli("diff", old, new, "/b", "/a").stdout.split()[1::3] == [b"/a/1", b"/b/1"]
     assert cli("diff", old, old, "--patch").stdout == b""
-    cli("diff", old, new, "--patch", "/typo", code=1)
+    cli("diff", old, new, "--patch", "/typo", code=4)
     cli("diff", old, new, "--relative", "/a", code=2)

@@ -109,7 +109,7 @@ def test_it_skips_prunes_and_survives_stops_without_a_password(machine, monkeypa
     (fork,) = machine.fork(["fork"], cold=True)
     assert fork.info().archive is None
     cli("archive", "agent", "--off")
-    assert b"not being archived" in cli("archive", "agent", code=1).stderr
+    assert b"not being archived" in cli("archive", "agent", code=4).stderr
 
 
 def test_an_outage_delays_the_archive_and_loses_nothing(machine, tmp_path):

@@ -1,6 +1,7 @@
 """Buckets, in SeaweedFS. The contract that every store obeys is in test_contract.py."""
 
 import itertools
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -69,7 +70,7 @@ def test_a_signed_and_encrypted_archive_is_pushed_listed_and_pruned(s3, bucket, 
     assert keys(s3, bucket) == ["last-sweep", "smolpack-repository"]
 
 
-def test_a_lazy_boot_a_base_image_and_a_build_cache(kits, bucket, new_home):
+def test_a_lazy_boot_a_base_image_and_a_build_cache(kits, kit_template, bucket, new_home):
     Path("Dockerfile").write_text(f"FROM {bucket}:base\nRUN head -c 9 /dev/urandom > /stamp\n")
     Path("base").mkdir()
     Path("base/Smolfile").write_text("cpus = 1\nmemory = 256\n")
@@ -77,7 +78,7 @@ def test_a_lazy_boot_a_base_image_and_a_build_cache(kits, bucket, new_home):
     built = smolpack.build(".", cache_to=f"{bucket}:cache")
     stamp = built.read_file("/stamp")
     built.push(bucket)
-    new_home()
+    shutil.copytree(kit_template, new_home())
     with smolpack.boot(bucket) as machine:
         assert machine.read_file("/stamp") == stamp
     assert smolpack.build(".", cache_from=f"{bucket}:cache").read_file("/stamp") == stamp
@@ -172,9 +173,9 @@ def test_another_programs_files_are_left_alone(s3, bucket, tiny):
 
 def test_errors_say_what_to_do(bucket, tiny, monkeypatch):
     bundle = tiny().id
-    assert b"no bucket absent" in cli("pull", "s3://absent/a", code=1).stderr
-    assert b":v9 does not exist" in cli("pull", f"{bucket}:v9", code=1).stderr
-    assert b"there is no repository" in cli("history", bucket, code=1).stderr
+    assert b"no bucket absent" in cli("pull", "s3://absent/a", code=4).stderr
+    assert b":v9 does not exist" in cli("pull", f"{bucket}:v9", code=4).stderr
+    assert b"there is no repository" in cli("history", bucket, code=4).stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(smolpack.TransferError, match="Check your AWS credentials"):
         smolpack.push(bundle, bucket)

@@ -26,8 +26,10 @@ READ = "systemctl start diary; timeout 120 sh -c 'until tail -1 $0 | grep -q sta
 def test_a_service_survives_a_stop_a_checkpoint_and_a_suspend(build_debian, suite, monkeypatch):
     build_debian("systemd", PACKAGES, SMOLFILE, suite)
     monkeypatch.setenv("KEY", "value")
-    key = smolpack.Credential("api", "KEY", ("example.com",))  # it turns no network on
-    machine = smolpack.Machine.create("systemd", name="server", credentials=[key])
+    key = smolpack.Credential("api", "KEY", ("example.com",))
+    machine = smolpack.Machine.create(
+        "systemd", name="server", credentials=[key], allow_loopback=[9]
+    )
     # The first command starts the machine, and must already find systemd.
     seen = shell(machine, "systemctl is-system-running --wait; cat /proc/1/comm; hostname")
     assert seen.split() == ["running", "systemd", "server"]

@@ -147,7 +147,7 @@ def test_restore_puts_back_exactly_the_paths(machine):
         "/opt/t/d1/f3",
         "kept",
     ]
-    assert b"not in the bundle" in cli("restore", "agent", good.id, "/opt", "/typo", code=1).stderr
+    assert b"not in the bundle" in cli("restore", "agent", good.id, "/opt", "/typo", code=4).stderr
     assert b"in memory" in cli("restore", "agent", good.id, "/tmp", code=2).stderr
 
 
