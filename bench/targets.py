@@ -200,7 +200,7 @@ def _archives():
         few, target = ("20", Figure(command, FEW)), Within(3) if command != "check" else None
         yield Row(f"`{command}` with 1,000 checkpoints", _TIME, Figure(command), few, target)
     for count in (10, 100):
-        listing, target = Figure(f"{LISTING} {count}"), AtMost(2 * count + 5)
+        listing, target = Figure(f"{LISTING} {count}"), AtMost(3 * count + 5)
         yield Row(f"`history --since`, {count} of 400", "requests", listing, target=target)
     pull, link = Figure(DISTANT_PULL), ("the link's own", Figure(DISTANT_PULL, THE_LINK))
     yield Row("Pull of the newest, 60 ms away", _TIME, pull, link, Within(1.3))

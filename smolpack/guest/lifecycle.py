@@ -102,7 +102,10 @@ def shut_down_disks(channel: Channel) -> None:
 
 
 def freezes() -> list[Step]:
-    return [ioctl(f"freeze its {disk}", f"disks/{disk}", _FREEZE) for disk in WRITABLE_DISKS]
+    # A freeze mostly waits for three of the kernel's grace periods, unless they are expedited.
+    hurry, relax = (write("sys/kernel/rcu_expedited", each).optional() for each in (b"1", b"0"))
+    steps = (ioctl(f"freeze its {disk}", f"disks/{disk}", _FREEZE) for disk in WRITABLE_DISKS)
+    return [hurry, *steps, relax]
 
 
 def read_files(channel: Channel, paths: Sequence[str], limit: int) -> list[bytes]:
