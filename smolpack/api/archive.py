@@ -1,7 +1,7 @@
 """Lists, prunes and rekeys the checkpoints of a machine or a repository."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -323,7 +323,6 @@ def prune_checkpoints(
     dry_run: bool = False,
     by_tag: bool = False,
     machine: str | None = None,
-    spared: Collection[str] = (),
 ) -> Pruned:
     """Prune a store, or else the machine `name`. With `machine`, others' are ignored."""
     if store is None:
@@ -335,7 +334,7 @@ def prune_checkpoints(
         pruner = Pruner(store, tagged)
 
     reasons = decide_what_stays(name, every, policy, pruner, by_tag=by_tag)
-    removed = [each for each in every if not (reasons[each.reference] or each.reference in spared)]
+    removed = [each for each in every if not reasons[each.reference]]
     freed = None
     if not dry_run:
         if pruner:
@@ -369,6 +368,7 @@ def rekey(
     repository: StrPath,
     *,
     encrypt_to: RecipientsLike,
+    force: bool = False,
     identity: IdentityLike | None = None,
     plain_http: bool = False,
 ) -> Rekeyed:
@@ -380,6 +380,7 @@ def rekey(
     Args:
         repository: A repository, as for `smolpack.history`.
         encrypt_to: All the recipients that are to read it from now on.
+        force: Add recipients even if another repository has the same data key.
         identity: The private keys of present recipients. None is needed for what this library
             pushed. The default is `SMOLPACK_IDENTITY`.
         plain_http: Use HTTP instead of TLS to reach the registry.
@@ -388,15 +389,16 @@ def rekey(
         What was changed.
 
     Raises:
-        UsageError: A recipient is invalid, or the repository has an unencrypted bundle.
+        UsageError: A recipient is invalid, the repository has an unencrypted bundle, or it needs
+            `force`.
         NotFoundError: The repository does not exist, or has no encrypted bundle.
         IdentityError: A bundle cannot be decrypted. In that case, nothing is changed.
         TransferError: The registry could not be reached, or refused a request.
     """
     from smolpack.api.schedules import pausing_schedules  # slow to import
     from smolpack.catalog.rekey import Rekeying
-    from smolpack.transfer.data_keys import keep_key, kept_keys, with_kept_keys
-    from smolpack.transfer.recipients import remember_recipients
+    from smolpack.transfer.data_keys import keep_key, kept_keys, retire, with_kept_keys
+    from smolpack.transfer.recipients import refuse_to_share_others, remember_recipients
 
     if (recipients := read_recipients(encrypt_to)) is None:
         raise UsageError("no recipient was given", "Pass --encrypt-to for each reader.")
@@ -411,7 +413,11 @@ def rekey(
             Rekeying(library, address, store, unwrap, recipients),
             kept_keys(library, place),
         )
+        if not force:
+            shared = (old.wrapped_key for old, _ in rekeying.ciphers.values())
+            refuse_to_share_others(library, address, shared, recipients.spellings)
         for old, new in rekeying.ciphers.values():
+            retire(library, old.key)
             if old.wrapped_key in kept:  # so that a schedule can go on pruning
                 keep_key(library, place, new)
             remember_recipients(library, address, recipients.spellings, new)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from smolpack.api.archive import prune_checkpoints
 from smolpack.api.checkpoints import Checkpoint, push_checkpoint
+from smolpack.api.keys import read_recipients
 from smolpack.api.transfers import PushOptions
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.resolve import open_record
@@ -21,7 +22,7 @@ from smolpack.catalog.retention import make_policy
 from smolpack.errors import Error
 from smolpack.library import gc
 from smolpack.library.library import Library
-from smolpack.library.machines import checkpoints_of
+from smolpack.library.machines import checkpoints_of, drop_checkpoints
 from smolpack.machine.checkpoint.take import take
 from smolpack.machine.record import StoredMachine
 from smolpack.machine.schedule import Orders, Retention, Schedule, ScheduleStore, stop_mark
@@ -30,7 +31,7 @@ from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.stores import open_store, parse_destination
 from smolpack.support import documents
 from smolpack.support.failures import translated_errors
-from smolpack.transfer.data_keys import with_kept_keys
+from smolpack.transfer.data_keys import keep_own_key, with_kept_keys
 from smolpack.trust.keys import decode_unlocked
 
 _SWEEP_EVERY = 6 * 3600  # seconds; it holds up every other user of the library
@@ -77,13 +78,15 @@ class Run:
     def _push_queue(self) -> None:
         """Push in the order that they were taken, so that an interruption leaves no gap."""
         head, queue = self._stored.record().head, self._store.queue()
-        waiting = [
-            each for each in checkpoints_of(self._library, self._stored.name) if each in queue
-        ]
-        waiting.sort(key=lambda each: each == head)  # after a rollback, it is not the last
+        history = checkpoints_of(self._library, self._stored.name)
+        waiting = [each for each in history if each in queue and each != head]
+        # After a rollback, the head is not the newest, but it must still end up as `latest`.
+        waiting += [head] if queue and head and head in history else []
         for each in queue.difference(waiting):  # it has been pruned
             self._store.dequeue(each)
         schedule = self._schedule
+        if recipients := read_recipients(schedule.recipients):
+            keep_own_key(self._library, self._address.identity, recipients)
         how = PushOptions(
             sign_key=decode_unlocked(schedule.key),
             encrypt_to=schedule.recipients,
@@ -96,7 +99,7 @@ class Run:
             bundle = open_record(self._library, bundle_id)
             if self._may_push(bundle):
                 taken = Checkpoint(bundle, changed=True, held_ms=0)
-                push_checkpoint(taken, self._address, how, is_latest=bundle_id == waiting[-1])
+                push_checkpoint(taken, self._address, how, is_latest=bundle_id == head)
                 made = datetime.fromisoformat(taken.created).timestamp()
                 self._update(
                     checkpoint=bundle_id,
@@ -116,11 +119,11 @@ class Run:
         policy = make_policy(keep.last, keep.daily, keep.monthly, keep.within)
         store = open_store(address, write=True, plain_http=self._schedule.plain_http)
         unwrap = with_kept_keys(library, address.identity)
-        prune_checkpoints(library, store, address.name, policy, unwrap, machine=name)
-        with self._stored.layers_lock():  # so that no checkpoint is between history and queue
-            waiting = self._store.queue()
-            pruned = prune_checkpoints(library, None, name, policy, unwrap, spared=waiting)
-        gc.forget_unless_needed(library, [each.reference for each in pruned.removed])
+        pruned = prune_checkpoints(library, store, address.name, policy, unwrap, machine=name)
+        # The library only follows the archive, since it has the one copy of anything else.
+        gone = {each.id for each in pruned.removed if each.id} - self._store.queue()
+        drop_checkpoints(library, name, gone)
+        gc.forget_unless_needed(library, gone)
         if pruned.removed and abs(time.time() - self._progress.swept) > _SWEEP_EVERY:
             with suppress(BlockingIOError):
                 gc.delete_unused_chunks_if_idle(library)

@@ -22,6 +22,7 @@ from smolpack.api.transfers import (
 )
 from smolpack.bundle.cleartext import inherit_decrypted_mark
 from smolpack.bundle.opened import OpenedBundle
+from smolpack.bundle.resolve import open_record
 from smolpack.bundle.signatures.admission import admit, may_resume
 from smolpack.errors import UsageError
 from smolpack.format.config import MEMORY, Lineage
@@ -135,7 +136,7 @@ def checkpoint(store: MachineStore, freeze: Freeze, options: CheckpointOptions) 
     if destination is not None:
         destination = destination.caching_in(store.library.manifest_cache)
         try:
-            audience = push_recipients([store.bundle()], destination, pushing)
+            audience = push_recipients(ancestors_of(store), destination, pushing)
             pushing["encrypt_to"] = audience.spellings if audience else None
             pushing["no_encrypt"] = audience is None
         except UnreachableError as error:
@@ -229,6 +230,13 @@ def note_origin(stored: MachineStore, bundle: OpenedBundle, *, plain_http: bool)
         origin = Origin(address.name, lineage.machine, lineage.created, plain_http)
         ScheduleStore(stored).set_origin(origin)
         keep_if_vouched(bundle)
+
+
+def ancestors_of(store: MachineStore) -> list[OpenedBundle]:
+    """Return the bundles that decide whether a machine's next checkpoint must be encrypted."""
+    bundle, head = store.bundle(), store.record().head
+    is_marked = head and head != bundle.id and store.library.is_marked_decrypted(head)
+    return [bundle, open_record(store.library, head)] if head and is_marked else [bundle]
 
 
 def _check_recordable(store: MachineStore, message: str) -> None:

@@ -15,7 +15,7 @@ from smolpack.api.resolve import (
 )
 from smolpack.bundle.resolve import open_record
 from smolpack.errors import DamagedError, NotFoundError
-from smolpack.format.config import decode_config
+from smolpack.format.config import decode_outline
 from smolpack.library.gc import collect_garbage
 from smolpack.library.library import Library
 from smolpack.library.reach import stored_sizes
@@ -85,8 +85,7 @@ def bundles() -> list[BundleInfo]:
     """
     library = Library.default()
     with library.in_use():
-        records = filter(None, map(library.record, library.ids()))
-        decoded = ((each, decode_config(each.config)) for each in records)
+        decoded = ((each, decode_outline(each.config)) for each in library.records())
         listed = [(each, config) for each, config in decoded if each.origin or not config.cache]
         sizes = stored_sizes(library, [config.parts.values() for _, config in listed])
         names = library.names_by_id()

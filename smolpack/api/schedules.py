@@ -252,6 +252,7 @@ def _repository(destination: StrPath) -> Address:
 def _make_schedule(
     machine: NamedMachine, address: Address, options: ArchiveOptions, earlier: Schedule | None
 ) -> Schedule:
+    from smolpack.api.checkpoints import ancestors_of
     from smolpack.api.transfers import PushOptions, push_recipients
     from smolpack.trust.keys import decode_unlocked, encode_unlocked
 
@@ -263,7 +264,7 @@ def _make_schedule(
         no_encrypt=options.get("no_encrypt", False),
         plain_http=plain_http,
     )
-    recipients = push_recipients([machine.stored.bundle()], address, how)
+    recipients = push_recipients(ancestors_of(machine.stored), address, how)
     if options.get("verify_key") or options.get("identity"):
         _adopt_data_key(library, address, options)
     if key is None and earlier and earlier.destination == address.name:

@@ -318,6 +318,9 @@ def bisect(source: str, command: tuple[str, ...], as_json: bool, **rest: Any) ->
 @click.command()
 @click.argument("repository")
 @options.encrypt_to_option
+@click.option(
+    "--force", is_flag=True, help="Add recipients even if another repository has the same data key."
+)
 @options.identity_option
 @options.plain_http_option
 @options.json_option

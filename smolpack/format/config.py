@@ -1,7 +1,9 @@
 """The bundle config, whose digest is the bundle's id. spec/config.md defines it."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -148,6 +150,27 @@ def decode_config(data: bytes) -> Config:
         if not ("rootfs" in disks and config.parts.keys() >= {*disks.values()}):
             raise DamagedError("the build cache lists a result that it does not have")
     return config
+
+
+class Outline(Struct, frozen=True):
+    """The few fields that are needed to list a bundle, and to find its chunks."""
+
+    format: int
+    requires: tuple[str, ...]
+    kind: str
+    platform: oci.Platform
+    parts: dict[str, PartRef]
+    cache: CachedSteps | None = None
+
+
+def decode_outline(data: bytes) -> Outline | Config:
+    """Decode a config that was checked when it was stored, several times faster than in full."""
+    with suppress(msgspec.MsgspecError, RecursionError, UnicodeDecodeError):
+        outline = msgspec.json.decode(data, type=Outline)
+        is_known = outline.format == FORMAT and FEATURES.issuperset(outline.requires)
+        if is_known and outline.kind in KINDS and outline.parts.keys() >= {*KIT_PARTS, "rootfs"}:
+            return outline
+    return decode_config(data)  # which explains the problem
 
 
 def _check_version(document: Any) -> None:

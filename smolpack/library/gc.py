@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from smolpack.errors import DamagedError
-from smolpack.format.config import PartRef, decode_config
+from smolpack.format.config import PartRef, decode_outline
 from smolpack.library import attestation_store, recovery
 from smolpack.library.backup import remove_machine_folder
 from smolpack.library.kits import library_kits
@@ -156,7 +156,7 @@ def _needed_chunks(library: Library) -> set[bytes]:
             needed |= chunk_names(library, *kit.parts)
 
     def parts_of(rows: Iterable[tuple[str, bytes]]) -> set[PartRef]:
-        return {part for _, config in rows for part in decode_config(config).parts.values()}
+        return {part for _, config in rows for part in decode_outline(config).parts.values()}
 
     rows = library.database.run("SELECT id, config FROM bundles")
     with suppress(DamagedError):

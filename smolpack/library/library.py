@@ -23,6 +23,8 @@ from smolpack_registry.reference import names_a_host
 _REFERENCED = """SELECT id FROM names UNION SELECT id FROM history UNION SELECT bundle FROM machines
 UNION SELECT head FROM machines WHERE head IS NOT NULL"""
 _SIZE_VARIABLE, _DEFAULT_SIZE = "SMOLPACK_CACHE_SIZE", "10GB"
+_RECORDS = "SELECT id, config, added, origin FROM bundles"
+_NEWEST_FIRST = "ORDER BY added DESC, rowid DESC"
 _HOLD = "holds-"
 _CONFIDENTIAL = "confidential:"  # before an id in the `decrypted` table
 _ID_PREFIX = r"(?:sha256:)?([0-9a-f]{6,64})"
@@ -34,6 +36,16 @@ class Record(NamedTuple):
     config: bytes
     added: int
     origin: str | None  # where it was pulled from; None if it was made here
+
+
+def _checked_record(row: tuple[str, bytes, int, bytes | None]) -> Record:
+    bundle_id, config, added, origin = row
+    if oci.digest_of(config) != bundle_id:
+        raise DamagedError(
+            f"the library's config of {bundle_id[:19]} does not match its id",
+            "Pull or build the bundle again.",
+        )
+    return Record(bundle_id, config, added, os.fsdecode(origin) if origin else None)
 
 
 class Tag(NamedTuple):
@@ -128,6 +140,9 @@ class Library:
         """Record that a bundle arrived encrypted. The mark outlives it, for its descendants."""
         self.database.run("INSERT OR IGNORE INTO decrypted VALUES (?)", bundle_id)
 
+    def is_marked_decrypted(self, bundle_id: str) -> bool:
+        return bool(self.database.run("SELECT 1 FROM decrypted WHERE id = ?", bundle_id))
+
     def decrypted(self) -> set[str]:
         return {bundle_id for (bundle_id,) in self.database.run("SELECT id FROM decrypted")}
 
@@ -136,7 +151,7 @@ class Library:
         self.mark_decrypted(_CONFIDENTIAL + bundle_id)
 
     def is_marked_confidential(self, bundle_id: str) -> bool:
-        return _CONFIDENTIAL + bundle_id in self.decrypted()
+        return self.is_marked_decrypted(_CONFIDENTIAL + bundle_id)
 
     def builds_of(self, start: str) -> list[str]:
         """Return the recorded fingerprints that start with this hash."""
@@ -181,23 +196,15 @@ class Library:
         return bool(self.database.run(statement, bundle_id))
 
     def record(self, bundle_id: str) -> Record | None:
-        rows = self.database.run(
-            "SELECT config, added, origin FROM bundles WHERE id = ?", bundle_id
-        )
-        if not rows:
-            return None
-        config, added, origin = rows[0]
-        if oci.digest_of(config) != bundle_id:
-            raise DamagedError(
-                f"the library's config of {bundle_id[:19]} does not match its id",
-                "Pull or build the bundle again.",
-            )
-        return Record(bundle_id, config, added, origin and os.fsdecode(origin))
+        statement = f"{_RECORDS} WHERE id = ?"
+        return next(map(_checked_record, self.database.run(statement, bundle_id)), None)
+
+    def records(self) -> list[Record]:
+        return list(map(_checked_record, self.database.run(f"{_RECORDS} {_NEWEST_FIRST}")))
 
     def ids(self) -> list[str]:
         """List the ids of all bundles, newest first."""
-        rows = self.database.run("SELECT id FROM bundles ORDER BY added DESC, rowid DESC")
-        return [bundle_id for (bundle_id,) in rows]
+        return [each for (each,) in self.database.run(f"SELECT id FROM bundles {_NEWEST_FIRST}")]
 
     def names(self) -> list[str]:
         return [name for (name,) in self.database.run("SELECT DISTINCT name FROM names ORDER BY 1")]

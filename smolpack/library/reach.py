@@ -1,7 +1,6 @@
 """Finds the chunks that bundles need, reading each index page once however many share it."""
 
 import itertools
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -75,22 +74,21 @@ class _Tally:
         self._library, self._roots = library, frozenset[bytes]()
         self._pages: dict[bytes, _Page | None] = {}
         self._damaged: list[bytes] = []
-        self._page_uses, self._uses = Counter[bytes](), Counter[bytes]()
+        self._page_uses, self._uses = dict[bytes, int](), dict[bytes, int]()
 
     def load(self, roots: Iterable[bytes]) -> None:
-        self._pages = {name: self._pages[name] for name, uses in self._page_uses.items() if uses}
-        self._page_uses, self._uses = +self._page_uses, +self._uses
+        self._pages = {name: self._pages[name] for name in self._page_uses}
         self._pages |= dict(_read_pages(self._library, roots, self._pages))
         self._damaged = [name for name, page in self._pages.items() if page is None]
 
     def move_to(self, roots: frozenset[bytes]) -> tuple[dict[bytes, int], bool]:
         """Return 1 for each name that is gained and -1 for each lost, and whether it is whole."""
-        step = Counter[bytes]()
+        step = dict[bytes, int]()
         pages = _difference([roots], [self._roots])
         chunks: _GainedAndLost = [], []
         while pages:
             _count(self._uses, pages, step)
-            gained_or_lost = Counter[bytes]()
+            gained_or_lost = dict[bytes, int]()
             _count(self._page_uses, pages, gained_or_lost)
             below: _GainedAndLost = [], []
             for name, sign in gained_or_lost.items():
@@ -99,19 +97,27 @@ class _Tally:
             pages = _difference(*below)
         _count(self._uses, _difference(*chunks), step)
         self._roots = roots
-        return step, not any(self._page_uses[name] for name in self._damaged)
+        return step, not any(name in self._page_uses for name in self._damaged)
 
 
-def _difference(gained: list[frozenset[bytes]], lost: list[frozenset[bytes]]) -> Counter[bytes]:
-    """Return the change in the references to each name. Most names are on both sides."""
-    plus, minus = (Counter(itertools.chain(*each)) for each in (gained, lost))
-    return Counter({name: plus[name] - minus[name] for name, _ in plus.items() ^ minus.items()})
+def _difference(gained: list[frozenset[bytes]], lost: list[frozenset[bytes]]) -> dict[bytes, int]:
+    """Return the change in the references to each name.
+
+    A new page usually replaces one with almost the same names, so those cancel out first.
+    """
+    changes: dict[bytes, int] = {}
+    alike = (sorted(each, key=lambda names: min(names, default=b"")) for each in (gained, lost))
+    for new, old in itertools.zip_longest(*alike, fillvalue=frozenset[bytes]()):
+        for name in new ^ old:
+            changes[name] = changes.get(name, 0) + (1 if name in new else -1)
+    return changes
 
 
-def _count(uses: Counter[bytes], changes: Counter[bytes], step: Counter[bytes]) -> None:
+def _count(uses: dict[bytes, int], changes: dict[bytes, int], step: dict[bytes, int]) -> None:
     """Apply the changes, and note in `step` which names come into use or go out of it."""
     for name, change in changes.items():
-        before = uses[name]
-        uses[name] = before + change
-        if not (before and before + change):
-            step[name] += 1 if change > 0 else -1
+        before = uses.pop(name, 0)
+        if before + change:
+            uses[name] = before + change
+        if change and not (before and before + change):
+            step[name] = step.get(name, 0) + (1 if change > 0 else -1)

@@ -11,6 +11,8 @@ def printable(text: str | bytes) -> str:
     """Escape terminal control characters. Use this on any text from a bundle, image or guest."""
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
     return "".join(
         character if character.isprintable() or character in "\n\t" else ascii(character)[1:-1]
         for character in text

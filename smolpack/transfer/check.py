@@ -12,6 +12,8 @@ from smolpack.support import report
 from smolpack.support.threads import map_ordered
 from smolpack_registry import oci
 
+_WORTH_THREADS = 32  # chunks; most checkpoints add fewer
+
 
 def check_in_store(
     bundle: OpenedBundle, remote: RemoteChunks, *, plain_http: bool
@@ -71,7 +73,8 @@ def check_in_library(
     expected = [chunk for survey in surveys for chunk in survey.chunks.items()]
     unread = {name: size for name, size in expected if name not in good}
     with report.progress("Checking", sum(unread.values())) as advance:
-        for name, size in map_ordered(lambda name: (name, len(read(name))), unread):
+        each_of = map_ordered if len(unread) > _WORTH_THREADS else map
+        for name, size in each_of(lambda name: (name, len(read(name))), unread):
             good[name] = size
             advance(size)
     if any(good[name] != size for name, size in expected):

@@ -33,6 +33,7 @@ from smolpack_registry import oci
 from smolpack_registry.durable import atomic_write, locked
 
 _CHECKSUM_SIZE, _KEY_SIZE = 32, 68
+_OWN_NAME = "[0-9a-f]{64}"
 
 
 class _UnusableKeyError(Exception):
@@ -61,12 +62,10 @@ class KeyChooser:
         ]
 
     def __call__(self, bases: Iterable[Base]) -> Cipher:
-        own, audience = _read_own(self._library, self._recipients), self._recipients.audience
-        reasons = []
-        kept = (
-            _read_all(self._library, _kept_pattern(self._destination)) if self._destination else []
-        )
-        usable = [each for each in (own, *kept) if each and each.key.audience == audience]
+        library, recipients = self._library, self._recipients
+        own = _read_own(library, recipients)
+        kept = _usable_kept(library, self._destination, recipients) if self._destination else []
+        usable, reasons = [*filter(None, [own]), *kept], []
         for base in bases:
             for each in usable:
                 if each.fits(base.remote.manifest):
@@ -75,7 +74,7 @@ class KeyChooser:
                 return self._trusted_cipher(base.remote, base.documents)
             except _UnusableKeyError as reason:
                 reasons.append(str(reason))
-        cipher = self._cipher_of_sources() or own
+        cipher = self._cipher_of_sources() or next(iter(kept), own)
         if reasons:
             outcome = (
                 "another data key is used and its packs are not reused"
@@ -103,6 +102,8 @@ class KeyChooser:
                 assert isinstance(cipher, Encrypted)
                 if cipher.key.audience != self._recipients.audience:
                     raise _UnusableKeyError(f"{remote.address} is encrypted to other recipients")
+                if _is_retired(self._library, cipher):
+                    raise _UnusableKeyError(f"the data key of {remote.address} has been retired")
                 is_signed = _is_signed(remote, documents, self._trusted)
         except (IdentityError, DamagedError) as error:
             raise _UnusableKeyError(error.message) from None
@@ -140,15 +141,54 @@ def keep_key(library: Library, destination: str, cipher: Encrypted) -> None:
     _write(library.folder(Folder.KEYS) / name, cipher)
 
 
+def keep_own_key(library: Library, destination: str, recipients: Recipients) -> None:
+    """Give a destination a data key that no other has, unless it already has one to use."""
+    with locked(library.folder(Folder.KEYS)):
+        if not _usable_kept(library, destination, recipients):
+            keep_key(library, destination, _generate(recipients))
+
+
+def retire(library: Library, key: DataKey) -> None:
+    """Never encrypt with this key again, at any destination. It can still decrypt."""
+    with locked(folder := library.folder(Folder.KEYS)):
+        with atomic_write(_retirement(library, key)):
+            pass
+        for path in own_entries(folder, _OWN_NAME):
+            own = _read(path)
+            if own and path.name == own.key.audience.hex() and _is_retired(library, own):
+                path.rename(folder / hashlib.sha256(own.wrapped_key).hexdigest())
+
+
 def kept_keys(library: Library, destination: str) -> dict[bytes, DataKey]:
     """Return the keys that this library made, or keeps for a destination, by their wrapped form."""
-    found = _read_all(library, f"[0-9a-f]{{64}}|{_kept_pattern(destination)}")
+    found = _read_all(library, f"{_OWN_NAME}|{_kept_pattern(destination)}")
     return {each.wrapped_key: each.key for each in found}
 
 
 def with_kept_keys(library: Library, destination: str, unwrap: Unwrap = no_identity) -> Unwrap:
     keys = kept_keys(library, destination)
     return lambda wrapped, where: keys.get(wrapped) or unwrap(wrapped, where)
+
+
+def _usable_kept(library: Library, destination: str, recipients: Recipients) -> list[Encrypted]:
+    return [
+        each
+        for each in _read_all(library, _kept_pattern(destination))
+        if each.key.audience == recipients.audience and not _is_retired(library, each)
+    ]
+
+
+def _retirement(library: Library, key: DataKey) -> Path:
+    return library.home / Folder.KEYS / f"{key.salt('retired').hex()}.retired"
+
+
+def _is_retired(library: Library, cipher: Encrypted) -> bool:
+    return _retirement(library, cipher.key).exists()
+
+
+def _generate(recipients: Recipients) -> Encrypted:
+    key = DataKey.generate(recipients.audience)
+    return Encrypted(key, recipients.wrap(key.encode()))
 
 
 def _kept_prefix(destination: str) -> str:
@@ -160,7 +200,7 @@ def _kept_pattern(destination: str) -> str:
 
 
 def _read_all(library: Library, pattern: str) -> list[Encrypted]:
-    return list(filter(None, map(_read, own_entries(library.home / Folder.KEYS, pattern))))
+    return list(filter(None, map(_read, sorted(own_entries(library.home / Folder.KEYS, pattern)))))
 
 
 def _read(path: Path) -> Encrypted | None:
@@ -181,7 +221,8 @@ def _write(path: Path, cipher: Encrypted) -> None:
 
 def _read_own(library: Library, recipients: Recipients) -> Encrypted | None:
     own = _read(library.folder(Folder.KEYS) / recipients.audience.hex())
-    return own if own and own.key.audience == recipients.audience else None
+    is_usable = own and own.key.audience == recipients.audience and not _is_retired(library, own)
+    return own if is_usable else None
 
 
 def _make_own(library: Library, recipients: Recipients) -> Encrypted:
@@ -189,7 +230,6 @@ def _make_own(library: Library, recipients: Recipients) -> Encrypted:
     with locked(library.folder(Folder.KEYS)):
         if own := _read_own(library, recipients):
             return own
-        key = DataKey.generate(recipients.audience)
-        own = Encrypted(key, recipients.wrap(key.encode()))
+        own = _generate(recipients)
         _write(library.folder(Folder.KEYS) / recipients.audience.hex(), own)
         return own

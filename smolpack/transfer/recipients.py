@@ -5,7 +5,7 @@ anyone who can write there could add themselves.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from smolpack.library.paths import Folder
 from smolpack.stores import Address, files, open_store
 from smolpack.support import documents, report
 from smolpack.support.failures import translated_errors
+from smolpack.support.files import own_entries
 from smolpack.transfer.bases import newest_tags
 from smolpack_registry import oci
 from smolpack_registry.durable import atomic_write
@@ -83,6 +84,23 @@ def remember_recipients(
         library.folder(Folder.KEYS)
         with atomic_write(path, mode=0o600) as file:
             file.write(documents.dump(now))
+
+
+def refuse_to_share_others(
+    library: Library, address: Address, wrapped_keys: Iterable[bytes], recipients: Collection[str]
+) -> None:
+    """Refuse to give new recipients a data key that this library has also used elsewhere."""
+    own, digests = _path(library, address.identity), set(map(oci.digest_of, wrapped_keys))
+    for path in own_entries(own.parent, r"[0-9a-f]{64}\.recipients"):
+        with suppress(ValueError, FileNotFoundError):
+            other: _LastUse = documents.load(path.read_bytes(), _LastUse)
+            is_shared = path != own and digests.intersection(other.keys)
+            if is_shared and not set(other.recipients).issuperset(recipients):
+                raise UsageError(
+                    f"another repository has the same data key as {address.name}, so the new "
+                    "recipients could read that one too",
+                    "Pass --force if they may, or push the checkpoints to a new repository.",
+                )
 
 
 def refuse_if_encrypted_file(path: Path) -> None:

@@ -71,3 +71,24 @@ def test_a_plain_checkpoint_is_refused(checkpoint):
     with pytest.raises(smolpack.UsageError, match="is not encrypted"):
         smolpack.rekey("oci:archive", encrypt_to="carol.pub")
     smolpack.check("oci:archive", identity="bob.key")
+
+
+def test_a_data_key_that_another_repository_has_is_guarded_and_then_retired(tiny):
+    def secret(place, identity):
+        return smolpack.open(place, identity=identity)._opened.remote.cipher.key.retired().encode()
+
+    bundle, both = tiny(), ["alice.pub", "bob.pub"]
+    for place in ("oci:one", "oci:two"):
+        bundle.push(place, encrypt_to="alice.pub")
+    with pytest.raises(smolpack.UsageError, match="could read that one too"):
+        smolpack.rekey("oci:one", encrypt_to=both)
+    smolpack.rekey("oci:one", encrypt_to=both, force=True)
+    known_to_bob = secret("oci:one", "bob.key")
+    smolpack.rekey("oci:one", encrypt_to="alice.pub")
+    for place in ("oci:one", "oci:two"):
+        bundle.push(place, encrypt_to="alice.pub")
+        assert secret(place, "alice.key") != known_to_bob
+
+    create(bundle).archive("oci:scheduled", encrypt_to="alice.pub")
+    smolpack.rekey("oci:scheduled", encrypt_to=both)  # a schedule has a key of its own
+    assert secret("oci:scheduled", "bob.key") != secret("oci:two", "alice.key")

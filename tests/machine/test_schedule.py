@@ -13,7 +13,7 @@ import smolpack
 from helpers import cli, cli_json, eventually
 from helpers.downloads import PROJECT
 from helpers.guides import examples, run_shell
-from helpers.machines import create, shell
+from helpers.machines import WORK, create, shell, write_work
 from helpers.quirky_registry import quirky_registry
 from helpers.seaweed import BUCKET, SECRET_KEY
 from smolpack.format.config import Step
@@ -213,3 +213,46 @@ def test_a_first_run_that_fails_changes_nothing(tiny):
         machine.archive("oci:taken", every=9)
     assert machine.info().archive == earlier
     assert earlier.destination == f"oci:{Path('archive').absolute()}"
+
+
+def test_pruning_spares_what_was_never_pushed_and_latest_follows_a_rollback(tiny):
+    machine = create(tiny())
+    write_work(b"precious")
+    precious = machine.checkpoint()
+    write_work(b"good")
+    good = machine.archive(ARCHIVE, keep_last=2).reference
+    write_work(b"bad")
+    machine.rollback(good)
+    machine.archive_now()
+    assert archived(path=WORK) == b"good"
+    for number in range(3):
+        machine.checkpoint(message=str(number))
+    machine.archive_now()
+    assert [each.id for each in smolpack.history("agent")] == [
+        *(each.id for each in smolpack.history(ARCHIVE)),
+        precious.id,
+    ]
+
+
+def test_what_was_restored_from_an_encrypted_archive_stays_encrypted(machine):
+    smolpack.keygen("owner", encryption=True)
+    (source,) = machine.fork(["source"])
+    source.write_file("/workspace/note", b"private")
+    source.checkpoint(push=ARCHIVE, encrypt_to="owner.pub")
+    machine.restore(ARCHIVE, "/workspace/note", identity="owner.key")
+    with pytest.raises(smolpack.UsageError, match="cannot be pushed unencrypted"):
+        machine.checkpoint(push="oci:plain")
+    last = [machine.checkpoint() for _ in range(3)][-1]
+    smolpack.prune("agent", keep_last=1)
+    with pytest.raises(smolpack.UsageError, match="cannot be pushed unencrypted"):
+        last.push("oci:plain")
+
+
+def test_a_prune_that_keeps_failing_stays_visible(machine, tmp_path):
+    with quirky_registry(tmp_path / "registry", deletes=False) as registry:
+        machine.archive(f"{registry.address}/agent", every=2, keep_last=1)
+        machine.write_file("/workspace/note", b"one")
+        eventually(lambda: machine.info().archive.error, 60)
+        registry.log.clear()
+        eventually(lambda: registry.seen("DELETE"), 60)
+        assert "cannot prune" in machine.info().archive.error

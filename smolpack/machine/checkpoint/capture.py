@@ -195,6 +195,9 @@ def capture(
 def keep(store: MachineStore, captured: Captured) -> OpenedBundle:
     """Add the checkpoint to the library, and make it the base of the machine's next checkpoint."""
     bundle = add_local_bundle(store.library, captured.config, captured.frozen.record.bundle)
+    # Each has a mark of its own, since a prune may delete those in between.
+    if captured.head and store.library.is_marked_decrypted(captured.head.id):
+        store.library.mark_decrypted(bundle.id)
 
     def advance(record: Record) -> Record:
         frozen = captured.frozen.record.disks

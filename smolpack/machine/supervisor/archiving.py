@@ -98,7 +98,7 @@ class Archiving:
         raise _StoppingError
 
     def _keep_time(self) -> None:
-        lifetime, failures = self._lifetime, 0
+        lifetime, failures, is_due = self._lifetime, 0, False
         # The wall clock also counts the time for which a laptop slept.
         last_checkpoint = last_run = time.time()
         while not lifetime.ending:
@@ -115,12 +115,12 @@ class Archiving:
                     min(left, 30),
                 )
                 continue
-            if is_due := since_checkpoint >= every:
-                last_checkpoint = time.time()
+            if since_checkpoint >= every:
+                last_checkpoint, is_due = time.time(), True
             self._has_news, failures = False, failures + 1
             with suppress(OSError):
                 if not self._store.start_archiver(self._variables, takes_checkpoint=is_due).wait():
-                    failures = 0
+                    failures, is_due = 0, False  # or else the retry does all of it again
             last_run = time.time()
 
 
