@@ -19,6 +19,7 @@ def test_the_tour(kits, monkeypatch):
             smolpack.Machine.get(each.name).delete(force=True)
 
     assert re.search(r" final +oci:archive:\d+T\S+\n.* draft +oci:archive:", shown)
+    assert re.search(r" \$ touch /workspace/done +0 +signed +oci:backups:", shown)
     assert shown.count("first draft\n") == 2
     assert "Would keep 2 and remove 0\n" in shown
     assert "Kept 1 and removed 1; freed" in shown

@@ -28,6 +28,11 @@ class CellDisk:
         data = b"".join(self._blocks.get(number, bytes(_BLOCK)) for number in numbers)
         return data[offset % _BLOCK :][:size]
 
+    def blocks_unlike(self, other):
+        numbers = sorted(self._blocks.keys() | other._blocks.keys())
+        inside = (each for each in numbers if each < self.size // _BLOCK)
+        return [each for each in inside if self._blocks.get(each) != other._blocks.get(each)]
+
     def prefetch(self, ranges):
         assert all(offset + size <= self.size for offset, size in ranges)
 

@@ -23,7 +23,7 @@ LANGUAGES = dict.fromkeys(("sh", "bash", "shell", "console"), "sh") | dict.fromk
 RUN_BY = {
     ("README.md", "sh", "smolpack keygen"): "remote/test_machines.py::test_the_readmes_uses",
     ("README.md", "sh", "smolpack create -s"): "remote/test_machines.py::test_the_readmes_uses",
-    ("README.md", "sh", "smolpack checkpoint"): "remote/test_machines.py::test_the_readmes_uses",
+    ("README.md", "sh", "smolpack archive"): "remote/test_machines.py::test_the_readmes_uses",
     ("docs/archive.md", "sh", ""): "catalog/test_guide.py::test_the_tour",
     ("docs/encryption.md", "sh", ""): "trust/test_encryption.py::test_the_guides_commands",
     (

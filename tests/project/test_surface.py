@@ -50,7 +50,9 @@ def command_facts(path, command):
     needed = [each.opts[-1] for each in flags if each.required]
     yield f"{path} needs {sum(each.required for each in arguments)} arguments, and {needed}"
     for position, each in enumerate(arguments):
-        yield f"{path} argument {position}{'...' * (each.nargs == -1)}"
+        yield f"{path} argument {position}"
+        if each.nargs == -1:
+            yield f"{path} argument {position}..."
     for each in flags:
         for flag in (*each.opts, *each.secondary_opts):
             yield f"{path} {flag}{' VALUE' * (not each.is_flag)}{'...' * each.multiple}"
@@ -182,6 +184,10 @@ def test_json_fields_stay_and_are_in_the_manual(named, reported, tiny, new_home,
     monkeypatch.setattr(smolpack.Forwarding, "wait", lambda _: None)
     reported("forward", "real", "0:80")
     reported("doctor")
+    saved = reported("checkpoint", "real")["id"]
+    smolpack.Machine.get("real").write_file("/workspace/a", b"")
+    reported("restore", "real", saved, "/workspace")
+    reported("bisect", "real", "--", "test", "!", "-e", "/workspace/a")
     os.mkdir("code")
     staged = smolpack.boot("busybox", name="staged", volumes=["code:/code:staged"])
     staged.write_file("/code/a", b"")
@@ -215,6 +221,9 @@ def test_json_fields_stay_and_are_in_the_manual(named, reported, tiny, new_home,
     reported("history", "a")
     reported("prune", "a", "--keep-last", "1")
     reported("wait", "a")
+    reported("keygen", "owner", "--encryption")
+    reported("archive", "b", "oci:archive", "--encrypt-to", "owner.pub")
+    reported("rekey", "oci:archive", "--encrypt-to", "owner.pub")
     for name in ("ps", "bundles", "gc", "trust list"):
         reported(name)
 
@@ -231,7 +240,8 @@ def test_json_fields_stay_and_are_in_the_manual(named, reported, tiny, new_home,
         for head, row in re.findall(r"^\| (`.*?) \| (.*)", table, re.M)
         for name in re.findall("`(.*?)`", head)
     }
-    rows["prune"] += rows["history"]
+    for name, other in ("prune", "history"), ("bisect", "history"), ("ps", "archive"):
+        rows[name] += rows[other]
     missing = [
         (name, each)
         for name, paths in found.items()

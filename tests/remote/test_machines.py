@@ -199,7 +199,9 @@ def test_the_readmes_uses(clone, repository, monkeypatch):
     monkeypatch.setenv("SMOLPACK_PASSWORD", "")
     uses = [each for each in examples("README.md", "sh") if each.test]
     shown = run_shell(*uses, replace={"registry.example.com/team": repository})
-    assert re.search(rb"Passed on .*Running on .* first draft .*Started on the laptop", shown, re.S)
+    assert re.search(rb"Passed on .*Running on .*Started on the laptop", shown, re.S)
+    (removal,) = (each for each in smolpack.history("agent") if each.command)
+    assert shown.endswith(f"{removal.id}\n".encode())
 
 
 def test_the_guides_commands(clone, cloud, repository):

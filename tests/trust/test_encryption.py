@@ -173,6 +173,7 @@ def test_the_guides_commands(tiny, monkeypatch):
     tiny(name="agent")
     monkeypatch.setenv("SMOLPACK_PASSWORD", "")
     assert re.search(rb"encrypted +yes", run_shell(*examples("docs/encryption.md", "sh")))
+    smolpack.check("oci:archive:v1", identity="colleague.key")
 
 
 def test_a_boot_is_lazy_and_passes_the_policy(warm, kit_template, alice, bob, monkeypatch):

@@ -23,7 +23,7 @@ def _running(count):
     ended, running = threading.Event(), mock.MagicMock()
     running.spawn().timed_out = False
     running.spawn().communicate = lambda *_: ended.wait() and 0
-    jobs = Jobs(_store(), Lifetime(), Logger(()))
+    jobs = Jobs(_store(), Lifetime(), Logger(()), lambda *_: None)
     try:
         for _ in range(count):
             jobs.start(running, Call(("true",)), stop_after=False)

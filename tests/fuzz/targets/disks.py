@@ -15,6 +15,7 @@ from smolpack.builder.shipped import decode_list, encode_list, list_tree
 from smolpack.fs import erofs as erofs_write
 from smolpack.fs.content import InMemory, Sparse
 from smolpack.fs.erofs_read import Erofs
+from smolpack.fs.ext4.changes import changed_names
 from smolpack.fs.ext4.edit import EditedDisk, merge_into
 from smolpack.fs.ext4.foreign import open_foreign
 from smolpack.fs.ext4.read import Ext4
@@ -110,6 +111,28 @@ def _deltas():
 @target(_deltas, rounds=80)
 def ext4(data):
     _read_delta(CellDisk(data))
+
+
+def _compare(old, new):
+    blocks = [(number * 4096, 4096) for number in old.blocks_unlike(new)]
+    found = changed_names(old, new, blocks)
+    assert blocks or not found
+    assert not any(b"/" in name or not name for each in (found or {}).values() for name in each)
+
+
+def _versions():
+    def read(disk):
+        _read_delta(disk)
+        disk.read(0, 64 * 4096)  # the descriptors and the first bitmaps
+
+    old = cells_of(_our_ext4(_upper_tree()), read)
+    debugfs("ext4", "sif upper/a/noted mode 0100600", "rm upper/d/long", "mkdir upper/a/new")
+    return [old + CUT + cells_of("ext4", read)]
+
+
+@target(_versions, rounds=60)
+def ext4_changes(data):
+    _compare(*map(CellDisk, sections(data, 2)))
 
 
 def _edit_delta(disk):

@@ -16,6 +16,7 @@ from smolpack.network.policy import Policy
 from smolpack.smolfile.parse import credential_variables, parse_smolfile
 from smolpack.smolfile.private_paths import hide_in_settings, hide_in_smolfile
 from smolpack.smolfile.settings import Settings
+from smolpack.stores.bucket import BucketAddress
 from smolpack.support import documents
 from smolpack.support.globs import Glob, expand_braces
 from smolpack_registry.client.authorization import merged, parse_challenge
@@ -65,6 +66,14 @@ def reference(data):
     assert not set(f"{found.repository}/{found.target}".split("/")) & {"", ".", ".."}
     assert str(found).isascii()
     assert not set(str(found)) & set("?#% \n\\")
+
+
+@target(lambda: [b"s3://bucket/team/agent:v1", b"s3://a.b-c/@" + digest(b"").encode()])
+def bucket_address(data):
+    """No prefix reaches into another repository's folders."""
+    found = BucketAddress.parse(os.fsdecode(data))
+    assert str(BucketAddress.parse(str(found))) == str(found)
+    assert not set(found.name.split("/")[3:]) & {"", ".", "..", "blobs", "tags"}
 
 
 @target(lambda: [b'Bearer realm="r",scope="repository:a:delete,pull b:c:*"' + CUT + b"0;w=21600"])
