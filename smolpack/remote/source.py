@@ -16,6 +16,7 @@ from smolpack.machine.checkpoint.take import unchanged_checkpoint
 from smolpack.machine.grants import private_ranges
 from smolpack.machine.host_paths import check_volume_path, is_within
 from smolpack.machine.record import HandOff, StoredMachine, find_machine
+from smolpack.machine.schedule import ScheduleStore
 from smolpack.machine.setup import Setup
 from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.machine.sync import trips
@@ -133,6 +134,11 @@ def mark(library: Library, request: Mark) -> Marked:
         handed_off = HandOff(request.to, request.checkpoint, timestamp())
         stored.change(lambda record: replace(record, handed_off=handed_off))
         if not _is_running(stored) and current_checkpoint(stored).id == request.checkpoint:
+            if ScheduleStore(stored).is_on:
+                report.note(
+                    f"the schedule of {stored.name} does not move with it; "
+                    "to archive it at the destination, run `smolpack archive` there"
+                )
             return Marked(True)
         stored.change(lambda record: replace(record, handed_off=before))
         return Marked(False)

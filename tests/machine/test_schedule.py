@@ -256,3 +256,16 @@ def test_a_prune_that_keeps_failing_stays_visible(machine, tmp_path):
         registry.log.clear()
         eventually(lambda: registry.seen("DELETE"), 60)
         assert "cannot prune" in machine.info().archive.error
+
+
+def test_a_handoff_leaves_the_schedule_behind_and_it_goes_on_after_the_return(machine):
+    machine.archive(ARCHIVE, every="1h")
+    machine.write_file("/workspace/note", b"before")
+    assert b"the schedule of agent does not move" in cli("handoff", "agent", "away").stderr
+    away = smolpack.Machine.get("away")
+    assert (archived(), away.info().archive) == (b"before", None)
+
+    away.write_file("/workspace/note", b"after")
+    smolpack.handoff("away", "agent")
+    machine.stop()
+    assert (archived(), machine.info().archive.behind) == (b"after", False)
