@@ -73,6 +73,8 @@ def test_the_table_and_the_json(checkpoint):
             "encrypted": False,
             "reference": new.id,
             "tags": [],
+            "automatic": False,
+            **dict.fromkeys(("command", "tool", "exit_code", "hosts", "signed", "after_gap")),
         }
     ]
 

@@ -49,7 +49,7 @@ def test_the_real_smolvms_packs_boot_from_a_file_and_a_registry(warm, smolvm, re
         booted = cli("boot", source, code=7)
         assert booted.stdout == b"note\nwork\nhello\n"
         assert b"TOKEN was not granted" in booted.stderr
-    assert b"Use its pack, app.smolmachine" in cli("inspect", "app", code=2).stderr
+    assert b"Use its pack, app.smolmachine" in cli("inspect", "./app", code=2).stderr
     pulled = smolpack.pull(f"{repository}:v1")
     assert (pulled.bytes_total, pulled.bytes_moved) == (Path("app.smolmachine").stat().st_size, 0)
     assert smolpack.check("app.smolmachine").ids == [pulled.id]

@@ -130,7 +130,7 @@ class _Folder(Inode):
     def _runs(self):
         return ((at * BLOCK, BLOCK, at * BLOCK) for at in range(self._blocks))
 
-    def _entries(self, block):
+    def entries_in(self, block):
         return ()
 
 
