@@ -62,7 +62,8 @@ def _count_entries(data: bytes) -> int:
 def names_in_page(data: bytes) -> tuple[int, frozenset[bytes]]:
     """Return a page's level and the names in it, without holes. This is quicker than decoding."""
     _, level, *names = _names_format(_count_entries(data)).unpack(data)
-    return level, frozenset(names) - {HOLE}
+    found = frozenset(names)
+    return level, found - {HOLE} if HOLE in found else found
 
 
 @cache

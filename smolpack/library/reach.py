@@ -14,6 +14,8 @@ from smolpack.support.threads import batches
 
 _PAGES_AT_ONCE, _BUNDLES_AT_ONCE = 4096, 256
 
+_NO_NAMES = frozenset[bytes]()
+
 _GainedAndLost = tuple[list[frozenset[bytes]], list[frozenset[bytes]]]
 
 
@@ -106,11 +108,19 @@ def _difference(gained: list[frozenset[bytes]], lost: list[frozenset[bytes]]) ->
     A new page usually replaces one with almost the same names, so those cancel out first.
     """
     changes: dict[bytes, int] = {}
-    alike = (sorted(each, key=lambda names: min(names, default=b"")) for each in (gained, lost))
-    for new, old in itertools.zip_longest(*alike, fillvalue=frozenset[bytes]()):
-        for name in new ^ old:
-            changes[name] = changes.get(name, 0) + (1 if name in new else -1)
+    if len(gained) > 1 or len(lost) > 1:
+        gained, lost = sorted(gained, key=_likeness), sorted(lost, key=_likeness)
+    for new, old in itertools.zip_longest(gained, lost, fillvalue=_NO_NAMES):
+        for name in new - old:
+            changes[name] = changes.get(name, 0) + 1
+        for name in old - new:
+            changes[name] = changes.get(name, 0) - 1
     return changes
+
+
+def _likeness(names: frozenset[bytes]) -> bytes:
+    """Similar sets usually start with the same name. A wrong pairing costs only time."""
+    return next(iter(names), b"")
 
 
 def _count(uses: dict[bytes, int], changes: dict[bytes, int], step: dict[bytes, int]) -> None:
