@@ -5,10 +5,8 @@ from .api.archive import (
     CheckpointInfo as CheckpointInfo,
     KeptCheckpoint as KeptCheckpoint,
     Pruned as Pruned,
-    Rekeyed as Rekeyed,
     history as history,
     prune as prune,
-    rekey as rekey,
 )
 from .api.bisect import Bisected as Bisected, bisect as bisect
 from .api.build import build as build, build_all as build_all
@@ -39,6 +37,7 @@ from .api.machine import Machine as Machine
 from .api.machine_info import MachineInfo as MachineInfo, machines as machines
 from .api.ports import Forwarding as Forwarding, Port as Port
 from .api.registries import Server as Server, login as login, logout as logout, serve as serve
+from .api.rekey import Rekeyed as Rekeyed, rekey as rekey
 from .api.schedules import ArchiveInfo as ArchiveInfo
 from .api.ssh_config import ssh_config as ssh_config
 from .api.transfers import Transfer as Transfer, pull as pull, push as push, save as save

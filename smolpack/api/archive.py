@@ -1,4 +1,4 @@
-"""Lists, prunes and rekeys the checkpoints of a machine or a repository."""
+"""Lists and prunes the checkpoints of a machine or a repository."""
 
 import os
 from collections.abc import Sequence
@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from smolpack.api.arguments import StrPath
-from smolpack.api.keys import IdentityLike, RecipientsLike, public_key, read_recipients, unwrapper
+from smolpack.api.keys import IdentityLike, public_key, unwrapper
 from smolpack.bundle.cipher import Unwrap
 from smolpack.catalog.history import (
     Archived,
@@ -34,7 +33,7 @@ from smolpack.support.failures import translated_errors
 if TYPE_CHECKING:
     from smolpack.trust.keys import PublicKey
 
-_REPOSITORY_FORMS = "Give a repository as HOST/NAME, s3://BUCKET/PREFIX or oci:DIR."
+REPOSITORY_FORMS = "Give a repository as HOST/NAME, s3://BUCKET/PREFIX or oci:DIR."
 
 
 class _Details(msgspec.Struct, frozen=True, kw_only=True):
@@ -217,7 +216,7 @@ def list_checkpoints(
         recovered = moment(origin.created)
         if start and start > recovered:
             return []
-        store, address = _open_repository(
+        store, address = open_repository(
             library, origin.repository, origin.plain_http or plain_http
         )
         unwrap = with_kept_keys(library, address.identity, unwrapper(identity))
@@ -230,7 +229,7 @@ def list_checkpoints(
         ]
 
     if (name := _machine_meant(library, source)) is None:
-        every = in_store(*_open_repository(library, source, plain_http), end, unwrapper(identity))
+        every = in_store(*open_repository(library, source, plain_http), end, unwrapper(identity))
     else:
         every = machine_checkpoints(library, name)
         origin = folder_of(library, name) and ScheduleStore(find_machine(library, name)).origin()
@@ -306,7 +305,7 @@ def prune(
     library = Library.default()
     store, name = None, _machine_meant(library, source)
     if name is None:
-        store, address = _open_repository(library, source, plain_http)
+        store, address = open_repository(library, source, plain_http)
         name = address.name
     return prune_checkpoints(
         library, store, name, policy, unwrapper(identity), dry_run=dry_run, by_tag=by_tag
@@ -349,86 +348,6 @@ def prune_checkpoints(
     return Pruned(kept, list(map(checkpoint_info, removed)), freed, dry_run)
 
 
-class Rekeyed(msgspec.Struct, frozen=True):
-    """The result of `smolpack.rekey`.
-
-    Attributes:
-        bundles: The number of bundles and checkpoints whose readers were changed.
-        encrypt_to: The recipients that can now read them.
-        schedules: The machines in this library whose schedules now use those recipients.
-    """
-
-    bundles: int
-    encrypt_to: list[str]
-    schedules: list[str]
-
-
-@translated_errors()
-def rekey(
-    repository: StrPath,
-    *,
-    encrypt_to: RecipientsLike,
-    force: bool = False,
-    identity: IdentityLike | None = None,
-    plain_http: bool = False,
-) -> Rekeyed:
-    """Change who can read a repository's encrypted bundles, without sending their data again.
-
-    A removed recipient who kept a data key can still read what is there now. The next push uses a
-    new data key, and so sends everything once.
-
-    Args:
-        repository: A repository, as for `smolpack.history`.
-        encrypt_to: All the recipients that are to read it from now on.
-        force: Add recipients even if another repository has the same data key.
-        identity: The private keys of present recipients. None is needed for what this library
-            pushed. The default is `SMOLPACK_IDENTITY`.
-        plain_http: Use HTTP instead of TLS to reach the registry.
-
-    Returns:
-        What was changed.
-
-    Raises:
-        UsageError: A recipient is invalid, the repository has an unencrypted bundle, or it needs
-            `force`.
-        NotFoundError: The repository does not exist, or has no encrypted bundle.
-        IdentityError: A bundle cannot be decrypted. In that case, nothing is changed.
-        TransferError: The registry could not be reached, or refused a request.
-    """
-    from smolpack.api.schedules import pausing_schedules  # slow to import
-    from smolpack.catalog.rekey import Rekeying
-    from smolpack.transfer.data_keys import keep_key, kept_keys, retire, with_kept_keys
-    from smolpack.transfer.recipients import refuse_to_share_others, remember_recipients
-
-    if (recipients := read_recipients(encrypt_to)) is None:
-        raise UsageError("no recipient was given", "Pass --encrypt-to for each reader.")
-    library = Library.default()
-    if isinstance(repository, str) and not is_address(repository):
-        raise UsageError(f"{repository!r} is not a repository", _REPOSITORY_FORMS)
-    address = _open_repository(library, repository, plain_http)[1]
-    store, place = open_store(address, write=True, plain_http=plain_http), address.identity
-    with pausing_schedules(library, place) as schedules:
-        unwrap = with_kept_keys(library, place, unwrapper(identity))
-        rekeying, kept = (
-            Rekeying(library, address, store, unwrap, recipients),
-            kept_keys(library, place),
-        )
-        if not force:
-            shared = (old.wrapped_key for old, _ in rekeying.ciphers.values())
-            refuse_to_share_others(library, address, shared, recipients.spellings)
-        for old, new in rekeying.ciphers.values():
-            retire(library, old.key)
-            if old.wrapped_key in kept:  # so that a schedule can go on pruning
-                keep_key(library, place, new)
-            remember_recipients(library, address, recipients.spellings, new)
-        for each in schedules.values():
-            if schedule := each.schedule():
-                each.set_schedule(
-                    replace(schedule, recipients=recipients.spellings, no_encrypt=False)
-                )
-        return Rekeyed(rekeying.run(), list(recipients.spellings), list(schedules))
-
-
 def _machine_meant(library: Library, source: StrPath) -> str | None:
     """Return the machine's name, or None if the source is a repository."""
     if isinstance(source, str):
@@ -440,12 +359,12 @@ def _machine_meant(library: Library, source: StrPath) -> str | None:
         if not is_address(source):
             raise NotFoundError(
                 f"there is no machine called {source!r}, and no checkpoint of one",
-                f"Run `smolpack ps` to list machines. {_REPOSITORY_FORMS}",
+                f"Run `smolpack ps` to list machines. {REPOSITORY_FORMS}",
             )
     return None
 
 
-def _open_repository(library: Library, source: StrPath, plain_http: bool) -> tuple[Store, Address]:
+def open_repository(library: Library, source: StrPath, plain_http: bool) -> tuple[Store, Address]:
     address = parse_address(source).caching_in(library.manifest_cache)
     if tag := address.tag or address.digest:
         raise UsageError(f"{tag} names one bundle, not a repository", f"Write just {address.name}")

@@ -38,6 +38,7 @@ Callback = Callable[[Channel], None]
 
 _BALLOON_MODULES = ("virtio_balloon",)
 _RESUME_TIMEOUT = 15
+_PAGE = 4096
 _SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
 _CONFIGURATION = b"\x07"  # the first section of a migration stream
 
@@ -184,6 +185,9 @@ class BootModes:
         shutil.copyfile(kit_initramfs, initramfs)
         with initramfs.open("ab") as file:
             file.write(bytes(-file.tell() % 4) + self._archive)
+            # microvm loads this over its own ACPI tables, which are in the RAM's last page, unless
+            # the size is a whole number of pages.
+            file.write(bytes(-file.tell() % _PAGE))
         boot = BootFiles(str(kernel), str(initramfs))
         vm = self._start(drives, boot, ram, self._boot_timeout)
         with closed_on_failure(vm):

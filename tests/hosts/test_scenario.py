@@ -31,6 +31,16 @@ lock.close()
 print(guest.stdout.read())
 sys.exit(guest.wait())
 """
+AWKWARD_INITRAMFS = """
+import smolpack
+from smolpack.launcher import boot_modes
+kit, plain = smolpack.open("app")._opened.config.parts["initramfs"].size, boot_modes.launcher_archive
+def archive(*arguments):
+    data = plain(*arguments)
+    return data + bytes((4092 - kit - -kit % 4 - len(data)) % 4096)
+boot_modes.launcher_archive = archive
+print(smolpack.boot("app", cold=True, cpus=1, accel="hardware").exec("printf up").stdout)
+"""
 
 
 def test_the_host_is_what_it_claims_and_the_wheel_is_installed(host):
@@ -88,6 +98,10 @@ def test_cold_and_warm_boots_with_two_cpus(host):
     cold, *warm = (re.search(r".*Run /init.*", log)[0] for log in logs)
     assert warm == [warm[0]] * 3
     assert cold != warm[0]
+
+
+def test_an_initramfs_that_ends_where_the_acpi_tables_are(host):
+    assert host(f"python -c {shlex.quote(AWKWARD_INITRAMFS)}") == "b'up'"
 
 
 def test_the_network_passes_only_what_is_allowed(machines):

@@ -92,6 +92,15 @@ def test_cold_uses_no_saved_guest_and_makes_none(bundle, kits):
     assert not os.listdir(kits / "warm")
 
 
+def test_the_initramfs_is_whole_pages_so_that_it_spares_the_acpi_tables(warm, monkeypatch):
+    def measure(*_, boot, **__):
+        raise smolpack.Error(f"{os.path.getsize(boot.initramfs) % 4096} bytes are left over")
+
+    monkeypatch.setattr(boot_modes, "Vm", measure)
+    with pytest.raises(smolpack.Error, match=r"^0 bytes"):
+        smolpack.boot("busybox", cold=True, accel="emulate")
+
+
 def test_a_saved_guest_that_is_off_gives_a_cold_boot_and_is_dropped(bundle, kits, caplog):
     list(boots(1, bundle))
     (devices,) = (kits / "warm").glob("*/devices")

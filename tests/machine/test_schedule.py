@@ -17,7 +17,6 @@ from helpers.machines import WORK, create, shell, write_work
 from helpers.quirky_registry import quirky_registry
 from helpers.seaweed import BUCKET, SECRET_KEY
 from smolpack.format.config import Step
-from smolpack.machine.host_values import HostValues
 from smolpack.machine.supervisor.archiving import recordable
 
 ARCHIVE = "oci:archive"
@@ -173,15 +172,23 @@ def test_each_exec_keeps_a_log(named, monkeypatch, tmp_path):
     assert smolpack.open(listed[-1].reference).read_file("/workspace/note") == b"last\n"
 
 
+def test_a_credential_from_a_file_is_masked(named):
+    Path("token").write_text("from-a-file\n")
+    grants = {"credentials": ["key=KEY@api.example.com"], "secrets": ["KEY=file:token"]}
+    machine = smolpack.boot("busybox", name="agent", **grants)
+    machine.archive(ARCHIVE, each_exec=True)
+    machine.exec("echo from-a-file")
+    assert smolpack.history("agent")[0].command[-1] == "echo [secret]"
+
+
 def test_a_step_is_masked_before_it_is_cut():
-    values = HostValues({"A": "Secret-Value"}, injected={"env:B": "injected"})
     command = (
         "git",
         "https://me:pw@example.com/a",
         "injected\udcff",
         "x" * 4045 + "Secret-Value" * 9,
     )
-    step = recordable(Step(command, 0), ["secret-value.example.com"], values)
+    step = recordable(Step(command, 0), ["secret-value.example.com"], ["Secret-Value", "injected"])
     assert step.command[:3] == ("git", "https://me:[secret]@example.com/a", "[secret]\ufffd")
     assert ("Secret" in step.command[3], step.hosts) == (False, ("[secret].example.com",))
 

@@ -14,7 +14,7 @@ from smolpack.errors import Error
 from smolpack.format.config import Step
 from smolpack.guest.process import FIND_BASH, IN_SHELL, SHELL
 from smolpack.limits import MAX_STEP_COMMAND, MAX_STEP_HOSTS
-from smolpack.machine.host_values import HostValues
+from smolpack.machine.host_values import current_value
 from smolpack.machine.record import Frozen, StoredMachine
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.schedule import Schedule, ScheduleStore
@@ -75,7 +75,7 @@ class Archiving:
             with translated_errors(), self._stored.library.in_use(), ExitStack() as stack:
                 self._lock_layers(stack)
                 hosts = running.link.take_reached() if running.link else []
-                step = recordable(step, hosts, running.host_values)
+                step = recordable(step, hosts, self._secrets(running))
                 take(self._stored, freeze, None, automatic=True, step=step)
         except _StoppingError:
             return  # the last run saves what the command did
@@ -87,6 +87,14 @@ class Archiving:
             self._on_error(None)
         self._has_news, self._has_failed = True, False
         self._lifetime.poke()
+
+    def _secrets(self, running: RunningMachine) -> list[str]:
+        values, grants = running.host_values, running.setup.grants
+        found = [*values.secrets.values(), *values.injected.values()]
+        for each in grants.credentials:
+            with suppress(Error):  # its file has been removed, to revoke it
+                found.append(current_value(self._stored.library, each, grants.volumes, values))
+        return found
 
     def _lock_layers(self, stack: ExitStack) -> None:
         """Whoever holds the lock may be waiting for this machine to stop."""
@@ -132,9 +140,8 @@ def retry_delay(failures: int) -> float:
     return min(_GATHER * 2 ** min(failures - 1, 10), 300.0)
 
 
-def recordable(step: Step, hosts: list[str], values: HostValues) -> Step:
+def recordable(step: Step, hosts: list[str], secrets: list[str]) -> Step:
     """Mask the secrets in a step, and then cut it to the limits."""
-    secrets = [*values.secrets.values(), *values.injected.values()]
 
     def masked(text: str, secrets: list[str] = secrets) -> str:
         shown = redact(os.fsencode(text), secrets).decode(errors="replace")

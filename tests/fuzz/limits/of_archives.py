@@ -8,8 +8,6 @@ from smolpack.format.config import Step
 from smolpack.machine.supervisor.archiving import recordable
 from smolpack.stores import parse_address
 
-_NO_SECRETS = SimpleNamespace(secrets={}, injected={})
-
 
 @limit("MAX_BUCKET_PREFIX", "too long")
 def _prefix(size):
@@ -18,12 +16,12 @@ def _prefix(size):
 
 @limit("MAX_STEP_COMMAND")
 def _command(size):
-    return "".join(recordable(Step(("a" * size,), 0), [], _NO_SECRETS).command).count("a")
+    return "".join(recordable(Step(("a" * size,), 0), [], []).command).count("a")
 
 
 @limit("MAX_STEP_HOSTS")
 def _hosts(count):
-    return recordable(Step(("a",), 0), ["host"] * count, _NO_SECRETS).hosts.count("host")
+    return recordable(Step(("a",), 0), ["host"] * count, []).hosts.count("host")
 
 
 @limit("MAX_PATCHED_FILE", "too large for a patch")
