@@ -74,6 +74,7 @@ from .errors import (
 from .guest.process import Output as Output, Process as Process
 from .machine.setup import Grants as Grants, Mount as Mount
 from .machine.sync.apply import SyncChange as SyncChange, Synced as Synced
+from .remote.addresses import manifests as manifests
 from .remote.driver import HandedOff as HandedOff, handoff as handoff
 from .smolfile.credentials import Credential as Credential, Secret as Secret
 from .smolfile.settings import (

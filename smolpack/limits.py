@@ -176,6 +176,13 @@ MAX_BANNER = 64 * KIB  # what a login script prints before the greeting
 MAX_NAMES = 1 << 16  # chunk names per request, so that the request fits in a message
 MAX_SEEN = 64  # ancestors recorded for a machine; the oldest are dropped
 
+# Remote machines
+
+MAX_CHANNELS = 1024  # calls at once to one host; each has a thread there
+CHANNEL_WINDOW = 2 * MIB  # what one call may send before its reader has taken any of it
+MAX_REMOTE_ANSWER = 640 * MIB  # an answer that is held in memory; above MAX_READ
+MAX_CLUSTER_CONFIG = 64 * KIB
+
 # SSH
 
 MAX_SSH_CHANNELS = 192  # per connection; each is a process, and the guest's init can run 256

@@ -30,10 +30,10 @@ from smolpack.library.library import Library
 from smolpack.platforms import ARCHITECTURES
 from smolpack_registry.durable import locked
 
-pytest_plugins = ["helpers.markers"]
+pytest_plugins = ["helpers.markers", "helpers.cluster"]
 # scripts/test-hosts, scripts/test-guest and scripts/test-long run these.
 LONG = Path(__file__).with_name("long.txt").read_text().split()
-collect_ignore = ["hosts", "workloads", *LONG]
+collect_ignore = ["cluster", "hosts", "workloads", *LONG]
 
 # These start first, so that no worker is left to run a long file alone at the end.
 LONGEST = [

@@ -78,7 +78,8 @@ def method_as(
     async def call(
         self: Any, /, *arguments: Arguments.args, **options: Arguments.kwargs
     ) -> Wrapped:
-        return wrap(await in_thread(lambda: function(self.blocking, *arguments, **options)))
+        bound = getattr(self.blocking, function.__name__)  # a remote machine overrides it
+        return wrap(await in_thread(lambda: bound(*arguments, **options)))
 
     return call
 
@@ -109,6 +110,10 @@ class Bundle(BundleHandle):
     def __init__(self, blocking: smolpack.Bundle) -> None:
         super().__init__(blocking._opened)
         self.blocking = blocking
+
+    @property
+    def platform(self) -> str:
+        return self.blocking.platform
 
     inspect = method(smolpack.Bundle.inspect)
     push = method(smolpack.Bundle.push)

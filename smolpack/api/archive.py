@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from smolpack.api.arguments import StrPath
+from smolpack.api.arguments import StrPath, is_remote
 from smolpack.api.keys import IdentityLike, public_key, unwrapper
 from smolpack.bundle.cipher import Unwrap
 from smolpack.catalog.history import (
@@ -153,6 +153,12 @@ def history(
         IdentityError: A checkpoint cannot be decrypted, and is to be compared or verified.
         TransferError: The registry could not be reached, or refused a request.
     """
+    if is_remote(source):
+        from smolpack.api.elsewhere import addresses
+
+        how = {"verify": verify or None, "verify_key": verify_key, "identity": identity}
+        dates = {"since": since, "until": until, "plain_http": plain_http}
+        return addresses.list_at(source, CheckpointInfo, "history", path=path, **dates, **how)
     library = Library.default()
     keys = _keys(library, verify_key) if verify or verify_key is not None else None
     listing = list_checkpoints(
@@ -302,6 +308,14 @@ def prune(
         TransferError: The registry could not be reached, or refused a request.
     """
     policy = make_policy(keep_last, keep_daily, keep_monthly, keep_within)
+    if is_remote(source):
+        from smolpack.api.elsewhere import addresses
+
+        counts = {"keep_last": keep_last, "keep_daily": keep_daily, "keep_monthly": keep_monthly}
+        pruned: Pruned = addresses.call_at(
+            source, Pruned, "prune", keep_within=keep_within, dry_run=dry_run, **counts
+        )
+        return pruned
     library = Library.default()
     store, name = None, _machine_meant(library, source)
     if name is None:

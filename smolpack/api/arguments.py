@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from smolpack.errors import UsageError
 from smolpack.smolfile import syntax
@@ -18,6 +18,11 @@ def parsed(parse: Callable[[str], Parsed], texts: Iterable[str] | None) -> tuple
         return tuple(map(parse, [texts] if isinstance(texts, str) else texts or ()))
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def is_remote(name: object) -> TypeGuard[str]:
+    """Return whether a machine's name is the address of one on another host."""
+    return isinstance(name, str) and name.startswith(("ssh://", "k8s://"))
 
 
 def checked_env(env: Mapping[str, str] | None) -> tuple[str, ...]:

@@ -5,10 +5,11 @@ from typing import Unpack
 import msgspec
 
 from smolpack.api.archive import CheckpointInfo, checkpoint_info, list_checkpoints
-from smolpack.api.arguments import StrPath, check_options
+from smolpack.api.arguments import StrPath, check_options, is_remote
 from smolpack.api.bundle import Bundle
 from smolpack.api.commands import Command, checked_call
 from smolpack.api.create import boot
+from smolpack.api.env_files import with_env_files
 from smolpack.api.machine_options import MachineOptions
 from smolpack.api.resolve import OpenOptions
 from smolpack.bundle.cipher import GIVE_AN_IDENTITY
@@ -77,7 +78,16 @@ def bisect(
         Error: The command succeeds in the newest checkpoint, or a checkpoint could not boot.
     """
     check_options(options, BisectOptions)
-    checked_call(command, None, None, None, timeout)
+    words = checked_call(command, None, None, None, timeout).command
+    if is_remote(source):
+        from smolpack.api.elsewhere import addresses
+
+        options["env"] = with_env_files(options.get("env"), options.pop("env_file", None))
+        search = {"since": since, "until": until, "machine": machine, "timeout": timeout}
+        found: Bisected = addresses.call_at(
+            source, Bisected, "bisect", command=words, **search, **options
+        )
+        return found
     identity, plain_http = options.get("identity"), options.get("plain_http", False)
     listing = list_checkpoints(Library.default(), source, since, until, identity, plain_http)
     line = ancestry(_of_one_machine(listing.selected, machine, listing.is_repository))

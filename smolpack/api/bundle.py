@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 import msgspec
 from msgspec.structs import asdict
 
-from smolpack.api.arguments import StrPath
+from smolpack.api.arguments import StrPath, check_options, is_remote
 from smolpack.api.readable import find_readable, find_state, parent_of
 from smolpack.api.resolve import (
     BundleHandle,
@@ -15,6 +15,7 @@ from smolpack.api.resolve import (
     OpenOptions,
     every_platform,
     finder_for,
+    state_of,
 )
 from smolpack.api.transfers import PushOptions, Transfer, WriteOptions, push, save
 from smolpack.bundle.opened import OpenedBundle
@@ -24,6 +25,7 @@ from smolpack.guest.file_entry import AnyPath, Entry, path_text, path_texts
 from smolpack.support.failures import translated_errors
 
 if TYPE_CHECKING:
+    from smolpack.api.elsewhere import addresses
     from smolpack.bundle.diff import Change, Compared
     from smolpack.fs.overlay import File
     from smolpack.machine.state import Readable
@@ -168,6 +170,8 @@ class BundleFiles:
             NotFoundError: The path exists in neither, or the earlier state is not in the library.
             Error: `other` could not be opened. `smolpack.open` lists the errors.
         """
+        if remote := _remote_comparison(self, other, path):
+            return remote.changes()
         return [each.change for each in _compare(self._sources(other), path_texts(path))]
 
     @translated_errors()
@@ -204,6 +208,8 @@ class BundleFiles:
     ) -> Iterator[bytes]:
         from smolpack.bundle.patch import write_patch
 
+        if remote := _remote_comparison(self, other, path):
+            return remote.patch(relative)
         sources = self._sources(other)
         top = () if relative is None else _folder_in(sources, path_text(relative))
         if top and path_texts(path) == ["/"]:
@@ -297,7 +303,8 @@ def open(bundle: BundleLike, **options: Unpack[OpenOptions]) -> Bundle:
 
     Args:
         bundle: A `Bundle`, a file, a layout folder, a name or id in the library, a registry
-            reference, or a machine's name. If a bundle has the same name, the machine is `NAME:`.
+            reference, or a machine's name or address. If a bundle has the same name, the machine is
+            `NAME:`.
         **options: How to find, verify and decrypt the bundle.
 
     Returns:
@@ -312,7 +319,7 @@ def open(bundle: BundleLike, **options: Unpack[OpenOptions]) -> Bundle:
         DamagedError: The bundle's data is corrupt.
         UnsupportedError: The data is not a bundle, or uses a newer format.
     """
-    return Bundle(find_readable(finder_for(options), bundle))
+    return _remote_state(bundle, options) or Bundle(find_readable(finder_for(options), bundle))
 
 
 def open_all(bundle: BundleLike, **options: Unpack[OpenOptions]) -> list[Bundle]:
@@ -328,6 +335,8 @@ def open_all(bundle: BundleLike, **options: Unpack[OpenOptions]) -> list[Bundle]
     Raises:
         Error: The bundle could not be opened. `smolpack.open` lists the errors.
     """
+    if remote := _remote_state(bundle, options):
+        return [remote]
     finder = finder_for(every_platform(options))
     state = find_state(finder, bundle)
     return [Bundle(state)] if state else list(map(Bundle, finder.all(bundle)))
@@ -335,7 +344,32 @@ def open_all(bundle: BundleLike, **options: Unpack[OpenOptions]) -> list[Bundle]
 
 def describe(bundle: str, **options: Unpack[OpenOptions]) -> dict[str, Any]:
     """Like `open(bundle).inspect()`, but a machine's disks are not frozen, so it may be hung."""
+    if remote := _remote_state(bundle, options):
+        return remote.inspect()
     return Bundle(find_readable(finder_for(options), bundle, with_files=False)).inspect()
+
+
+def _address_in(given: object) -> str | None:
+    state = state_of(given) if isinstance(given, BundleHandle) else None
+    name = state.name if state else given
+    return name if is_remote(name) else None
+
+
+def _remote_state(given: BundleLike, options: OpenOptions) -> Bundle | None:
+    if (address := _address_in(given)) is None:
+        return None
+    from smolpack.api.elsewhere import addresses
+
+    check_options(options, OpenOptions)
+    return addresses.state_at(address, options)
+
+
+def _remote_comparison(first: Any, second: Any, path: object) -> "addresses.Comparison | None":
+    if not (_address_in(first) or _address_in(second)):
+        return None
+    from smolpack.api.elsewhere import addresses
+
+    return addresses.comparison(first, second, path)
 
 
 def _compare(sources: "tuple[Readable, Readable]", paths: Sequence[str]) -> "Iterator[Compared]":

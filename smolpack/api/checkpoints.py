@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypedDict, cast
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import msgspec
 
@@ -28,7 +29,8 @@ from smolpack.errors import UsageError
 from smolpack.format.config import MEMORY, Lineage
 from smolpack.guest.process import Call
 from smolpack.guest.protocol import Program
-from smolpack.machine.checkpoint.take import Freeze, take
+from smolpack.library.library import Library
+from smolpack.machine.checkpoint.take import Freeze, Taken, take
 from smolpack.machine.record import MachineStore
 from smolpack.machine.schedule import Origin, ScheduleStore
 from smolpack.machine.setup import check_recordable
@@ -118,6 +120,22 @@ class Restored(msgspec.Struct, frozen=True):
 
 
 def checkpoint(store: MachineStore, freeze: Freeze, options: CheckpointOptions) -> Checkpoint:
+    take_here = partial(take_checked, store, freeze)
+    return take_and_write(store.library, partial(ancestors_of, store), take_here, options)
+
+
+def take_checked(store: MachineStore, freeze: Freeze, message: str | None, **how: Any) -> Taken:
+    check_recordable(store.bundle().config, store.record().setup, message or "")
+    with store.layers_lock():
+        return take(store, freeze, message, **how)
+
+
+def take_and_write(
+    library: Library,
+    ancestors: Callable[[], list[OpenedBundle]],
+    take_it: Callable[..., Taken],
+    options: CheckpointOptions,
+) -> Checkpoint:
     check_options(options, CheckpointOptions)
     output, push = options.get("output"), options.get("push")
     destination = None if push is None else parse_destination(push)
@@ -125,7 +143,7 @@ def checkpoint(store: MachineStore, freeze: Freeze, options: CheckpointOptions) 
     plain_http = options.get("plain_http", False)
     if read_recipients(recipients) is not None and output is None and destination is None:
         raise UsageError("only a file or a push can be encrypted", "Add -o or --push.")
-    _check_recordable(store, options.get("message") or "")
+    check_utf8("the message", options.get("message"))
     if output is not None:
         check_file(output, recipients)
     how = WriteOptions(
@@ -134,24 +152,21 @@ def checkpoint(store: MachineStore, freeze: Freeze, options: CheckpointOptions) 
     pushing = cast(PushOptions, {**how, "no_encrypt": options.get("no_encrypt", False)})
     outage = None
     if destination is not None:
-        destination = destination.caching_in(store.library.manifest_cache)
+        destination = destination.caching_in(library.manifest_cache)
         try:
-            audience = push_recipients(ancestors_of(store), destination, pushing)
+            audience = push_recipients(ancestors(), destination, pushing)
             pushing["encrypt_to"] = audience.spellings if audience else None
             pushing["no_encrypt"] = audience is None
         except UnreachableError as error:
             outage = error  # the local checkpoint is still worth having
         open_store(destination, write=True, plain_http=plain_http)
-    with store.layers_lock():
-        bundle, changed, held_ms = take(
-            store,
-            freeze,
-            options.get("message"),
-            with_memory=options.get("with_memory", False),
-            allow_secrets=options.get("allow_secrets", False),
-            will_encrypt=bool(recipients),
-            if_changed=options.get("if_changed", False),
-        )
+    bundle, changed, held_ms = take_it(
+        message=options.get("message"),
+        with_memory=options.get("with_memory", False),
+        allow_secrets=options.get("allow_secrets", False),
+        will_encrypt=bool(recipients),
+        if_changed=options.get("if_changed", False),
+    )
     taken = Checkpoint(bundle, changed=changed, held_ms=held_ms)
     if output is not None:
         save(taken, output, **how)
@@ -237,12 +252,6 @@ def ancestors_of(store: MachineStore) -> list[OpenedBundle]:
     bundle, head = store.bundle(), store.record().head
     is_marked = head and head != bundle.id and store.library.is_marked_decrypted(head)
     return [bundle, open_record(store.library, head)] if head and is_marked else [bundle]
-
-
-def _check_recordable(store: MachineStore, message: str) -> None:
-    check_utf8("the message", message)
-    setup = store.record().setup
-    check_recordable(store.bundle().config, setup, message)
 
 
 def time_tag(taken: Checkpoint) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Unpack
 
 from msgspec.structs import replace
 
-from smolpack.api.arguments import StrPath, check_options, check_utf8
+from smolpack.api.arguments import StrPath, check_options, check_utf8, is_remote
 from smolpack.api.bundle import Bundle
 from smolpack.api.commands import Command, words_of
 from smolpack.api.machine import Machine
@@ -111,6 +111,29 @@ def create_machine(
         return NamedMachine(stored)
 
 
+def create_remote(
+    bundle: BundleLike | None,
+    address: str,
+    command: Command | None,
+    options: BootOptions,
+    *,
+    will_start: bool = False,
+) -> Machine:
+    from smolpack.api.elsewhere import addresses
+
+    machine = addresses.machine_at(address)
+    machine.create_from(bundle, command, options, will_start=will_start)
+    return machine
+
+
+def build_project(options: BootOptions) -> Bundle:
+    """Build the image or the Smolfile for a machine on another host, unless it is unchanged."""
+    with _in_use(library := Library.default(), None):
+        bundle, choices, _ = _build(library, options)
+    choices.commit()
+    return bundle
+
+
 def _in_use(library: Library, bundle: BundleLike | None) -> AbstractContextManager[None]:
     """Block `gc`. If there may be a build, first trim its cache, which needs the library alone."""
     if bundle is None:
@@ -198,7 +221,8 @@ def boot(
     Args:
         bundle: A `Bundle`, a file, a layout folder, a name or id in the library, or a registry
             reference. Without one, `image` or the Smolfile is built first, if it has changed.
-        name: Create a named machine, which keeps its disks until you delete it.
+        name: Create a named machine, which keeps its disks until you delete it. This may be an
+            address, as for `Machine.get`.
         detach: Also start the workload, in the background. This needs `name`.
         command: A command that replaces the bundle's `cmd`.
         cold: Boot the kernel instead of resuming any saved memory.
@@ -219,7 +243,12 @@ def boot(
     if name is None and detach:
         raise UsageError("a machine that runs in the background needs a name", "Add --name NAME.")
     with ExitStack() as on_failure:
-        if name is not None:
+        if is_remote(name):
+            machine = create_remote(bundle, name, command, options, will_start=True)
+            is_own_library = name.startswith("k8s://")
+            on_failure.callback(machine.delete, force=True, checkpoints=is_own_library)
+            machine.start(cold=cold, workload=detach)
+        elif name is not None:
             machine = Machine(create_machine(bundle, name, command, options, will_start=True))
             on_failure.callback(machine.delete, force=True)
             machine.start(cold=cold, workload=detach)

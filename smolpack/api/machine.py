@@ -4,8 +4,9 @@ import os
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack, cast
 
+from smolpack.api.arguments import is_remote
 from smolpack.api.commands import Command, Commands
 from smolpack.api.jobs import Jobs
 from smolpack.api.lifecycle import Lifecycle
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from smolpack.api.schedules import ArchiveInfo, ArchiveOptions
     from smolpack.api.update import UpdateOptions
     from smolpack.bundle.opened import OpenedBundle
+    from smolpack.format.config import Step
     from smolpack.machine.ephemeral import EphemeralMachine
     from smolpack.machine.record import Status
     from smolpack.machine.running import RunningMachine
@@ -72,7 +74,8 @@ class Machine(Lifecycle, Jobs, Commands):
         Args:
             bundle: A `Bundle`, a file, a layout folder, a name or id in the library, or a registry
                 reference. Without one, `image` or the Smolfile is built first, if it has changed.
-            name: The machine's name, of up to 63 letters, digits, `-`, `_` and `.`.
+            name: The machine's name, of up to 63 letters, digits, `-`, `_` and `.`, or an address
+                as for `Machine.get`.
             command: A command that replaces the bundle's `cmd`.
             **options: The machine's source, settings and grants.
 
@@ -85,8 +88,10 @@ class Machine(Lifecycle, Jobs, Commands):
             Error: The name is in use, or the bundle could not be opened or built. `smolpack.open`
                 and `smolpack.build` list those errors.
         """
-        from smolpack.api.create import create_machine
+        from smolpack.api.create import create_machine, create_remote
 
+        if is_remote(name):
+            return cast(Self, create_remote(bundle, name, command, options))
         return cls(create_machine(bundle, name, command, options))
 
     @classmethod
@@ -95,19 +100,25 @@ class Machine(Lifecycle, Jobs, Commands):
         """Look up an existing named machine, without starting it.
 
         Args:
-            name: The machine's name.
+            name: The machine's name, `ssh://[USER@]HOST[:PORT]/NAME` or `k8s://NAMESPACE/NAME`.
 
         Returns:
             The machine, which may be running or stopped.
 
         Raises:
             NotFoundError: No machine has that name.
+            TransferError: The other host could not be reached.
         """
+        if is_remote(name):
+            from smolpack.api.elsewhere import addresses
+
+            (remote := addresses.machine_at(name)).check_exists()
+            return cast(Self, remote)
         return cls(NamedMachine(find_machine(Library.default(), name)))
 
     @property
     def name(self) -> str | None:
-        """The machine's name, or None if it is ephemeral."""
+        """The machine's name, or its address if it is remote, or None if it is ephemeral."""
         return self._backend.stored.name if isinstance(self._backend, NamedMachine) else None
 
     @property
@@ -399,7 +410,7 @@ class Machine(Lifecycle, Jobs, Commands):
         """
         machine = self._named("be removed")
         if not force:
-            check_removable(self)
+            self._check_removable()
         machine.delete(force=force)
         library, name = machine.stored.library, machine.stored.name
         if (ids := machines.checkpoints_of(library, name)) and checkpoints:
@@ -444,6 +455,20 @@ class Machine(Lifecycle, Jobs, Commands):
             return backend.stored.bundle()
         return backend.running.bundle
 
+    def _bundle_with_id(self, bundle_id: str) -> "OpenedBundle":
+        from smolpack.bundle.resolve import open_record
+
+        return open_record(self._opened_bundle().library, bundle_id)
+
+    @translated_errors()
+    def _archive_info(self) -> "ArchiveInfo":
+        from smolpack.api.schedules import require_archive
+
+        return require_archive(self._named("be archived"))
+
+    def _record_step(self, step: "Step") -> None:
+        self._named("be archived").record_step(step)
+
     def _latest_start(self) -> "Status | RunningMachine":
         backend = self._backend
         return backend.stored.status() if isinstance(backend, NamedMachine) else backend.running
@@ -454,24 +479,23 @@ class Machine(Lifecycle, Jobs, Commands):
             return self._backend.running.settings
         return self._backend.stored.record().setup.over(self._opened_bundle().config.settings)
 
+    @translated_errors()
+    def _check_removable(self) -> None:
+        """Raise if deleting a stopped machine would lose edits to a staged volume or an archive."""
+        named = self._named("be removed")
+        try:
+            if ScheduleStore(named.stored).is_on and not named.is_running():
+                from smolpack.api.schedules import refuse_if_behind
 
-@translated_errors()
-def check_removable(machine: Machine) -> None:
-    """Raise if deleting a stopped machine would lose edits to a staged volume or an archive."""
-    named = machine._named("be removed")
-    try:
-        if ScheduleStore(named.stored).is_on and not named.is_running():
-            from smolpack.api.schedules import refuse_if_behind
+                refuse_if_behind(named)
+            staged = [each for each in named.stored.record().setup.grants.volumes if each.staged]
+        except DamagedError:  # deleting is the way out of that
+            return
+        if staged and not named.is_running():
+            from smolpack.machine.sync.staged import refuse_unsynced
 
-            refuse_if_behind(named)
-        staged = [each for each in named.stored.record().setup.grants.volumes if each.staged]
-    except DamagedError:  # deleting is the way out of that
-        return
-    if staged and not named.is_running():
-        from smolpack.machine.sync.staged import refuse_unsynced
-
-        with named.stored.library.in_use():
-            refuse_unsynced(named, staged, "-f")
+            with named.stored.library.in_use():
+                refuse_unsynced(named, staged, "-f")
 
 
 def _close_in(owner: int, machine: "EphemeralMachine") -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import asdict, replace
 
-from smolpack.api.arguments import parsed
+from smolpack.api.arguments import is_remote, parsed
 from smolpack.api.ports import Port, ports_of
 from smolpack.api.schedules import ArchiveInfo, describe_archive
 from smolpack.errors import DamagedError, NotFoundError, UsageError
@@ -30,7 +30,7 @@ class MachineInfo(msgspec.Struct, frozen=True):
     """The state of a named machine. Times are in RFC 3339 format.
 
     Attributes:
-        name: The machine's name.
+        name: The machine's name, or its address if it is remote.
         state: Whether it is running, suspended or stopped.
         bundle: The id of its bundle.
         bundle_names: That bundle's names in the library.
@@ -103,7 +103,8 @@ def machines(
     """List the named machines, sorted by name.
 
     Args:
-        names: List only the machines with these names.
+        names: List only the machines with these names or addresses. `ssh://HOST` and
+            `k8s://NAMESPACE` list every machine there.
         labels: List only the machines that have all these labels. None matches any value.
         usage: Also measure their CPU, memory and disk use, which takes a quarter of a second.
 
@@ -114,17 +115,28 @@ def machines(
         NotFoundError: No machine has one of the names.
         UsageError: `labels` is not a mapping, or has an empty key.
     """
-    library, wanted = Library.default(), labels or {}
+    wanted, given = labels or {}, sorted(set(parsed(str, names)))
     if not isinstance(wanted, Mapping) or "" in wanted:
         raise UsageError("each label must be a key, with or without a value")
-    chosen = [find_machine(library, name) for name in sorted(set(parsed(str, names)))]
-    listing = []
-    for stored in chosen or all_machines(library):
+    local = [each for each in given if not is_remote(each)]
+    found = _local(local, wanted, usage) if local or not given else []
+    for address in filter(is_remote, given):
+        from smolpack.api.elsewhere import addresses
+
+        found += addresses.machines_at(address, wanted, usage)
+    return sorted({each.name: each for each in found}.values(), key=lambda each: each.name)
+
+
+def has_labels(info: MachineInfo, wanted: Mapping[str, str | None]) -> bool:
+    has = info.labels
+    return all(key in has and value in (None, has[key]) for key, value in wanted.items())
+
+
+def _local(names: list[str], labels: Mapping[str, str | None], usage: bool) -> list[MachineInfo]:
+    library, listing = Library.default(), []
+    for stored in [find_machine(library, name) for name in names] or all_machines(library):
         with suppress(NotFoundError):  # it has just been removed
-            machine = NamedMachine(stored)
-            info = describe(machine)
-            has = info.labels
-            if all(key in has and value in (None, has[key]) for key, value in wanted.items()):
+            if has_labels(info := describe(machine := NamedMachine(stored)), labels):
                 listing.append((machine, info))
     if usage and listing:
         return list(map_ordered(lambda each: _with_usage(*each), listing, _MEASURED_AT_ONCE))

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, get_args
 
-from smolpack.api.arguments import StrPath, check_options
+from smolpack.api.arguments import StrPath, check_options, is_remote
 from smolpack.api.keys import IdentityLike, public_key, unwrapper
 from smolpack.builder.supplied_kit import SuppliedKit, is_kit_supplied
 from smolpack.bundle.opened import OpenedBundle
@@ -154,6 +154,11 @@ class Finder:
             if wanted and wanted not in (ALL, found[0].config.architecture):
                 raise no_such_platform(f"the bundle {bundle.id[:19]}", [bundle.platform], wanted)
         else:
+            if is_remote(bundle):
+                raise UsageError(
+                    f"{bundle} is a machine, and not a bundle",
+                    f"Make a bundle of it with `smolpack checkpoint {bundle} -o FILE`.",
+                )
             text = bundle if isinstance(bundle, str) else os.path.abspath(bundle)
             found = resolve(self.library, text, self.options)
         for each in found:

@@ -114,8 +114,6 @@ def archive(
     smolpack archive agent s3://backups/agent --every 5m --encrypt-to owner.pub --keep-daily 30
     smolpack archive agent
     """
-    from smolpack.api.schedules import require_archive  # `--help` imports every command
-
     context, default = click.get_current_context(), click.core.ParameterSource.DEFAULT
     has_flags = any(context.get_parameter_source(each) != default for each in rest)
     if now + off + (destination is not None) > 1:
@@ -128,7 +126,7 @@ def archive(
     elif destination is not None:
         info = machine.archive(destination, **rest)
     else:
-        info = machine.archive_now() if now else require_archive(machine._named("be archived"))
+        info = machine.archive_now() if now else machine._archive_info()
     if as_json:
         print_json(info)
     elif info:

@@ -10,6 +10,7 @@ import click
 import msgspec
 
 import smolpack
+from smolpack.api.arguments import is_remote
 from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned
 from smolpack.cli.output import print_changes, print_json, print_log, print_table
@@ -242,6 +243,19 @@ def diff(
 
     if (as_json and patch) or (relative is not None and not patch):
         raise click.UsageError("--patch cannot go with --json, and --relative needs --patch.")
+    if is_remote(first) or is_remote(second):
+        if is_remote(first) and second is not None and second.startswith("/"):
+            paths, second = (second, *paths), None
+        if rest["verify_key"]:
+            raise smolpack.UntrustedError("a machine's current state has no signature")
+        from smolpack.remote.browse import Comparison
+
+        compared = Comparison(first, second, paths or "/")
+        if patch:
+            print_log(compared.patch(relative))
+        else:
+            (print_json if as_json else print_changes)(compared.changes())
+        return
     if machine := lone_machine(first, second):
         first, second, paths = machine, None, (*filter(None, [second]), *paths)
     opened = smolpack.open(first, **rest)

@@ -85,7 +85,7 @@ def fork(name: str, forks: tuple[str, ...], cold: bool, as_json: bool) -> None:
     if as_json:
         print_json([each.info() for each in made])
     else:
-        print(*forks, sep="\n")
+        print(*(each.name for each in made), sep="\n")
 
 
 @click.command(cls=Sectioned)

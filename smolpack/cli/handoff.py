@@ -1,4 +1,4 @@
-"""The `handoff` command."""
+"""The `handoff` command, and the hidden commands that another host's smolpack runs here."""
 
 from typing import Any
 
@@ -8,14 +8,14 @@ import smolpack
 from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned, setup_options
 from smolpack.cli.options import repeatable
-from smolpack.cli.output import print_json, say
+from smolpack.cli.output import print_json, print_manifests, say
 from smolpack.cli.sync import conflict_error, print_changes
-from smolpack.support.text import format_size
+from smolpack.support.text import format_size, parse_duration
 
 
 def _serve(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from smolpack.remote.peer import serve_standard_streams
+        from smolpack.remote.service import serve_standard_streams
 
         serve_standard_streams()
         context.exit()
@@ -46,7 +46,11 @@ def _serve(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     is_flag=True,
     help="If the destination has another architecture, run the machine unchanged under emulation.",
 )
-@click.option("--dry-run", is_flag=True, help="Only check for problems.")
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Only check for problems. For a cluster, also print the manifests.",
+)
 @setup_options
 @repeatable(
     "--remove-secret", "remove_secrets", metavar="NAME", help="Drop this secret at the destination."
@@ -69,10 +73,11 @@ def _serve(context: click.Context, _: click.Parameter, wanted: bool) -> None:
 @options.debug_option
 @click.option("--peer", is_flag=True, hidden=True, expose_value=False, callback=_serve)
 def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
-    """Move a machine to another host over SSH, or bring it back.
+    """Move a machine to another host or to a cluster, or bring it back.
 
-    FROM and TO are each the name of a local machine, or ssh://[USER@]HOST[:PORT]/NAME. The source
-    machine is stopped, but not deleted. If the source was running, the destination is started.
+    FROM and TO are each the name of a local machine, ssh://[USER@]HOST[:PORT]/NAME or
+    k8s://NAMESPACE/NAME. The source machine is stopped, but not deleted. If the source was running,
+    the destination is started.
 
     Machine flags apply at the destination, so their paths and variables refer to that host. Only
     --env-file is read here. If the connection is lost, run the same command again.
@@ -84,6 +89,8 @@ def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
     done = smolpack.handoff(source, destination, **rest)
     if as_json:
         print_json(done)
+    elif done.checkpoint is None and destination.startswith("k8s://"):
+        print_manifests(destination)
     elif done.checkpoint is None:
         print(f"No problems found: {source} can be handed off to {destination}")
     else:
@@ -94,4 +101,26 @@ def handoff(source: str, destination: str, as_json: bool, **rest: Any) -> None:
         if done.synced:
             print_changes(done.synced)
     if done.synced and done.synced.conflicts:
-        raise conflict_error(done.synced, destination.rpartition("/")[2])
+        raise conflict_error(done.synced, destination)
+
+
+@click.group(hidden=True)
+def pod() -> None:
+    """What smolpack runs in a machine's pod."""
+
+
+@pod.command()
+@click.argument("name")
+@click.option("--linger", type=parse_duration, required=True)
+def run(name: str, linger: float) -> int:
+    from smolpack.remote.kubernetes import pod
+
+    return pod.run(name, linger)
+
+
+@pod.command()
+@click.argument("name")
+def peer(name: str) -> None:
+    from smolpack.remote.kubernetes.pod import serve_peer
+
+    serve_peer(name)

@@ -1,6 +1,9 @@
 """The commands that manage and use named machines."""
 
+import contextvars
+import re
 import sys
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -8,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import smolpack
+from smolpack.api.arguments import is_remote
 from smolpack.api.files import copy_between, stream_in, stream_out
-from smolpack.api.machine import check_removable
 from smolpack.cli import options
 from smolpack.cli.machine_options import Sectioned, machine_options
 from smolpack.cli.options import repeatable
@@ -21,6 +24,8 @@ from smolpack.support.text import parse_duration
 if TYPE_CHECKING:
     from smolpack.machine.supervisor.logs import Source
 
+
+_LAST_OUTPUT = 10  # seconds to wait for a reader that has stalled
 
 _names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
 
@@ -55,10 +60,32 @@ def start(names: tuple[str, ...], foreground: bool, cold: bool) -> None:
         return
     if len(machines) > 1:
         raise click.UsageError("--foreground takes one machine.")
+    _attend(machines[0], cold)
+
+
+def _attend(machine: "smolpack.Machine", cold: bool) -> None:
+    """Print from another thread, so that what the workload says as it shuts down is shown too."""
+    failures: list[BaseException] = []
+    is_over = threading.Event()
+
+    def show() -> None:
+        try:
+            print_log(machine.start_attached(cold=cold))
+        except BaseException as error:
+            failures.append(error)
+        is_over.set()
+
     try:
-        print_log(machines[0].start_attached(cold=cold))
+        threading.Thread(target=contextvars.copy_context().run, args=(show,), daemon=True).start()
+        is_over.wait()
     except KeyboardInterrupt:  # or SIGTERM, which is how a service is meant to end
-        machines[0].stop()
+        machine.stop()
+        while not is_over.wait(1) and machine.running:  # the stop came before the start
+            machine.stop()
+        is_over.wait(_LAST_OUTPUT)
+        return
+    for failure in failures:
+        raise failure
 
 
 @click.command()
@@ -148,7 +175,7 @@ def rm(names: tuple[str, ...], force: bool, checkpoints: bool) -> None:
     """
     machines = _all_of(names)
     for machine in machines if len(machines) > 1 and not force else ():
-        check_removable(machine)  # so that a refusal comes before anything has been removed
+        machine._check_removable()  # so that a refusal comes before anything has been removed
     for machine in sorted(machines, key=lambda each: not each.running):
         machine.delete(force=force, checkpoints=checkpoints)
 
@@ -303,6 +330,10 @@ def cp(source: str, destination: str, user: str | None) -> None:
 
 
 def _split(argument: str) -> tuple[str | None, str]:
+    if is_remote(argument):
+        if match := re.fullmatch(r"([a-z0-9]+://[^/]*/[^:/]+):(.*)", argument, re.DOTALL):
+            return match[1], match[2] or "."
+        raise smolpack.UsageError(f"{argument!r} has no path", "Write ADDRESS:PATH.")
     name, colon, path = argument.partition(":")
     if colon and name and "/" not in name and not name.startswith("."):
         return name, path or "."

@@ -81,6 +81,7 @@ SECTIONS = {
     },
 }
 MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+_HIDDEN = {"pod": "handoff"}
 _RUN_GUEST_COMMANDS = ("boot", "exec", "ssh")
 
 
@@ -89,11 +90,11 @@ class _Commands(click.Group):
         return list(MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in MODULES:
+        if (topic := MODULES.get(cmd_name) or _HIDDEN.get(cmd_name)) is None:
             return None
         invocation = ctx.ensure_object(Invocation)
         invocation.name = cmd_name
-        module = importlib.import_module(f"smolpack.cli.{MODULES[cmd_name]}")
+        module = importlib.import_module(f"smolpack.cli.{topic}")
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         invocation.command = command
         if VARIABLE in os.environ:
@@ -116,8 +117,8 @@ def smolpack() -> None:
     """Pack, ship and boot Linux machines.
 
     A BUNDLE is a file, an OCI layout folder, a name or id in the library, or a registry reference.
-    smolvm's packs and checkpoints are also accepted. smolpack keeps all of its state in
-    SMOLPACK_HOME.
+    smolvm's packs and checkpoints are also accepted. A machine's NAME may be ssh://HOST/NAME or
+    k8s://NAMESPACE/NAME. smolpack keeps all of its state in SMOLPACK_HOME.
 
     \b
     smolpack build -t agent

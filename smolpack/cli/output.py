@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 import msgspec
 
+import smolpack
 from smolpack.cli.options import Invocation
 from smolpack.support.report import Advance, Reporter
 from smolpack.support.text import format_size, one_line, printable
@@ -32,6 +33,10 @@ def print_json(value: object) -> None:
     if context := click.get_current_context(silent=True):
         context.ensure_object(Invocation).has_printed_json = True
     print(text, flush=True)
+
+
+def print_manifests(address: str) -> None:
+    print_json({"apiVersion": "v1", "kind": "List", "items": smolpack.manifests(address)})
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -18,7 +18,14 @@ from smolpack.cli.machine_options import (
     machine_options,
     trust_memory_option,
 )
-from smolpack.cli.output import OWN_FAILURE, print_failure, print_json, say, transfer_summary
+from smolpack.cli.output import (
+    OWN_FAILURE,
+    print_failure,
+    print_json,
+    print_manifests,
+    say,
+    transfer_summary,
+)
 from smolpack.support.text import parse_duration
 
 # Most boots use neither, so they are imported late.
@@ -225,12 +232,15 @@ def _push(machine: "smolpack.Machine", push: "FailurePush", result: Result) -> N
 @click.argument("bundle", required=False)
 @_image_option
 @click.option("--name", required=True, metavar="NAME", help="The name of the new machine.")
+@click.option(
+    "--dry-run", is_flag=True, help="For a k8s:// name, only print the Kubernetes manifests."
+)
 @machine_options
 @trust_memory_option
 @options.bundle_options
 @options.json_option
 @options.debug_option
-def create(command: list[str], as_json: bool, **rest: Any) -> None:
+def create(command: list[str], as_json: bool, dry_run: bool, **rest: Any) -> None:
     """Create a named machine, without starting it.
 
     The machine keeps its disks until you remove it. With no BUNDLE, smolpack uses the Smolfile in
@@ -239,7 +249,11 @@ def create(command: list[str], as_json: bool, **rest: Any) -> None:
 
     \b
     smolpack create agent.smolmachine --name agent --idle-timeout 10m
+    smolpack create agent.smolmachine --name ssh://server/agent
     """
+    if dry_run:
+        print_manifests(rest["name"])
+        return
     machine = smolpack.Machine.create(command=command or None, **rest)
     if as_json:
         print_json(machine.info())

@@ -44,7 +44,9 @@ def ssh(name: str, command: list[str], tty: bool, stdio: bool) -> int:
 
         serve_stdio(machine_at(name))
         return 0
-    user, has_user, name = name.rpartition("@")
+    before, slashes, rest = name.partition("://")  # an address may have a user of its own
+    user, has_user, before = before.rpartition("@")
+    name = before + slashes + rest
     line = command[0] if len(command) == 1 else shlex.join(command) or None
     tty = tty or (line is None and os.isatty(0))
     with Login(smolpack.Machine.get(name), user if has_user else OWN_USER) as login:
@@ -53,16 +55,18 @@ def ssh(name: str, command: list[str], tty: bool, stdio: bool) -> int:
 
 
 @click.command("ssh-config")
+@click.argument("address", required=False)
 @options.debug_option
-def ssh_config() -> None:
+def ssh_config(address: str | None) -> None:
     """Print the configuration with which `ssh NAME.smolpack` reaches a machine.
 
     Put it at the top of ~/.ssh/config, or in a file that it includes. One block covers every
     machine, and also serves scp, sftp, rsync, git and editors. A machine needs no sshd and no
-    network. Connecting needs smolpack's `ssh` extra.
+    network. Connecting needs smolpack's `ssh` extra. A remote machine needs a block of its own, for
+    which you give its ADDRESS.
 
     \b
     smolpack ssh-config > smolpack.conf
     ssh -F smolpack.conf agent.smolpack
     """
-    click.echo(os.fsencode(smolpack.ssh_config()), nl=False)
+    click.echo(os.fsencode(smolpack.ssh_config(address)), nl=False)

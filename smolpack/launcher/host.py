@@ -37,6 +37,9 @@ def fingerprint(*things: object) -> str:
     return hashlib.sha256(repr(things).encode()).hexdigest()[:32]
 
 
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
 class HostCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -210,7 +213,12 @@ def emulated_tsc_khz() -> int | None:
 
 
 def total_memory_mib() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    """Return the host's RAM, or the limit of the container that this process is in."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError), open(path) as file:  # it may say "max"
+            sizes.append(int(file.read()))
+    return min(sizes) >> 20
 
 
 @cache

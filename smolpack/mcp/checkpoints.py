@@ -3,7 +3,6 @@
 from smolpack.api.archive import CheckpointInfo, history
 from smolpack.api.bundle import Bundle
 from smolpack.api.machine import Machine
-from smolpack.bundle.resolve import open_record
 from smolpack.errors import Error, NotFoundError
 from smolpack.mcp.actions import brief, listed
 from smolpack.support.text import one_line, short_id
@@ -33,9 +32,7 @@ def undo(machine: Machine, wanted: str) -> str:
         )
     try:
         # Given the id as text, `rollback` would prefer a host file with that name.
-        replaced = machine.rollback(
-            Bundle(open_record(machine.bundle._opened.library, target.reference))
-        )
+        replaced = machine.rollback(Bundle(machine._bundle_with_id(target.reference)))
     except Error as error:  # the restart can fail after the disks were replaced
         hint = "Call list_checkpoints: the one with a * is where the files now come from."
         raise Error(f"the undo did not finish: {error}", hint) from error

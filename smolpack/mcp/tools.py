@@ -238,7 +238,7 @@ class _Tools:
         async def record(code: int) -> None:
             step = Step(arguments, code, tool=tool)
             with suppress(ToolError):  # the call's own result matters more
-                await self._in_thread(lambda it: it._named("be archived").record_step(step))
+                await self._in_thread(lambda it: it._record_step(step))
 
         try:
             yield

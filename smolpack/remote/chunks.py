@@ -52,6 +52,24 @@ class Outbox:
             yield self._names[part.root]
 
 
+def keep_offered(library: Library, offer: Offer) -> None:
+    """Add a bundle to the library, which must have all of its chunks."""
+    if offer.came_encrypted:
+        library.mark_decrypted(offer.id)
+    if not library.has(offer.id):
+        library.add(offer.config, _ORIGIN)
+    sound = [each for each in offer.signatures if claim_on(offer.id, each)]
+    keep_signatures(library, offer.id, sound)
+
+
+def check_frame(name: bytes, frame: bytes, asked: set[bytes]) -> None:
+    """Check a chunk that has arrived, and take it out of `asked`."""
+    if name not in asked or len(frame) > MAX_FRAME:
+        raise protocol.broken("it sent a chunk that was not asked for")
+    expand(name, frame)
+    asked.remove(name)
+
+
 class _PagesAbsentError(Exception):
     def __init__(self, names: list[bytes]) -> None:
         self.names = names
@@ -84,11 +102,8 @@ class Inbox:
 
     def take(self, frames: Frames) -> None:
         for name, frame in frames.frames:
-            if name not in self._asked or len(frame) > MAX_FRAME:
-                raise protocol.broken("it sent a chunk that was not asked for")
-            expand(name, frame)
+            check_frame(name, frame, self._asked)
             self._writer.add(name, frame)
-            self._asked.remove(name)
             self._held.add(name)
 
     def opened(self, bundle_id: str) -> OpenedBundle:
@@ -98,13 +113,7 @@ class Inbox:
 
     def keep(self, bundle_id: str) -> OpenedBundle:
         """Add a fully received bundle to the library."""
-        offer = self._whole[self.opened(bundle_id).id]
-        if offer.came_encrypted:
-            self._library.mark_decrypted(bundle_id)
-        if not self._library.has(bundle_id):
-            self._library.add(offer.config, _ORIGIN)
-        sound = [each for each in offer.signatures if claim_on(bundle_id, each)]
-        keep_signatures(self._library, bundle_id, sound)
+        keep_offered(self._library, self._whole[self.opened(bundle_id).id])
         return open_record(self._library, bundle_id)
 
     def _survey(self, root: Extent) -> Survey:

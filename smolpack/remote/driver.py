@@ -2,9 +2,9 @@
 
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, get_args
+from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -21,14 +21,18 @@ from smolpack.limits import MAX_SIGNATURES
 from smolpack.machine.grants import guest_path
 from smolpack.machine.sync.apply import Synced
 from smolpack.remote import protocol
+from smolpack.remote.calls import plain_options
+from smolpack.remote.endpoints import Endpoint, connect, parse_endpoint
+from smolpack.remote.kubernetes.machine import kept_listed, with_volume
 from smolpack.remote.peer import LocalEnd
 from smolpack.remote.protocol import Done, Offer, Plan, Volumes
-from smolpack.remote.ssh import Endpoint, RemoteEnd, parse_endpoint
+from smolpack.remote.remote_end import RemoteEnd, send_bundle
+from smolpack.remote.stream import HANDOFF
 from smolpack.smolfile.syntax import parse_ports, parse_volume
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack.support.text import printable
-from smolpack.support.threads import is_cancelled
+from smolpack.support.threads import on_cancel
 from smolpack.trust.rules import sign_documents
 
 if TYPE_CHECKING:
@@ -178,23 +182,7 @@ class Move:
             manifest = canonical_manifest(offer.config)
             ours = sign_documents(self._key, offer.id, [manifest])
             offer = replace(offer, signatures=[ours, *offer.signatures][:MAX_SIGNATURES])
-        asked: set[bytes] = set()
-        while (lacking := self._destination.ask(protocol.Expect(offer), protocol.Lacking)).names:
-            if not asked.isdisjoint(lacking.names):
-                raise protocol.broken("a chunk that was asked for has not arrived")
-            asked.update(lacking.names)
-            self._relay(sender, protocol.Fetch(offer.id, lacking.names), lacking.size)
-
-    def _relay(self, sender: End, request: protocol.Fetch, size: int) -> None:
-        """Forward chunks without waiting for replies, to keep a high-latency link busy."""
-        reporter = report.current() if size else report.Reporter()
-        with reporter.progress("Sending", size) as advance:
-            for frames in sender.fetch(request):
-                if is_cancelled():
-                    raise Error("the handoff was cancelled")
-                self._destination.put(frames)
-                self.bytes_moved += sum(len(frame) for _, frame in frames.frames)
-                advance(size * len(frames.frames) // len(request.names))
+        self.bytes_moved += send_bundle(offer, sender.fetch, self._destination)
 
 
 class HandoffOptions(MachineOptions, total=False):
@@ -247,13 +235,14 @@ def handoff(
     plain_http: bool = False,
     **options: Unpack[HandoffOptions],
 ) -> HandedOff:
-    """Move a named machine to another host over SSH, or bring it back.
+    """Move a named machine to another host or to a cluster, or bring it back.
 
     The source is stopped, but not deleted. If it was running, the destination is started. To finish
     an interrupted handoff, repeat the call.
 
     Args:
-        source: The name of a local machine, or `ssh://[USER@]HOST[:PORT]/NAME`.
+        source: The name of a local machine, `ssh://[USER@]HOST[:PORT]/NAME`, or
+            `k8s://NAMESPACE/NAME`.
         destination: Where to move the machine, in the same form as `source`.
         volume_contents: `"copy"` copies the contents of the volumes to the machine's own disk, and
             `"sync"` also applies the edits to the folders when the machine returns. `"omit"` leaves
@@ -284,7 +273,7 @@ def handoff(
         raise UsageError("--onto cannot be used with --emulate")
     endpoints = parse_endpoint(source), parse_endpoint(destination)
     options["env"] = with_env_files(options.get("env"), options.pop("env_file", None))
-    key, flags = signing_key(sign_key), _plain(options)
+    key, flags = signing_key(sign_key), plain_options(options)
     remove_secrets = list(parsed(str, flags.pop("remove_secrets", None)))
     remove_ports = list(parsed(str, flags.pop("remove_ports", None)))
     remove_credentials = list(parsed(str, flags.pop("remove_credentials", None)))
@@ -292,10 +281,11 @@ def handoff(
     regranted = [guest_path(v) for v in parsed(parse_volume, flags.get("volumes")) if v.host]
     with ExitStack() as stack:
         here = stack.enter_context(closing(LocalEnd()))
-        sender, receiver = (
-            stack.enter_context(closing(RemoteEnd(each))) if each.host else here
-            for each in endpoints
-        )
+        sender = _open(endpoints[0], stack) or here
+        # A refused handoff leaves no volume behind, but an interrupted one keeps what was sent.
+        until_checked = stack.enter_context(ExitStack())
+        can_ask = until_checked.enter_context(with_volume(endpoints[1], dry_run=dry_run))
+        receiver = (_open(endpoints[1], stack) or here) if can_ask else None
         is_sync = volume_contents == "sync"
         mode: Volumes | None = "copy" if volume_contents == "sync" else volume_contents
         describe = protocol.Describe(endpoints[0].name, mode, regranted, discard_edits, is_sync)
@@ -306,6 +296,11 @@ def handoff(
             problems.append(_undecided(volumes))
         if volumes and is_sync and not machine.can_sync:
             problems.append(_cannot_sync(source))
+        if receiver is None:
+            if problems:
+                raise _all_of(problems)
+            report.note(f"{destination} has no volume yet, so only the source was checked")
+            return HandedOff(source, destination, None, machine.running)
         base, holder = (None, None) if onto is None else _find(onto, here, receiver, plain_http)
         plan = protocol.Plan(
             endpoints[1].name,
@@ -337,6 +332,9 @@ def handoff(
             )
         if problems := problems + [each.error() for each in verdict.problems]:
             raise _all_of(problems)
+        until_checked.close()
+        for each in () if dry_run else endpoints:
+            stack.enter_context(kept_listed(each))
         move = Move(
             sender,
             receiver,
@@ -364,22 +362,18 @@ def handoff(
     )
 
 
+def _open(endpoint: Endpoint, stack: ExitStack) -> RemoteEnd | None:
+    if endpoint.host is None:
+        return None
+    stream = stack.enter_context(closing(connect(endpoint, HANDOFF)))
+    on_cancel(stream.kill)
+    return RemoteEnd(stream, endpoint.label)
+
+
 def _has_newer_network(plan: Plan) -> bool:
     network = plan.source.settings.network
     names = {each.name for each in plan.source.credentials}.difference(plan.remove_credentials)
     return bool(names or (network and (network.check_sni or network.names_ports)))
-
-
-def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Serialise only the options that were set, so an older peer rejects a new one only if used."""
-    said = {name: value for name, value in options.items() if value not in (None, (), [], {})}
-    plain: dict[str, Any] = msgspec.to_builtins(
-        said, enc_hook=lambda value: dict(value) if isinstance(value, Mapping) else os.fspath(value)
-    )
-    for name in ("volumes", "ports", "secrets"):
-        if name in plain:
-            plain[name] = list(parsed(str, plain[name]))
-    return plain
 
 
 def _find(onto: BundleLike, here: LocalEnd, receiver: End, plain_http: bool) -> tuple[Offer, End]:

@@ -1,18 +1,18 @@
-"""This host's end of a handoff, which serves a driver in this process or over SSH."""
+"""This host's end of a handoff, which serves a driver in this process or on another host."""
 
-import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import IO, TypeVar, cast
+from typing import TypeVar, cast
 
 from smolpack.api.machine import Machine
 from smolpack.api.resolve import OpenOptions, finder_for
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.errors import Error, UsageError
+from smolpack.bundle.resolve import open_record
+from smolpack.errors import Error
 from smolpack.library.library import Library
 from smolpack.platforms import host_architecture
-from smolpack.remote import destination, preflight, protocol, source, ssh
+from smolpack.remote import destination, preflight, protocol, source, stream
 from smolpack.remote.chunks import Inbox, Outbox
 from smolpack.remote.destination import Drafts
 from smolpack.remote.protocol import Done, Failed, Fetch, Frames, Message, Report, Working
@@ -58,6 +58,8 @@ class LocalEnd:
                 return protocol.Host(host_architecture())  # type: ignore[arg-type]
             case protocol.Describe():
                 return source.describe(library, request)
+            case protocol.Find(text, _, True):
+                return offer(open_record(library, text))
             case protocol.Find(text, options):
                 return offer(finder_for(cast(OpenOptions, options)).one(text))
             case protocol.Plan():
@@ -70,6 +72,8 @@ class LocalEnd:
                 return self._inbox.lacking(request.offer)
             case protocol.Unpack(bundle_id, parts):
                 self._drafts.begin(self._inbox.opened(bundle_id), parts)
+            case protocol.Keep(bundle_id):
+                self._inbox.keep(bundle_id)
             case protocol.Arrive():
                 self._drafts.finish(self._inbox.opened(request.bundle))
                 return destination.arrive(library, self._inbox, request)
@@ -87,13 +91,8 @@ class LocalEnd:
 
 
 class _Answers(Reporter):
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._writing = stream, threading.Lock()
-
-    def write(self, data: bytes) -> None:
-        with self._writing:
-            self._stream.write(data)
-            self._stream.flush()
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        self._write, self._writing = write, threading.Lock()
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -101,8 +100,10 @@ class _Answers(Reporter):
         finished = threading.Event()
 
         def beat() -> None:
-            with suppress(OSError, ValueError):  # the driver has gone, or the stream is closed
-                while not finished.wait(ssh.HEARTBEAT):
+            with suppress(
+                OSError, ValueError, Error
+            ):  # the driver has gone, or the stream is closed
+                while not finished.wait(stream.HEARTBEAT):
                     self.send(Working())
 
         threading.Thread(target=beat, daemon=True).start()
@@ -112,7 +113,8 @@ class _Answers(Reporter):
             finished.set()
 
     def send(self, message: Message) -> None:
-        self.write(protocol.encode(message))
+        with self._writing:
+            self._write(protocol.encode(message))
 
     def note(self, message: str) -> None:
         self._report("note", message)
@@ -128,20 +130,8 @@ class _Answers(Reporter):
             self.send(Report(kind, text))
 
 
-def serve_standard_streams() -> None:
-    if os.isatty(0):
-        raise UsageError("--peer is only for another smolpack to run over SSH")
-    with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)  # so that nothing else can write between the messages
-        serve(requests, answers)
-
-
-def serve(requests: IO[bytes], stream: IO[bytes]) -> None:
-    answers = _Answers(stream)
-    answers.write(protocol.greeting(*protocol.VERSIONS))
-    chosen, _ = protocol.read_greeting(requests)
-    if not set(chosen).intersection(protocol.VERSIONS):
-        return
+def serve(requests: stream.Reader, write: Callable[[bytes], None]) -> None:
+    answers = _Answers(write)
     try:
         with reporting(answers), translated_errors(), closing(_open_end(answers)) as end:
             while (request := protocol.read(requests)) is not None:

@@ -4,19 +4,17 @@ The ends may run different releases, so give new fields defaults, and never chan
 field.
 """
 
-import re
 import struct
 from collections.abc import Iterator
 from functools import reduce
 from operator import or_
-from typing import IO, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from smolpack import errors
-from smolpack.errors import DamagedError, UnsupportedError
+from smolpack.errors import UnsupportedError
 from smolpack.limits import (
-    MAX_BANNER,
     MAX_CREDENTIALS,
     MAX_MESSAGE,
     MAX_NAMES,
@@ -25,6 +23,7 @@ from smolpack.limits import (
     MAX_VOLUMES,
 )
 from smolpack.machine.sync.apply import Synced
+from smolpack.remote.stream import Reader, broken as broken
 from smolpack.smolfile.credentials import Credential, Secret
 from smolpack.smolfile.settings import Settings
 from smolpack.smolfile.values import Text
@@ -126,10 +125,11 @@ class CopyVolumes(Message, frozen=True):
 
 
 class Find(Message, frozen=True):
-    """Asks either end for the `--onto` bundle."""
+    """Asks either end for a bundle, such as that of `--onto`."""
 
     bundle: str
     options: dict[str, Any] = {}
+    is_id: bool = False  # look only in the library, even if a file has that name
 
 
 class Offer(Message, frozen=True):
@@ -221,6 +221,12 @@ class Unpack(Message, frozen=True):
     parts: list[str]
 
 
+class Keep(Message, frozen=True):
+    """Asks for a bundle that has arrived to be added to the library."""
+
+    bundle: oci.Digest
+
+
 class Arrive(Message, frozen=True):
     plan: Plan
     checkpoint: oci.Digest  # the source's final state
@@ -251,28 +257,10 @@ class Frames(Message, frozen=True):
     frames: list[tuple[bytes, bytes]]  # each chunk's name and frame
 
 
-VERSIONS = (1,)
-
-_GREETING = re.compile(rb"smolpack-handoff((?: [0-9]{1,6})+)\n")
 _HEADER = struct.Struct("<cI")
 _FRAME_HEADER = struct.Struct("<32sI")
 _JSON, _FRAMES = b"J", b"F"
 _ANY_JSON = reduce(or_, [each for each in Message.__subclasses__() if each is not Frames])
-
-
-def greeting(*versions: int) -> bytes:
-    """Return the greeting, after a newline in case a login script left a line unfinished."""
-    return f"\nsmolpack-handoff {' '.join(map(str, versions))}\n".encode()
-
-
-def read_greeting(stream: IO[bytes]) -> tuple[list[int], bytes]:
-    """Return the offered versions (empty if there was no greeting), and any preceding output."""
-    banner = b""
-    while len(banner) < MAX_BANNER and (line := stream.readline(MAX_BANNER)):
-        if match := _GREETING.fullmatch(line):
-            return list(map(int, match[1].split())), banner
-        banner += line
-    return [], banner
 
 
 def encode(message: Message) -> bytes:
@@ -295,7 +283,7 @@ def shortened(message: Message) -> Message:
     return message
 
 
-def read(stream: IO[bytes]) -> Message | None:
+def read(stream: Reader) -> Message | None:
     """Read a message. Return None if the stream ends, even in the middle of a message."""
     header = stream.read(_HEADER.size)
     if len(header) < _HEADER.size:
@@ -313,10 +301,6 @@ def read(stream: IO[bytes]) -> Message | None:
     except (ValueError, struct.error) as error:
         raise broken(ascii(str(error)[:200])) from None
     return message
-
-
-def broken(how: str) -> DamagedError:
-    return DamagedError(f"the other end violated the handoff protocol: {how}")
 
 
 def _split(body: bytes) -> Iterator[tuple[bytes, bytes]]:

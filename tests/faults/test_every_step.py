@@ -14,7 +14,7 @@ import smolpack
 from faults.trials import at_home, try_every_step
 from helpers import need_qemu, noise
 from helpers.machines import WORK, create, disk_holds, history_holds, write_work
-from smolpack.remote import peer, ssh
+from smolpack.remote import service, stream
 
 OLD, NEW = noise(20_000, 1), noise(20_000, 2)
 
@@ -170,7 +170,7 @@ def forked_peer(world, monkeypatch):
                 requests.close()
                 answers.close()
                 os.environ["SMOLPACK_HOME"] = str(world / "home-there")
-                peer.serve(os.fdopen(theirs.detach(), "rb"), os.fdopen(back.detach(), "wb"))
+                service.serve(os.fdopen(theirs.detach(), "rb"), os.fdopen(back.detach(), "wb"))
             finally:
                 os._exit(0)
         theirs.close()
@@ -186,10 +186,11 @@ def forked_peer(world, monkeypatch):
             stderr=io.BytesIO(),
             wait=wait,
             kill=lambda: None,
-            terminate=lambda: None,
         )
 
-    monkeypatch.setattr(ssh, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": start}))
+    monkeypatch.setattr(
+        stream, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": start})
+    )
 
 
 @pytest.mark.parametrize("way", ["there", "back"])

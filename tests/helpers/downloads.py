@@ -33,9 +33,10 @@ SMOLVM_VERSION = "1.37.3"
 SMOLVM = CACHE / f"smolvm-{SMOLVM_VERSION}-{NATIVE}"  # empty where its makers publish no wheel
 
 _PYPROJECT = tomllib.loads((PROJECT / "pyproject.toml").read_text())
+DEPENDENCIES = _PYPROJECT["project"]["dependencies"]
 _REQUIREMENTS = [
     "pip",
-    *_PYPROJECT["project"]["dependencies"],
+    *DEPENDENCIES,
     *_PYPROJECT["build-system"]["requires"],
 ]
 WHEELS = CACHE / f"wheels-{zlib.crc32(repr(_REQUIREMENTS).encode()):08x}"
@@ -99,7 +100,7 @@ def debian_image(name, packages, suite="bookworm"):
     return tar
 
 
-def _extract(names, folder, suite="bookworm"):
+def extract(names, folder, suite="bookworm"):
     tar = folder.with_suffix(".tar")
     bootstrap(tar, "--variant=extract", f"--include={names},busybox-static", suite=suite)
     folder.mkdir()
@@ -150,9 +151,9 @@ def main():
         once(DEBIAN_TOOLS, lambda tar: bootstrap(tar, "--variant=apt", everyday))
         clients = "--include=ca-certificates,curl,wget,git,nodejs,python3-websocket,bind9-host"
         once(DEBIAN_CLIENTS, lambda tar: bootstrap(tar, "--variant=apt", clients))
-        once(DOCKER, partial(_extract, "docker.io"))
+        once(DOCKER, partial(extract, "docker.io"))
         once(COMPILER, _fetch_compiler)
-        once(BUILDAH, partial(_extract, "buildah,netavark", suite="trixie"))
+        once(BUILDAH, partial(extract, "buildah,netavark", suite="trixie"))
         if "--bench" in sys.argv:
             once(DEBIAN_UPDATED, lambda tar: bootstrap(tar, "--variant=apt", f"{tools},curl,jq"))
         if "--volumes" in sys.argv:

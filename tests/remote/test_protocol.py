@@ -13,9 +13,9 @@ from hypothesis import given, strategies as st
 import smolpack
 from helpers import cli, eventually, free_port, noise
 from smolpack.format.packs import compress, name_of
-from smolpack.remote import peer, protocol, ssh
+from smolpack.remote import protocol, service, stream
+from smolpack.remote.endpoints import parse_endpoint, ssh_command
 from smolpack.remote.peer import LocalEnd
-from smolpack.remote.ssh import parse_endpoint, ssh_command
 
 
 def test_an_address_becomes_ssh_arguments(monkeypatch):
@@ -91,7 +91,7 @@ def agent(tiny):
             "not as smolpack: Account \\x1b[2Jlocked",
         ),
         ("exec yes Welcome", 1, "not as smolpack: Welcome"),
-        ("echo 'smolpack-handoff 1'; echo Goodbye; exec cat", 3, "violated the handoff protocol"),
+        ("echo 'smolpack-handoff 1'; echo Goodbye; exec cat", 3, "violated the protocol"),
     ],
 )
 def test_a_host_without_a_fit_peer_gets_a_clear_error(server, agent, login, code, said):
@@ -108,14 +108,14 @@ def test_a_host_that_ssh_cannot_reach(server, agent, monkeypatch):
 
 @pytest.mark.parametrize("login", ["", "echo smolpack-handoff 1"])
 def test_a_peer_that_says_nothing_is_given_up(server, agent, monkeypatch, login):
-    monkeypatch.setattr(ssh, "TIMEOUT", 1)
+    monkeypatch.setattr(stream, "TIMEOUT", 1)
     server.on_login(f"{login}\ncat >/dev/null; exit")
     with pytest.raises(smolpack.TransferError, match="has stopped answering"):
         smolpack.handoff("agent", "ssh://server/agent")
 
 
 def test_a_peer_says_that_it_is_at_work_until_it_answers(monkeypatch):
-    monkeypatch.setattr(ssh, "HEARTBEAT", 0.01)
+    monkeypatch.setattr(stream, "HEARTBEAT", 0.01)
     answers = io.BytesIO()
 
     def slowly(*_):
@@ -124,7 +124,7 @@ def test_a_peer_says_that_it_is_at_work_until_it_answers(monkeypatch):
         return protocol.Done()
 
     monkeypatch.setattr(LocalEnd, "ask", slowly)
-    peer.serve(io.BytesIO(protocol.greeting(1) + protocol.encode(protocol.Greet())), answers)
+    service.serve(io.BytesIO(stream.greeting(1) + protocol.encode(protocol.Greet())), answers)
     assert protocol.encode(protocol.Done()) in answers.getvalue()
 
 

@@ -59,6 +59,18 @@ def check_policy(library: Library, bundle: OpenedBundle) -> None:
         keep_found(bundle)
 
 
+def is_resumable(library: Library, bundle: OpenedBundle) -> bool:
+    """Return whether the bundle has memory that was saved here, or signed by a trusted key."""
+    if not bundle.config.has_saved_memory:
+        return False
+    if kit_sources(library, bundle.id):
+        return True
+    with suppress(UntrustedError):
+        keys = trusted_keys(library)
+        return bool(keys and require_signature(bundle, keys, "a trusted key"))
+    return False
+
+
 def may_resume(library: Library, bundle: OpenedBundle, *, is_vouched: bool) -> bool:
     """Return whether the bundle has saved memory that is safe to resume.
 
@@ -66,11 +78,8 @@ def may_resume(library: Library, bundle: OpenedBundle, *, is_vouched: bool) -> b
     """
     if not bundle.config.has_saved_memory:
         return False
-    if is_vouched or kit_sources(library, bundle.id):
+    if is_vouched or is_resumable(library, bundle):
         return True
-    with suppress(UntrustedError):
-        if (keys := trusted_keys(library)) and require_signature(bundle, keys, "a trusted key"):
-            return True
     report.note(
         "booting from the disks only, because the saved memory was not made here or signed by a "
         "trusted key; pass --trust-memory to resume it"

@@ -68,8 +68,7 @@ def _with_zeros(blocks: Iterator[bytes | int]) -> Iterator[bytes]:
             yield block
 
 
-def extract(top: File, name: str | None, folder: str) -> None:
-    """Write `top` into the host's `folder` as `name`. With no name, write only its contents."""
+def items_below(top: File, *, with_top: bool) -> tuple[list[Item], dict[tuple[str, ...], File]]:
     if kind_of(top.status.mode) == "special":
         raise Error(f"{shown_path(top.path)} is a device, a FIFO or a socket, and cannot be copied")
     # Listed first, so that a damaged tree fails before anything is written.
@@ -78,8 +77,13 @@ def extract(top: File, name: str | None, folder: str) -> None:
         raise UnsupportedError(
             f"{shown_path(top.path)} has folders more than {MAX_COPY_DEPTH} deep"
         )
-    items = [Item(names, entry_of(file)) for names, file in files.items() if names or name]
-    items = without_special(path_of(top), items)
+    items = [Item(names, entry_of(file)) for names, file in files.items() if names or with_top]
+    return without_special(path_of(top), items), files
+
+
+def extract(top: File, name: str | None, folder: str) -> None:
+    """Write `top` into the host's `folder` as `name`. With no name, write only its contents."""
+    items, files = items_below(top, with_top=bool(name))
     with naming(folder):
         os.makedirs(folder, exist_ok=True)
     total = sum(map(_weight, items))
