@@ -55,6 +55,7 @@ from .api.trust import (
     verify as verify,
 )
 from .bundle.diff import Change as Change
+from .e2b.server import ApiServer as ApiServer, serve_api as serve_api
 from .errors import (
     BuildError as BuildError,
     DamagedError as DamagedError,

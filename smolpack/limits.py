@@ -183,6 +183,16 @@ CHANNEL_WINDOW = 2 * MIB  # what one call may send before its reader has taken a
 MAX_REMOTE_ANSWER = 640 * MIB  # an answer that is held in memory; above MAX_READ
 MAX_CLUSTER_CONFIG = 64 * KIB
 
+# The E2B API
+
+MAX_API_BODY = 16 * MIB  # a JSON body or a frame is read whole; an upload has no limit
+MAX_API_METADATA = 256 * KIB  # a sandbox's metadata and variables, which every save rewrites
+MAX_API_RULES = 256  # entries in allowOut, and in denyOut
+MAX_API_COMMANDS = 192  # at once in a sandbox; the guest's init can run 256
+MAX_UPLOADED_FILES = 10_000  # in one request, whose answer lists them
+MAX_SANDBOX_LIFETIME = 366 * 86400  # seconds
+MAX_SNAPSHOTS = 1000  # they take space on the owner's disk
+
 # SSH
 
 MAX_SSH_CHANNELS = 192  # per connection; each is a process, and the guest's init can run 256

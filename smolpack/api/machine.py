@@ -18,7 +18,7 @@ from smolpack.library.library import Library
 from smolpack.machine.record import find_machine
 from smolpack.machine.schedule import ScheduleStore
 from smolpack.machine.supervisor.client import NamedMachine
-from smolpack.smolfile.settings import Settings
+from smolpack.smolfile.settings import Network, Settings
 from smolpack.smolfile.syntax import parse_ports
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
@@ -465,6 +465,13 @@ class Machine(Lifecycle, Jobs, Commands):
         from smolpack.api.schedules import require_archive
 
         return require_archive(self._named("be archived"))
+
+    @translated_errors()
+    def _set_network(self, network: Network | None) -> None:
+        """Replace all the network rules at once, so that no mixture of old and new ever applies."""
+        from smolpack.machine.update import replace_network
+
+        replace_network(self._named("be updated"), network)
 
     def _record_step(self, step: "Step") -> None:
         self._named("be archived").record_step(step)

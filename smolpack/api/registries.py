@@ -151,16 +151,21 @@ def serve(
 
 
 def checked_address(listen: str, *, has_password: bool) -> tuple[str, int]:
-    """Split `HOST:PORT`, keeping IPv6 brackets. Any host but loopback needs a password."""
+    host, port = split_address(listen)
+    if not has_password and not is_loopback(listen):
+        raise UsageError(
+            f"{host} is not loopback, so anyone who reaches it could replace your bundles",
+            "Give --htpasswd FILE, or listen on 127.0.0.1.",
+        )
+    return host, port
+
+
+def split_address(listen: str) -> tuple[str, int]:
+    """Split `HOST:PORT`, keeping IPv6 brackets."""
     match = re.fullmatch(r"([A-Za-z0-9.-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", listen)
     if not match or int(match[2]) > 65535:
         raise UsageError(
             f"{listen!r} is not HOST:PORT", "Write it as 127.0.0.1:5000 or [::1]:5000."
-        )
-    if not has_password and not is_loopback(listen):
-        raise UsageError(
-            f"{match[1]} is not loopback, so anyone who reaches it could replace your bundles",
-            "Give --htpasswd FILE, or listen on 127.0.0.1.",
         )
     return match[1], int(match[2])
 

@@ -77,6 +77,7 @@ SECTIONS = {
         "export": "build",
         "serve": "transfer",
         "mcp": "machines",
+        "api": "api",
         "completion": "completion",
     },
 }

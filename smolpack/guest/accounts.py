@@ -57,6 +57,11 @@ def accounts_among(names: Collection[str], passwd: bytes) -> Iterator[Account]:
             yield Account(int(uid), int(gid), (), home)
 
 
+def names_by_number(data: bytes) -> dict[int, str]:
+    """Return the names in /etc/passwd or /etc/group. The first for each number wins."""
+    return {int(row[2]): row[0] for row in reversed(_rows(data, 3))}
+
+
 def add_account(channel: Channel, account: Account) -> None:
     """Give a uid a name and a home on the machine's own disk, as ssh, git and npm expect.
 

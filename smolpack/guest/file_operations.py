@@ -59,7 +59,7 @@ def write_file(client: FileClient, path: str, blocks: Iterable[bytes], mode: int
         raise UsageError(f"{mode:#o} is not a valid file mode")
     if posixpath.basename(path) in ("", ".", ".."):
         raise UsageError(f"'{shown(path)}' is not a valid file path")
-    _make_parents(client, path)
+    make_parents(client, path)
 
     def orders() -> Iterator[Request]:
         yield Request(Do.OPEN, path, (0o666 if mode is None else mode,))
@@ -71,7 +71,7 @@ def write_file(client: FileClient, path: str, blocks: Iterable[bytes], mode: int
     client.order(orders())
 
 
-def _make_parents(client: FileClient, path: str) -> None:
+def make_parents(client: FileClient, path: str) -> None:
     parents = itertools.accumulate(f"{name}/" for name in path.split("/")[:-1])
     for answer in client.ask_each(Request(Do.FOLDER, each, (0o777,)) for each in parents):
         if answer.outcome() != EEXIST:

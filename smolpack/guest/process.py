@@ -38,6 +38,7 @@ class Call(Struct, frozen=True):
     program: Program = Program.COMMAND
     tag: int = 0  # 32 bits by which a resumed guest finds the command again
     is_workload: bool | None = None  # by default, it is if the settings have the same command
+    outlives_client: bool = False  # if its client goes, it loses its streams and is not killed
 
 
 class Output(NamedTuple):
@@ -64,7 +65,8 @@ class Process(ABC):
         ended_at (float | None): When the command was seen to end, by `time.monotonic`, or None.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, pid: int | None = None) -> None:
+        self._pid = pid  # in the guest
         self.timed_out = False
         self.started_at = time.monotonic()
         self.ended_at: float | None = None
@@ -204,6 +206,10 @@ class Process(ABC):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def _abandon(self) -> None:
+        """Act as if the client had gone. A thread that is reading may get a `LaunchError`."""
         self.kill()
 
     def _feed(self, read: Read) -> None:

@@ -34,6 +34,7 @@ class Ask(IntEnum):
     ENTER_ROOT = 10  # ; path
     # program, tag, terminal, rows, columns, uid, gid, counts of the three lists, groups;
     # folder, paths to try, arguments, environment. The request's id names the process.
+    # The reply has its pid as 4 bytes, except from an older init.
     SPAWN = 11
     INPUT = 12  # process; ; data. The reply comes once all the data is delivered.
     CLOSE_STREAM = 13  # process, stream

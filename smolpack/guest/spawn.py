@@ -52,7 +52,7 @@ class GuestProcess(Process):
         if reply.status:
             raise GuestError(f"the guest cannot start a process: {describe_errno(-reply.status)}")
         self._id = reply.id
-        super().__init__(call)
+        super().__init__(call, int.from_bytes(reply.data[:4], "little") or None)
         self._timer = threading.Timer(min(call.timeout or 0, threading.TIMEOUT_MAX), self._time_out)
         self._timer.daemon = True
         if call.timeout is not None:

@@ -18,6 +18,7 @@ class Folder(StrEnum):
     PUSH_CACHE = "receipts"
     MANIFEST_CACHE = "manifests"
     SERVED = "registry"  # the default root of `smolpack serve`
+    API = "api"  # the sandboxes of `smolpack api`
     SCRATCH = "tmp"
 
 

@@ -176,6 +176,15 @@ class Update:
                 report.note(f"the Docker socket will open when {self._stored.name} next starts")
 
 
+def replace_network(machine: NamedMachine, network: Network | None) -> None:
+    def edit(record: Record) -> Record:
+        settings = replace(record.setup.settings, network=network)
+        return replace(record, setup=replace(record.setup, settings=settings))
+
+    machine.stored.change(edit)
+    machine.reload()
+
+
 class _Quiet(report.Reporter):
     def note(self, message: str) -> None:
         pass

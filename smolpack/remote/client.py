@@ -208,8 +208,7 @@ class PeerCommand(Process):
 
     def __init__(self, call: Call, exchange: Exchange) -> None:
         weakref.finalize(self, exchange.channel.close).atexit = False
-        exchange.next()  # it has started
-        super().__init__(call)
+        super().__init__(call, exchange.value(int | None))
         self._exchange, self._channel = exchange, exchange.channel
         _unfinished.add(self)
 

@@ -22,7 +22,7 @@ from smolpack.remote.calls import plain_options
 from smolpack.remote.client import Client, PeerCommand
 from smolpack.remote.endpoints import Endpoint, parse_endpoint
 from smolpack.remote.stream import broken
-from smolpack.smolfile.settings import Settings
+from smolpack.smolfile.settings import Network, Settings
 from smolpack.support.failures import translated_errors
 from smolpack.support.threads import on_cancel
 
@@ -281,6 +281,9 @@ class RemoteMachine(Machine):
         from smolpack.api.schedules import ArchiveInfo
 
         return self._client.call(ArchiveInfo, "archive_info")
+
+    def _set_network(self, network: Network | None) -> None:
+        self._client.do("set_network", network=network)
 
     def _record_step(self, step: Step) -> None:
         self._client.do("record_step", step=step)

@@ -15,6 +15,7 @@ from smolpack.guest.process import Call, Process
 from smolpack.library.library import Library
 from smolpack.platforms import host_architecture
 from smolpack.remote.calls import Request
+from smolpack.support.threads import Cancellation
 
 # These are called on the machine, with the arguments that they have in the public API.
 _OF_A_MACHINE = (
@@ -61,7 +62,13 @@ def _method(function: Callable[..., object]) -> Callable[..., object]:
 
 @_method
 def _spawn(name: str, call: object, stop_after: bool) -> Process:
-    return Machine.get(name)._spawn(msgspec.convert(call, Call), stop_after=stop_after)
+    with Cancellation():  # when the client goes, the supervisor decides whether to kill it
+        return Machine.get(name)._spawn(msgspec.convert(call, Call), stop_after=stop_after)
+
+
+@_method
+def _set_network(name: str, network: object) -> None:
+    Machine.get(name)._set_network(msgspec.convert(network, smolpack.Network | None))
 
 
 @_method

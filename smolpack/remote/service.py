@@ -174,13 +174,15 @@ class _Answers(Reporter):
                 if control.close is not None:
                     process.close_stream(control.close)
 
-        with process:
-            channel.on_urgent = obey
-            on_cancel(process.kill)
-            self.send(Value())
+        channel.on_urgent = obey
+        on_cancel(process._abandon)
+        try:
+            self.send(Value(process._pid))
             threading.Thread(target=feed, daemon=True).start()
             for name, data in process:
                 self.send(Data(STDOUT if name == "stdout" else STDERR, data))
             code = process.wait()
+        finally:
+            process._abandon()
         seconds = (process.ended_at or time.monotonic()) - process.started_at
         self.send(Value(calls.Exited(code, process.timed_out, seconds)))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import smolpack
-from helpers import SMALL_MACHINE, SMOLPACK, eventually, run
+from helpers import SMALL_MACHINE, SMOLPACK, eventually, need, run
 from helpers.cluster import IMAGE, NODE_ADDRESS
 from helpers.downloads import PROJECT
 
@@ -39,17 +39,11 @@ def deploy(team):
             text = text.replace(old, new)
         team.admin("apply", "--warnings-as-errors", "-f", "-", input=text.encode())
 
-    serve = [
-        *team.inside,
-        *SMOLPACK,
-        "serve",
-        "--listen",
-        REGISTRY,
-        "--root",
-        "served",
-        "--insecure",
-    ]
-    with subprocess.Popen(serve) as registry:
+    need("docker-registry")
+    storage = f"storage: {{filesystem: {{rootdirectory: {Path('served').absolute()}}}}}"
+    Path("registry.yml").write_text(f"version: 0.1\n{storage}\nhttp: {{addr: '{REGISTRY}'}}\n")
+    serve = [*team.inside, "docker-registry", "serve", "registry.yml"]
+    with subprocess.Popen(serve, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as registry:
         yield apply
         registry.terminate()
     team.admin("delete", "configmap", "release-key", "--ignore-not-found")

@@ -172,9 +172,6 @@ class Cluster:
 
 @contextmanager
 def running():
-    need_root()
-    need("unshare", "nsenter", "ip", "openssl")
-    need_file(PROGRAMS / "kubelet")
     folder = Path(tempfile.mkdtemp(prefix="cluster"))
     folder.chmod(0o755)
     _write_images(folder)
@@ -199,6 +196,9 @@ def running():
 
 @pytest.fixture(scope="session")
 def cluster():
+    need_root()
+    need("unshare", "nsenter", "ip", "openssl")
+    need_file(PROGRAMS / "kubelet")
     with running() as made:
         yield made
 

@@ -40,6 +40,8 @@ _REQUIREMENTS = [
     *_PYPROJECT["build-system"]["requires"],
 ]
 WHEELS = CACHE / f"wheels-{zlib.crc32(repr(_REQUIREMENTS).encode()):08x}"
+E2B_EXAMPLE = PROJECT / "examples/e2b-agent"
+NODE_MODULES = CACHE / f"e2b-{zlib.crc32((E2B_EXAMPLE / 'package.json').read_bytes()):08x}"
 
 # Each is tested against the current code, in tests/releases. Add a line for every release.
 RELEASES = [
@@ -126,6 +128,14 @@ def _fetch_smolvm(folder):
     subprocess.run([*pip, "--dest", folder, wanted], check=is_known_to_exist)
 
 
+def _install_node_modules(folder):
+    folder.mkdir()
+    shutil.copy(E2B_EXAMPLE / "package.json", folder)
+    subprocess.run(
+        ["npm", "install", "--silent", "--no-audit", "--no-fund"], cwd=folder, check=True
+    )
+
+
 def _install_release(commit, environment):
     source = environment.with_name("source.tar.gz")
     archive = ["git", "-C", PROJECT, "archive", "--prefix=source/", "--output", source, commit]
@@ -142,6 +152,8 @@ def main():
         once(packages(each).kernel.parent, lambda folder, each=each: _fetch_packages(each, folder))
     once(WHEELS, _fetch_wheels)
     once(SMOLVM, _fetch_smolvm)
+    if shutil.which("npm"):
+        once(NODE_MODULES, _install_node_modules)
     for commit in filter(is_in_history, RELEASES):
         once(release_environment(commit), partial(_install_release, commit))
     if shutil.which("mmdebstrap"):

@@ -35,7 +35,7 @@ _GIVEN_BY = {
 # Any test may use the shell, coreutils and tar.
 _TOOLS = """
     actionlint age age-keygen apt-get cosign crane debugfs dnsmasq docker-registry dpkg-deb dumpe2fs
-    e2fsck fsck.erofs git ip mkfs.erofs mkfs.ext4 mmdebstrap mount nsenter openssl oras ps qemu-img qemu-io
+    e2fsck fsck.erofs git ip mkfs.erofs mkfs.ext4 mmdebstrap mount node nsenter openssl oras ps qemu-img qemu-io
     rsync scp sftp shellcheck skopeo ssh ssh-add ssh-agent ssh-keygen sshd systemd-analyze tinyproxy umoci unshare weed zstd
 """
 _PROGRAMS = {"vm": needs.QEMU, "tool": _TOOLS.split()}

@@ -10,7 +10,10 @@ from helpers.ssh import Server
 from smolpack.remote.client import disconnect
 
 # scripts/test-kubernetes asks for the cluster.
-PLACES = os.environ.get("SMOLPACK_TEST_PLACES", "local,ssh").split(",")
+PLACES = [
+    pytest.param(each, marks=[pytest.mark.root] * (each == "k8s"))
+    for each in os.environ.get("SMOLPACK_TEST_PLACES", "local,ssh").split(",")
+]
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ RULES = {
     "a numbered SQL parameter": (r"""f?['"](SELECT|INSERT|UPDATE|DELETE) .*\?[0-9].*""", []),
     "the database": (r".*\.database\.run|.*\.executemany", ["library/"]),
     "a library's folder by name": (r""".*(\.folder\(f?['"].*|library\.home / f?['"].*)""", []),
-    "the user's library": (r"Library\.default", ["api/", "cli/", "remote/peer.py"]),
+    "the user's library": (r"Library\.default", ["api/", "cli/", "e2b/server.py", "remote/"]),
     "a kind of store": (
         r"Layout(Folder|Archive|Address)|FolderStore|Repository|RegistryAddress|'oci:'",
         # A Smolfile's `image` has its own syntax, in a layer beneath the stores.

@@ -169,7 +169,9 @@ static long spawn(struct request *request) {
     process->pid = result;
     process->failure = failure[0];
     process->tag = numbers[TAG];
-    return 0;
+    memcpy(event_data, &process->pid, sizeof process->pid);
+    send_event(REPLY, request->id, 0, sizeof process->pid);
+    return REPLY_DEFERRED;
 }
 
 static void finish_input(struct process *process, long status) {

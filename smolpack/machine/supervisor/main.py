@@ -141,7 +141,9 @@ class Service:
             terminals.add(call.tag)
         try:
             with self._leaving(running, commit=request.stop_after):
-                exited = relay(running.spawn(call), connection)
+                exited = relay(
+                    running.spawn(call), connection, outlives_client=call.outlives_client
+                )
                 if call.program == Program.COMMAND:
                     self._supervisor.archiving.record(running, Step(call.command, exited.code))
         finally:

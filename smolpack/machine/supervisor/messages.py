@@ -140,6 +140,7 @@ class Accepted(Message, frozen=True):
 
 class Done(Message, frozen=True):
     notes: tuple[str, ...] = ()
+    pid: int | None = None  # of a command that has started
 
 
 class Froze(Message, frozen=True):

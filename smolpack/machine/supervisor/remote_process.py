@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from smolpack.errors import Error, LaunchError
 from smolpack.guest.channel import wait_readable
@@ -44,8 +44,8 @@ class RemoteProcess(Process):
         self, call: Call, connection: Connection, streams: Sequence[socket.socket]
     ) -> None:
         link = _Link(connection, streams)
-        link.answer()
-        super().__init__(call)
+        started = link.answer()
+        super().__init__(call, started.pid if isinstance(started, messages.Done) else None)
         self._link: _Link | None = link
         self._open = {streams[each].fileno(): each for each in (STDOUT, STDERR)}
         _unfinished.add(self)
@@ -66,6 +66,12 @@ class RemoteProcess(Process):
     def kill(self) -> None:
         super().kill()
         _unfinished.discard(self)
+
+    def _abandon(self) -> None:
+        _unfinished.discard(self)
+        if link := self._link:
+            for each in (link.connection.socket, *link.streams):
+                hang_up(each)
 
     def _send(self, message: messages.Message) -> None:
         if link := self._link:
@@ -99,7 +105,9 @@ class RemoteProcess(Process):
         return ending.code
 
 
-def relay(process: Process, connection: Connection) -> messages.Exited:
+def relay(
+    process: Process, connection: Connection, *, outlives_client: bool = False
+) -> messages.Exited:
     """Connect `process` to a client's RemoteProcess until the command ends."""
     stdin, stdout, stderr = connection.attached
 
@@ -111,7 +119,7 @@ def relay(process: Process, connection: Connection) -> messages.Exited:
         process.close_stdin()
 
     def obey() -> None:
-        with suppress(Error, OSError), process:
+        with suppress(Error, OSError), nullcontext() if outlives_client else process:
             for message in connection:
                 match message:
                     case messages.Signal(number):
@@ -121,12 +129,12 @@ def relay(process: Process, connection: Connection) -> messages.Exited:
                     case messages.CloseStream(stream):
                         process.close_stream(stream)
 
-    connection.send(messages.Done())
+    connection.send(messages.Done(pid=process._pid))
     for job in (feed, obey):
         threading.Thread(target=job, daemon=True).start()
     try:
         for stream, data in process:
-            with suppress(OSError):  # the client has gone, and `obey` is killing the command
+            with suppress(OSError):  # the client has gone
                 (stdout if stream == "stdout" else stderr).sendall(data)
         return messages.Exited(process.wait(), process.timed_out)
     finally:
