@@ -22,7 +22,7 @@ from helpers.ssh_clients import Clients
 
 @pytest.fixture(scope="module")
 def created(place):
-    return smolpack.Machine.create("busybox", name=f"{place}agent", labels={"team": "a"})
+    return smolpack.boot("busybox", name=f"{place}agent", labels={"team": "a"})
 
 
 @pytest.fixture
