@@ -18,7 +18,7 @@ from helpers.downloads import CACHE
 BENCHMARKS = (
     *("build", "transfer", "update", "dockerfile", "boot", "lazy"),
     *("machines", "suspend", "idle", "checkpoint", "archive", "network", "credentials"),
-    *("many_files", "history", "volumes", "release"),
+    *("many_files", "history", "volumes", "release", "remote", "cluster"),
 )
 
 

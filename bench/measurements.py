@@ -21,6 +21,8 @@ FEW, RESTIC, THE_LINK = "with 20 checkpoints", "restic", "one download"
 SMALL_COLD, SMALL_AGAIN = "Reading small files", "Reading them again"
 LARGE_READ, LARGE_WRITE = "Reading a large file", "Writing a large file"
 VOLUME_OPERATIONS = (GIT_STATUS, SMALL_COLD, SMALL_AGAIN, LARGE_READ, LARGE_WRITE)
+LOGIN_SHELL, OVER_SSH, THROUGH_API = "`bash -l -c true`", "over ssh", "through the API"
+STREAMS, IN_CLUSTER = "200 streams in 20 sandboxes", "in a cluster"
 MB = 10**6
 
 
@@ -32,6 +34,7 @@ class Measurement(msgspec.Struct, frozen=True, omit_defaults=True):
     bytes: int | None = None
     peak_memory: int | None = None
     requests: int | None = None
+    faults: int | None = None  # errors, and descriptors that were left open
 
     @property
     def key(self):
@@ -54,6 +57,7 @@ def summarise(runs):
             _combine(max, [run.bytes for run in group]),
             _combine(max, [run.peak_memory for run in group]),
             _combine(max, [run.requests for run in group]),
+            _combine(max, [run.faults for run in group]),
         )
         for key, group in groups.items()
     ]
@@ -71,8 +75,8 @@ def show(quantity, value):
         return ""
     if quantity == "seconds":
         return f"{_rounded(value * 1000)} ms" if value < 1 else f"{_rounded(value)} s"
-    if quantity == "requests":
-        return f"{value} requests"
+    if quantity in ("requests", "faults"):
+        return f"{value} {quantity}"
     if quantity == "speed":
         return f"{_rounded(value / MB)} MB/s"
     return f"{value / 1024:.0f} KiB" if value < MB / 2 else f"{_rounded(value / MB)} MB"

@@ -15,15 +15,18 @@ from bench.measurements import (
     HTTP_DOWNLOAD,
     HTTPS_DOWNLOAD,
     IF_CHANGED,
+    IN_CLUSTER,
     INCOMPRESSIBLE,
     INJECTED,
     KIT_GROWTH,
     LARGE_READ,
     LARGE_WRITE,
     LISTING,
+    LOGIN_SHELL,
     MB,
     NINE_P,
     ONE_FILE_DIFF,
+    OVER_SSH,
     PLAIN_CHECKPOINT,
     PLAIN_QEMU,
     PUSH,
@@ -33,8 +36,10 @@ from bench.measurements import (
     RESTIC,
     SMALL_AGAIN,
     SMALL_COLD,
+    STREAMS,
     TENFOLD,
     THE_LINK,
+    THROUGH_API,
     USUAL,
     WHOLE,
     WORKSPACE,
@@ -231,6 +236,24 @@ def _volumes():
         yield Row(what, _TIME, Figure(operation), (peer, Figure(operation, peer)), target, goal)
 
 
+def _remotes():
+    for what, operation, tool in (
+        ("`exec` over a kept ssh connection", "a plain exec", OVER_SSH),
+        ("A command through E2B's SDK", LOGIN_SHELL, THROUGH_API),
+    ):
+        local = ("local", Figure(operation, FROM_PYTHON))
+        yield Row(what, _TIME, Figure(operation, tool), local, Within(2))
+    streams = Figure(STREAMS, THROUGH_API)
+    yield Row(f"{STREAMS}: errors and leaks", "faults", streams, target=AtMost(0))
+    yield Row("The API server's memory then", _MEMORY, streams)
+    local = ("local", Figure("exec beside a cluster", FROM_PYTHON))
+    yield Row("`exec` in a cluster", _TIME, Figure("exec beside a cluster", IN_CLUSTER), local)
+    for operation in ("create and first start", "wake with no pod"):
+        yield Row(f"There: {operation}", _TIME, Figure(operation, IN_CLUSTER))
+    yield Row("There: an idle pod's processes", _MEMORY, Figure("a pod", IN_CLUSTER))
+    yield Row("There: a new machine's volume", _BYTES, Figure("a pod", IN_CLUSTER))
+
+
 ROWS = [
     *_bundles(),
     *_dockerfiles(),
@@ -239,4 +262,5 @@ ROWS = [
     *_archives(),
     *_credentials(),
     *_volumes(),
+    *_remotes(),
 ]

@@ -126,3 +126,8 @@ def class_named(name: str) -> type[Error]:
     """Look up an error class by name. A name from another version falls back to `Error`."""
     found = globals().get(name)
     return found if isinstance(found, type) and issubclass(found, Error) else Error
+
+
+def public_name(error: Error) -> str:
+    """Return the name of the error's class, or of its nearest ancestor in this module."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)

@@ -178,7 +178,7 @@ MAX_SEEN = 64  # ancestors recorded for a machine; the oldest are dropped
 
 # Remote machines
 
-MAX_CHANNELS = 1024  # calls at once to one host; each has a thread there
+MAX_CHANNELS = 1024  # calls at once on a connection; further calls use another
 CHANNEL_WINDOW = 2 * MIB  # what one call may send before its reader has taken any of it
 MAX_REMOTE_ANSWER = 640 * MIB  # an answer that is held in memory; above MAX_READ
 MAX_CLUSTER_CONFIG = 64 * KIB

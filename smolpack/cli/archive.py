@@ -13,7 +13,7 @@ from smolpack.cli.options import Function
 from smolpack.cli.output import print_json, print_table, say
 from smolpack.cli.run import timeout_option
 from smolpack.cli.status import archive_summary
-from smolpack.support.text import format_count, format_duration, format_size, short_id
+from smolpack.support.text import format_count, format_duration, format_size, one_line, short_id
 
 if TYPE_CHECKING:
     from smolpack import ArchiveInfo, CheckpointInfo, Pruned
@@ -310,7 +310,7 @@ def bisect(source: str, command: tuple[str, ...], as_json: bool, **rest: Any) ->
     first, before = found.first_failing, found.last_passing
     say(f"It first fails at {first.created}: {_description(first)}")
     say(f"It last passes in {before.reference}" if before else "That is the oldest checkpoint")
-    print(first.reference)
+    print(one_line(first.reference))
 
 
 @click.command()

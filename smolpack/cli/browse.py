@@ -246,11 +246,9 @@ def diff(
     if is_remote(first) or is_remote(second):
         if is_remote(first) and second is not None and second.startswith("/"):
             paths, second = (second, *paths), None
-        if rest["verify_key"]:
-            raise smolpack.UntrustedError("a machine's current state has no signature")
         from smolpack.remote.browse import Comparison
 
-        compared = Comparison(first, second, paths or "/")
+        compared = Comparison(first, second, paths or "/", rest)  # type: ignore[arg-type]
         if patch:
             print_log(compared.patch(relative))
         else:

@@ -13,7 +13,7 @@ import click
 from smolpack.cli.completion import VARIABLE, add_completions
 from smolpack.cli.options import Invocation, debug_option
 from smolpack.cli.output import OWN_FAILURE, TerminalReporter, print_error, print_json
-from smolpack.errors import Error, GuestError, UsageError
+from smolpack.errors import Error, GuestError, UsageError, public_name
 from smolpack.support.report import reporting
 from smolpack.version import VERSION
 
@@ -169,7 +169,7 @@ def run(arguments: list[str]) -> int:
         failure = _as_failure(error)
         with suppress(OSError):
             sys.stdout.flush()  # what was printed before the failure, such as a list of conflicts
-        report_as_json(_public_name(failure), failure.message, failure.hint)
+        report_as_json(public_name(failure), failure.message, failure.hint)
         if invocation.debug:
             import traceback
 
@@ -182,11 +182,6 @@ def run(arguments: list[str]) -> int:
         )
         runs_guest_command = invocation.name in _RUN_GUEST_COMMANDS
         return OWN_FAILURE if runs_guest_command else failure.exit_code
-
-
-def _public_name(failure: Error) -> str:
-    kinds = type(failure).__mro__
-    return next(kind.__name__ for kind in kinds if kind.__module__ == Error.__module__)
 
 
 def _as_failure(error: Exception) -> Error:

@@ -16,9 +16,9 @@ from starlette.requests import Request
 from smolpack.aio.handles import in_thread
 from smolpack.api.commands import checked_call
 from smolpack.e2b.files import expanded, file_client
-from smolpack.e2b.sandboxes import Sandbox, Sandboxes
+from smolpack.e2b.sandboxes import Sandbox, Sandboxes, asking_guest
 from smolpack.e2b.wire import Body, Refusal, frame, last_frame, read_body, read_frames
-from smolpack.errors import Error, LaunchError, NotFoundError
+from smolpack.errors import Error, LaunchError, NotFoundError, TransferError
 from smolpack.guest.file_client import Do, FileClient, Request as FileRequest
 from smolpack.guest.process import SHELL, STDIN, Process
 from smolpack.limits import MAX_API_COMMANDS
@@ -120,6 +120,8 @@ class Command:
         if isinstance(outcome, Error):
             async with sandbox.lock:  # a pause or a kill may be the cause
                 is_up = sandbox.record.state == "running" and not sandbox.is_gone
+            if is_up and isinstance(outcome, TransferError):  # only the connection has gone
+                sandbox.record.detached[str(self.pid)] = self.listing
             ending = last_frame(Refusal.of(outcome) if is_up else sandbox.gone())
         elif self.process.timed_out:
             ending = last_frame(Refusal(504, "the command ran out of time, and was killed"))
@@ -185,19 +187,19 @@ class Processes:
             [config.cmd, *config.args], config.envs, config.cwd, user, timeout or None, size
         )
 
+        def find_folder() -> str:
+            with file_client(sandbox, user) as client:
+                return _checked_folder(client, call.workdir or "", sandbox, user)
+
         @translated_errors()
         def spawn() -> Process:
-            folder = call.workdir
-            if folder:
-                with file_client(sandbox, user) as client:
-                    folder = _checked_folder(client, folder, sandbox, user)
-            return sandbox.machine._spawn(
-                replace(call, workdir=folder, outlives_client=True), stop_after=False
-            )
+            lasting = replace(call, workdir=folder, outlives_client=True)
+            return sandbox.machine._spawn(lasting, stop_after=False)
 
         async with self._sandboxes.awake(sandbox):
             if len(sandbox.commands) >= MAX_API_COMMANDS:
                 raise Refusal(429, f"a sandbox can run at most {MAX_API_COMMANDS} commands at once")
+            folder = await asking_guest(find_folder) if call.workdir else None
             command = Command(sandbox, start, await in_thread(spawn))
             if not command.has_stdin:
                 command.process.close_stream(STDIN)
@@ -252,7 +254,7 @@ class Processes:
         async with self._sandboxes.awake(sandbox):
             if pid := await _detached(sandbox, action.process):
                 kill = [SHELL, "-c", f"kill -{number} -{pid} || kill -{number} {pid}"]
-                await in_thread(lambda: sandbox.machine.exec(kill, user="0", timeout=60))
+                await asking_guest(lambda: sandbox.machine.exec(kill, user="0"))
                 return {}
         command = await self._find(sandbox, action.process)
         command.signalled = number
@@ -295,7 +297,7 @@ async def _forget_ended(sandbox: Sandbox) -> None:
         }
 
     if detached := sandbox.record.detached:
-        sandbox.record.detached = await in_thread(living)
+        sandbox.record.detached = await asking_guest(living)
 
 
 def _checked_folder(client: FileClient, folder: str, sandbox: Sandbox, user: str | None) -> str:

@@ -14,12 +14,11 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from smolpack.aio.handles import in_thread
 from smolpack.api.arguments import checked_env
 from smolpack.e2b.files import measure
 from smolpack.e2b.network import Rules
 from smolpack.e2b.records import SandboxRecord, SnapshotRecord
-from smolpack.e2b.sandboxes import Sandbox, Sandboxes, new_id
+from smolpack.e2b.sandboxes import Sandbox, Sandboxes, asking_guest, new_id
 from smolpack.e2b.wire import Refusal, read_body, read_query, reply, unsupported
 from smolpack.errors import Error
 from smolpack.limits import MAX_API_METADATA, MAX_SANDBOX_LIFETIME
@@ -133,9 +132,7 @@ class Control:
             self._sandboxes.template(new.template),
         )
         cpus, memory = new.cpu_count or template.cpus, new.memory or template.memory
-        if cpus > ceiling.cpus or memory > ceiling.memory:
-            limits = f"{ceiling.cpus} CPUs and {ceiling.memory} MiB"
-            raise Refusal(403, f"the owner of this server allows a sandbox at most {limits}")
+        ceiling.check_size(cpus, memory)
         if snapshot and snapshot.has_memory and (cpus, memory) != template[1:]:
             raise Refusal(400, "a snapshot with memory keeps its number of CPUs and its memory")
         if len(documents.dump([new.metadata, new.env_vars])) > MAX_API_METADATA:
@@ -222,7 +219,7 @@ class Control:
         sandbox, query = self._sandbox(request), read_query(request, _Query)
         async with sandbox.lock:
             if sandbox.record.state == "running" and not sandbox.is_gone:
-                sandbox.samples.append(await in_thread(lambda: measure(sandbox)))
+                sandbox.samples.append(await asking_guest(lambda: measure(sandbox)))
         span = range(query.start or 0, 1 << 62 if query.end is None else query.end + 1)
         return reply([each for each in sandbox.samples if each["timestampUnix"] in span])
 

@@ -12,6 +12,7 @@ from smolpack.e2b.network import Rules
 from smolpack.errors import DamagedError, Error
 from smolpack.library.library import Library
 from smolpack.library.paths import Folder
+from smolpack.smolfile.settings import Network
 from smolpack.support import documents
 from smolpack_registry.durable import atomic_write, make_folder
 
@@ -28,6 +29,7 @@ class SandboxRecord(Struct):
     state: Literal["starting", "running", "paused"] = "starting"
     metadata: dict[str, str] = {}
     rules: Rules = Rules()
+    network: Network | None = None  # what the rules came to, under the ceiling of that time
     on_timeout: Literal["kill", "suspend", "stop"] = "kill"
     auto_resume: bool = False
     workdir: str = "/"

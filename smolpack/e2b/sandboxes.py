@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from smolpack.e2b.wire import Refusal
 from smolpack.errors import Error, NotFoundError
 from smolpack.library.library import Library
 from smolpack.limits import MAX_SNAPSHOTS
+from smolpack.machine.record import NoMachineError
 from smolpack.smolfile.settings import DEFAULT_STORAGE_GIB, Network
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
 
 _RETRY = 30  # seconds after which the end of a sandbox is tried again
 _SAMPLES = 720
+_GUEST_TIMEOUT = 20
+
+Outcome = TypeVar("Outcome")
 
 
 class Template(NamedTuple):
@@ -50,6 +54,11 @@ class Ceiling(NamedTuple):
     network: Network | None
     machines: int
 
+    def check_size(self, cpus: int, memory: int) -> None:
+        if cpus > self.cpus or memory > self.memory:
+            limits = f"{self.cpus} CPUs and {self.memory} MiB"
+            raise Refusal(403, f"the owner of this server allows a sandbox at most {limits}")
+
 
 class Sandbox:
     def __init__(self, record: SandboxRecord, place: str) -> None:
@@ -57,7 +66,7 @@ class Sandbox:
         self.lock = asyncio.Lock()  # held for a change of state, and to start a process
         self.commands: dict[int, Command] = {}
         self.samples: deque[dict[str, Any]] = deque(maxlen=_SAMPLES)
-        self.is_gone = False
+        self.is_gone = self.is_unchecked = False
         self._machine: smolpack.Machine | None = None
 
     @property
@@ -74,6 +83,15 @@ class Sandbox:
         return self.record.detached | {str(pid): e.listing for pid, e in self.commands.items()}
 
 
+async def asking_guest(job: Callable[[], Outcome]) -> Outcome:
+    """Run a job that holds a sandbox's lock, and that a guest could otherwise stall for ever."""
+    try:
+        async with asyncio.timeout(_GUEST_TIMEOUT):
+            return await in_thread(job)
+    except TimeoutError:
+        raise Refusal(504, "the sandbox did not answer in time") from None
+
+
 def new_id() -> str:
     return secrets.token_hex(10)
 
@@ -86,6 +104,7 @@ class Sandboxes:
         self.by_id = {each.id: Sandbox(each, ceiling.place) for each in self._records.all()}
         self.snapshots = {each.id: each for each in self._snapshot_records.all()}
         for each in self.by_id.values():
+            each.is_unchecked = each.record.state == "running"  # the ceiling may have changed
             if each.record.state == "starting":  # no client has been told of it
                 each.record.ends, each.record.on_timeout = 0, "kill"
 
@@ -131,7 +150,8 @@ class Sandboxes:
 
     async def create(self, record: SandboxRecord, env: Mapping[str, str]) -> Sandbox:
         template, snapshot = self.template(record.template)
-        network, owners = network_for(record.rules, self.ceiling.network), self.ceiling.options
+        record.network = network_for(record.rules, self.ceiling.network)
+        owners = self.ceiling.options
         options: dict[str, Any] = {**owners, "cpus": record.cpus, "memory": record.memory}
         options["env"] = {**env, **(owners.get("env") or {})}
         options["labels"] = {**(owners.get("labels") or {}), "smolpack.api": record.id}
@@ -142,7 +162,7 @@ class Sandboxes:
         def start() -> None:
             bundle = self._snapshot_bundle(snapshot) if snapshot else template.bundle
             machine = smolpack.Machine.create(bundle, name=sandbox.name, idle_timeout=0, **options)
-            machine._set_network(network)  # in place of any that the bundle has
+            machine._set_network(record.network)  # in place of any that the bundle has
             machine.start()
             settings = machine._settings()
             record.workdir, record.user = settings.workdir or "/", settings.user
@@ -157,6 +177,8 @@ class Sandboxes:
         async with self.changing(source) as record:
             if record.state != "running":
                 raise Refusal(409, "a paused sandbox cannot be forked")
+            self.ceiling.check_size(record.cpus, record.memory)
+            await self._fit_network(source)
             own = {"timeout": timeout, "state": "starting", "request": None}
             records = [
                 replace(record, id=new_id(), token=secrets.token_hex(32), **own)
@@ -187,6 +209,7 @@ class Sandboxes:
             return sandbox.machine.resumed
 
         record = sandbox.record
+        await self._fit_network(sandbox)
         record.detached = record.detached if await in_thread(start) else {}
         record.state, record.started, record.ends = "running", time.time(), time.time() + timeout
 
@@ -194,13 +217,13 @@ class Sandboxes:
         network = network_for(rules, self.ceiling.network)
         async with self.changing(sandbox) as record:
             await in_thread(lambda: sandbox.machine._set_network(network))
-            record.rules = rules
+            record.rules, record.network = rules, network
 
     async def kill(self, sandbox: Sandbox) -> None:
         """The caller holds the lock."""
 
         def delete() -> None:
-            with suppress(NotFoundError):
+            with suppress(NoMachineError):
                 sandbox.machine.delete(force=True, checkpoints=True)
             with translated_errors():
                 self._records.delete(sandbox.record)
@@ -257,7 +280,7 @@ class Sandboxes:
         while True:
             ending = {key: task for key, task in ending.items() if not task.done()}
             for key, sandbox in self.by_id.items():
-                if _is_due(sandbox) and key not in ending and not sandbox.lock.locked():
+                if (_is_due(sandbox) or sandbox.is_unchecked) and key not in ending:
                     ending[key] = asyncio.create_task(self._end(sandbox))
             await asyncio.sleep(0.25)
 
@@ -273,11 +296,25 @@ class Sandboxes:
                     await self.kill(sandbox)
                 elif _is_due(sandbox):
                     await self.pause(sandbox, keeps_memory=record.on_timeout == "suspend")
+                elif record.state == "running":
+                    await self._fit_network(sandbox)
+                sandbox.is_unchecked = False
         except Error as error:
-            report.note(f"cannot end {sandbox.name}, and will try again: {error.message}")
+            report.note(f"cannot end or update {sandbox.name}, and will try again: {error.message}")
             await asyncio.sleep(_RETRY)
         except Refusal:  # a client has killed it
             pass
+
+    async def _fit_network(self, sandbox: Sandbox) -> None:
+        """Apply the present ceiling. Rules that are now above it leave no access at all."""
+        record, ceiling = sandbox.record, self.ceiling.network
+        try:
+            network = network_for(record.rules, ceiling)
+        except Refusal:
+            network = network_for(Rules(allow_internet_access=False), ceiling)
+        if network != record.network:
+            await in_thread(lambda: sandbox.machine._set_network(network))
+            record.network = network
 
     def _reserve(self, records: list[SandboxRecord]) -> list[Sandbox]:
         if len(self.by_id) + len(records) > self.ceiling.machines:

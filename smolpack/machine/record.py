@@ -25,6 +25,10 @@ from smolpack_registry.durable import locked, random_name, sync_path
 MACHINE_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"  # also used as the guest's host name
 
 
+class NoMachineError(NotFoundError):
+    """The machine itself does not exist, as opposed to something that is needed to reach it."""
+
+
 class Chain(Struct, frozen=True):
     """A writable disk, as files in the machine's folder. Only the first overlay is written."""
 
@@ -151,7 +155,7 @@ class StoredMachine(MachineStore):
     def record(self) -> Record:
         data = machines.read_machine(self.library, self.folder.name)
         if data is None:
-            raise NotFoundError(f"the machine {self.name} has been removed")
+            raise NoMachineError(f"the machine {self.name} has been removed")
         try:
             record: Record = documents.load(data, Record)
         except ValueError as error:
@@ -231,7 +235,7 @@ def all_machines(library: Library) -> list[StoredMachine]:
 def find_machine(library: Library, name: str) -> StoredMachine:
     if folder := machines.folder_of(library, name):
         return StoredMachine(library, name, folder)
-    raise NotFoundError(
+    raise NoMachineError(
         f"there is no machine called {name!r}", "Run `smolpack ps` to list the machines."
     )
 

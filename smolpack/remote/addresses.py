@@ -49,7 +49,7 @@ def state_at(address: str, options: "OpenOptions") -> "RemoteState":
 def comparison(first: "BundleLike", second: "BundleLike | None", path: Any) -> "Comparison":
     from smolpack.remote.browse import Comparison
 
-    return Comparison(first, second, path)
+    return Comparison(first, second, path, {})
 
 
 def call_at(address: str, kind: Any, method: str, **options: Any) -> Any:

@@ -2,15 +2,18 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 from smolpack.api.arguments import is_remote
 from smolpack.api.bundle import Bundle
-from smolpack.api.resolve import BundleHandle, BundleLike, OpenOptions, state_of
+from smolpack.api.readable import find_readable
+from smolpack.api.resolve import BundleHandle, BundleLike, OpenOptions, finder_for, state_of
 from smolpack.bundle.diff import Change
-from smolpack.errors import UntrustedError, UsageError
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.errors import NotFoundError, UntrustedError, UsageError
 from smolpack.guest.file_entry import AnyPath, Entry, Item, path_text, path_texts
 from smolpack.limits import MAX_COPY_DEPTH
 from smolpack.machine.copy.host import TreeWriter, naming
@@ -19,6 +22,12 @@ from smolpack.remote.client import Client, converted
 from smolpack.remote.endpoints import parse_endpoint
 from smolpack.remote.stream import broken
 from smolpack.support.failures import translated_errors
+
+_TWO_LIBRARIES = (
+    "machines in two libraries cannot be compared directly",
+    "Write a checkpoint of each to a file with `smolpack checkpoint NAME -o FILE`, and compare "
+    "those.",
+)
 
 
 class RemoteState(Bundle):
@@ -99,25 +108,41 @@ def _address_or_same(side: BundleLike | None) -> BundleLike | None:
     return state.name if isinstance(state, RemoteState) else side
 
 
+def _known_there(side: BundleLike, options: OpenOptions) -> object:
+    """A name or a path means what it does here. Only an id is left for the other host to find."""
+    try:
+        found = find_readable(finder_for(options), side, with_files=False)
+    except NotFoundError:
+        if isinstance(side, str) and re.fullmatch("(sha256:)?[0-9a-f]{6,64}", side):
+            return side
+        raise
+    if not isinstance(found, OpenedBundle):
+        raise UsageError(*_TWO_LIBRARIES)
+    return {"id": found.id}
+
+
 class Comparison:
     """A comparison of which one side is a remote machine. That host must have the other side."""
 
     def __init__(
-        self, first: BundleLike, second: BundleLike | None, path: AnyPath | Sequence[AnyPath]
+        self,
+        first: BundleLike,
+        second: BundleLike | None,
+        path: AnyPath | Sequence[AnyPath],
+        options: OpenOptions,
     ) -> None:
+        if options.get("verify_key") is not None:
+            raise UntrustedError("a machine's current state has no signature")
         sides = [_address_or_same(each) for each in (first, second)]
         endpoints = {e: parse_endpoint(e.removesuffix(":")) for e in sides if is_remote(e)}
         if len({each.library for each in endpoints.values()}) > 1:
-            raise UsageError(
-                "machines in two libraries cannot be compared directly",
-                "Write a checkpoint of each to a file, and compare those.",
-            )
+            raise UsageError(*_TWO_LIBRARIES)
         self._client = Client(next(iter(endpoints.values())))
 
         def there(side: BundleLike | None) -> object:
-            if isinstance(side, BundleHandle):
-                return {"id": side.id}
-            return f"{endpoints[side].name}:" if is_remote(side) else side and os.fspath(side)
+            if is_remote(side):
+                return f"{endpoints[side].name}:"
+            return None if side is None else _known_there(side, options)
 
         first_there, second_there = map(there, sides)
         self._arguments = {"first": first_there, "second": second_there, "paths": path_texts(path)}

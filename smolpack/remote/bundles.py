@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from smolpack.api.env_files import with_env_files
 from smolpack.api.resolve import BundleLike, Finder, OpenOptions
@@ -66,12 +66,19 @@ class PeerBundle(OpenedBundle):
         keep_offered(self.library, self._offer)
 
 
-def send(client: Client, bundle: OpenedBundle, stack: ExitStack) -> None:
-    """Send a bundle's missing chunks and its signatures. It is safe from `gc` while `stack` is."""
+def send(client: Client, bundle: OpenedBundle, stack: ExitStack, *, is_there: bool) -> None:
+    """Send a bundle's missing chunks and its signatures. It is safe from `gc` while `stack` is.
+
+    A host gets no chunk of a bundle that came from it, since it could have named any of ours.
+    """
     end, outbox = stack.enter_context(transfer(client)), Outbox()
     with bundle.library.in_use():
-        send_bundle(outbox.offer(bundle), outbox.frames, end)
+        send_bundle(outbox.offer(bundle), _refuse if is_there else outbox.frames, end)
     end.ask(protocol.Keep(bundle.id), Done)
+
+
+def _refuse(_: Fetch) -> NoReturn:
+    raise protocol.broken("it asked for chunks of its own bundle")
 
 
 class Placing:
@@ -130,7 +137,7 @@ class Placing:
                 self._options["platform"] = how["platform"]
                 return given  # the machine then remembers its archive
         if not is_there or key is not None:
-            send(self._client, bundle, self._stack)
+            send(self._client, bundle, self._stack, is_there=is_there)
         return {"id": bundle.id}
 
     def _find(

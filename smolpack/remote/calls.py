@@ -16,6 +16,7 @@ from smolpack import errors
 from smolpack.api.arguments import parsed
 from smolpack.errors import UnsupportedError, UsageError
 from smolpack.limits import MAX_MESSAGE
+from smolpack.machine.record import NoMachineError
 from smolpack.remote.stream import Reader, broken
 from smolpack.support import documents
 
@@ -50,12 +51,13 @@ class Failed(Message, frozen=True):
     message: str
     hint: str | None = None
     output: str = ""  # of a step, or of the console
+    is_absent: bool = False  # what was not found is the machine
 
     @classmethod
     def of(cls, error: errors.Error) -> "Failed":
-        public = next(e for e in type(error).__mro__ if e.__module__ == errors.__name__)
+        is_absent = isinstance(error, NoMachineError)
         output = getattr(error, "output", "") or getattr(error, "console", "")
-        return cls(public.__name__, error.message, error.hint, output)
+        return cls(errors.public_name(error), error.message, error.hint, output, is_absent)
 
 
 class Data(NamedTuple):

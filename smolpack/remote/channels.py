@@ -157,12 +157,14 @@ class Multiplexer:
         self._lock, self._last_number = threading.Lock(), 0
         self._writer = threading.Thread(target=self._write_frames, daemon=True)
 
+    @property
+    def has_room(self) -> bool:
+        return len(self._channels) < MAX_CHANNELS
+
     def open(self) -> Channel:
         with self._lock:
             if self.failure:
                 raise NotStartedError(self.failure.message, self.failure.hint)
-            if len(self._channels) >= MAX_CHANNELS:
-                raise Error(f"there are already {MAX_CHANNELS} calls to this host", "Try again.")
             self._last_number += 1
             channel = self._channels[self._last_number] = Channel(self, self._last_number)
             self.outgoing.put(_Frame(OPEN, channel))
@@ -231,7 +233,7 @@ class Multiplexer:
         with self._lock:
             if self.failure:
                 return
-            if number <= self._last_number or len(self._channels) >= MAX_CHANNELS:
+            if number <= self._last_number or not self.has_room:
                 raise broken("it opened a channel twice, or opened too many")
             self._last_number = number
             channel = self._channels[number] = Channel(self, number)

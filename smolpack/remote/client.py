@@ -16,6 +16,7 @@ from smolpack import errors
 from smolpack.errors import Error, GuestError, StepError, UnsupportedError
 from smolpack.guest.process import STDOUT, Call, Process
 from smolpack.limits import MAX_REMOTE_ANSWER
+from smolpack.machine.record import NoMachineError
 from smolpack.remote import calls, stream
 from smolpack.remote.calls import Control, Data, Done, Failed, Report, Request, Value
 from smolpack.remote.channels import Channel, Multiplexer, NotStartedError
@@ -80,7 +81,8 @@ def disconnect(endpoint: Endpoint | None = None) -> None:
 
 def _open_channel(endpoint: Endpoint) -> Channel:
     with _connecting[key := _key(endpoint)]:
-        if not is_connected(endpoint):
+        # A full connection carries on with its calls, and closes once it is unused.
+        if not (is_connected(endpoint) and _connections[key].channels.has_room):
             _connections[key] = _Connection(endpoint)
         return _connections[key].channels.open()
 
@@ -139,7 +141,7 @@ class Exchange:
                     raise Error("the call was cancelled") if is_cancelled() else self.channel.lost()
 
     def _error(self, failed: Failed) -> Error:
-        kind = errors.class_named(failed.kind)
+        kind = NoMachineError if failed.is_absent else errors.class_named(failed.kind)
         texts = self._readdressed(failed.message), failed.hint and self._readdressed(failed.hint)
         if issubclass(kind, StepError | GuestError):
             return kind(*texts, printable(failed.output))

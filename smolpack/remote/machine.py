@@ -39,7 +39,11 @@ if TYPE_CHECKING:
     from smolpack.machine.sync.apply import Side, Synced
 
 _BUILD_OPTIONS = ("smolfile", "image", "grant")
-_SHARED_WITH_A_BUILD = ("platform", "pull", "plain_http", "net", "allow_hosts", "allow_cidrs")
+# A build runs on this host, and the options that are not listed here refer to the other one.
+_SHARED_WITH_A_BUILD = (
+    *("platform", "pull", "plain_http", "identity", "env", "env_file", "workdir", "user"),
+    *("cpus", "memory", "storage", "overlay", "net", "allow_hosts", "allow_cidrs", "check_sni"),
+)
 
 
 class RemoteMachine(Machine):
@@ -178,7 +182,7 @@ class RemoteMachine(Machine):
         with (library := Library.default()).in_use(), ExitStack() as stack:
             taken = take_and_write(library, ancestors, take, options)
             if options.get("sign_key") is not None:  # the other host keeps the signature too
-                send(self._client, opened_of(taken), stack)
+                send(self._client, opened_of(taken), stack, is_there=True)
         return taken
 
     def fork(self, forks: int | Sequence[str], *, cold: bool = False) -> list[Self]:

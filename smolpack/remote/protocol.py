@@ -69,7 +69,7 @@ class Failed(Message, frozen=True):
 
     @classmethod
     def of(cls, error: errors.Error) -> "Failed":
-        return cls(type(error).__name__, error.message, error.hint)
+        return cls(errors.public_name(error), error.message, error.hint)
 
     def error(self, prefix: str = "") -> errors.Error:
         kind = errors.class_named(self.kind)

@@ -35,8 +35,8 @@ _TIME_TO_EXIT = 5
 _SSH_FAILED, _NOT_RUNNABLE, _WRONG_USAGE = 255, (126, 127), 2
 _ADVICE = {
     HANDOFF: "No data is lost. Run the same command again to continue.",
-    MACHINES: "The machine and its jobs carry on, but a command in the foreground is ended. "
-    "Try again once the host can be reached.",
+    MACHINES: "What ran in the foreground is ended, and everything else carries on. Try again once "
+    "the host can be reached.",
 }
 # The terminal's signals are for the guest's command, and must not end the connection. ssh has to
 # stay in the terminal's process group, to ask for a password.

@@ -39,6 +39,8 @@ def test_a_handoff_there_and_back(team):
     assert shell(here, "cat /workspace/log") == "laptop\ncluster"
     eventually(lambda: not team.get("pods,jobs"), 60)
     assert smolpack.machines(AGENT)[0].handed_off_to.startswith("agent on ")
+    unconfigured = {"env": os.environ | {"SMOLPACK_KUBERNETES": "absent.toml"}}
+    assert b"no configuration" in cli("rm", AGENT, code=4, **unconfigured).stderr
     assert b"--checkpoints" in cli("rm", AGENT, code=1).stderr
     cli("rm", AGENT, "--checkpoints")
     assert team.get("pvc") == []

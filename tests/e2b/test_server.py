@@ -85,7 +85,7 @@ def test_keys_tokens_and_the_ceiling(named, template, monkeypatch):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_sandboxes_and_their_commands_survive_a_restart(named, template, how):
     listen = f"127.0.0.1:{free_port()}"
-    with api_server(template, listen=listen) as server:
+    with api_server(template, "--allow-host=example.com", listen=listen) as server:
         lasting, brief = Sandbox.create(), Sandbox.create()
         worker = lasting.commands.run("while echo; do sleep 0.1; done", background=True, timeout=0)
         brief.set_timeout(3)
@@ -95,6 +95,7 @@ def test_sandboxes_and_their_commands_survive_a_restart(named, template, how):
         assert server.wait() == (0 if how == signal.SIGTERM else -how)
     with api_server(template, listen=listen):
         eventually(lambda: len(smolpack.machines()) == 1)
+        eventually(lambda: smolpack.machines()[0].settings.network is None)  # the new ceiling
         lasting.commands.run(f"kill -0 {worker.pid}")
         assert [each.pid for each in lasting.commands.list()] == [worker.pid] * (
             how == signal.SIGTERM

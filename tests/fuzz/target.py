@@ -25,6 +25,7 @@ _MODULES = (
     "interception",
     "keys",
     "network",
+    "remote",
     "smolvm",
     "sockets",
     "syncs",

@@ -43,13 +43,18 @@ def agent(monkeypatch):
 
 @pytest.fixture(scope="session")
 def sshd():
+    need("ssh", "ssh-keygen", shutil.which("sshd") or f"{SBIN}/sshd")
+    with running_sshd() as folder:
+        yield folder
+
+
+@contextmanager
+def running_sshd():
     """A folder whose `ssh_config` has the host `server`, a real sshd on loopback.
 
     A session there has the environment in the file `env`.
     """
-    need("ssh", "ssh-keygen")
     program = shutil.which("sshd") or f"{SBIN}/sshd"
-    need(program)
     if os.getuid() == 0:
         os.makedirs("/run/sshd", mode=0o755, exist_ok=True)  # as its service would
     folder, port = Path(tempfile.mkdtemp()), free_port()

@@ -341,13 +341,14 @@ def test_the_unit_boots_only_a_signed_bundle_and_its_stop_keeps_the_writes(site)
 
 def test_the_kubernetes_job_boots_only_a_signed_bundle_and_ends_as_it_does(site):
     pod = yaml.safe_load(site.read(DEPLOY / "job.yml"))["spec"]["template"]["spec"]
-    (container,) = pod["containers"]
+    (pull,), (container,) = pod["initContainers"], pod["containers"]
     variables = {each["name"]: each["value"] for each in container["env"]}
     site.library(variables["SMOLPACK_HOME"])
     options = {"env": site.environment | variables}
     smolpack.open("busybox").push(f"{site.repository}:latest")
-    assert b"sign" in cli(*container["args"], code=125, **options).stderr
+    assert b"sign" in cli(*pull["args"], code=3, **options).stderr
     publish(site, "echo worked; exit 123")
+    cli(*pull["args"], **options)
     assert cli(*container["args"], code=123, **options).stdout == b"worked\n"
 
 

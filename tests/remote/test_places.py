@@ -110,12 +110,12 @@ def test_a_cancelled_call_kills_its_command(machine):
         handle = await smolpack.aio.Machine.get(machine.name)
         assert (await handle.info()).name == machine.name
         task = asyncio.create_task(handle.exec(["sleep", "4242"]))
-        while not (await handle.exec("pgrep -f '^sleep 4242'")).stdout:
+        while not (await handle.exec("ps | grep '[s]leep 4242'")).stdout:
             pass
         task.cancel()
 
     asyncio.run(cancel())
-    eventually(lambda: not machine.exec("pgrep -f '^sleep 4242'").stdout)
+    eventually(lambda: not machine.exec("ps | grep '[s]leep 4242'").stdout)
 
 
 def test_files_are_copied_and_read(name, machine):

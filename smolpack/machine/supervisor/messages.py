@@ -170,7 +170,7 @@ class Failed(Message, frozen=True):
     @classmethod
     def of(cls, error: errors.Error) -> Self:
         fields = dict(vars(error))
-        return cls(type(error).__name__, fields.pop("message"), fields.pop("hint"), fields)
+        return cls(errors.public_name(error), fields.pop("message"), fields.pop("hint"), fields)
 
     def error(self) -> errors.Error:
         error = errors.class_named(self.kind)(self.message, self.hint)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from smolpack.errors import Error, LaunchError, NotFoundError, TransferError, UnsupportedError
+from smolpack.machine.record import NoMachineError
 from smolpack.remote.endpoints import Endpoint
 from smolpack.remote.kubernetes import manifests
 from smolpack.remote.kubernetes.manifests import CONTAINER, MACHINE_LABEL, object_name
@@ -67,15 +68,16 @@ class Cluster:
     def objects(self) -> Objects:
         found = self.by_machine().get(self._endpoint.name)
         if found is None or found.claim is None or _is_deleted(found.claim):
-            raise NotFoundError(
+            raise NoMachineError(
                 f"there is no machine called {self._endpoint.name!r}",
                 f"Run `smolpack ps k8s://{self._endpoint.host}` to list the machines.",
             )
         return found
 
-    def create_claim(self) -> bool:
-        """Return whether the claim is new."""
-        return bool(self._create(manifests.claim(self._endpoint, manifests.read_config())))
+    def create_claim(self) -> str | None:
+        """Return the new claim's uid, or None if there is already a claim."""
+        created = self._create(manifests.claim(self._endpoint, manifests.read_config()))
+        return created["metadata"]["uid"] if created else None
 
     def annotate(self, key: str, value: str) -> None:
         patch = json.dumps({"metadata": {"annotations": {key: value}}})

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from smolpack.api.commands import Command
 from smolpack.api.machine_info import MachineInfo, has_labels
-from smolpack.errors import Error, NotFoundError, UsageError
+from smolpack.errors import Error, UsageError
+from smolpack.machine.record import NoMachineError
 from smolpack.machine.setup import Grants
 from smolpack.remote.client import Client, disconnect, is_connected
 from smolpack.remote.endpoints import Endpoint
@@ -35,7 +36,7 @@ class ClusterMachine(RemoteMachine):
         if is_connected(self._endpoint) or _listing(Cluster(self._endpoint).objects()) is None:
             try:
                 super().check_exists()
-            except NotFoundError:
+            except NoMachineError:
                 Cluster(self._endpoint).objects()  # a volume with no machine can still be removed
 
     def create_from(
@@ -108,7 +109,8 @@ class ClusterMachine(RemoteMachine):
         cluster = Cluster(self._endpoint)
         has_pod = cluster.objects().ready
         if has_pod or not (force and checkpoints):  # which must work even if no pod can start
-            with suppress(NotFoundError):
+            with suppress(NoMachineError):
+                super().check_exists()
                 if not checkpoints and any(self._client.items(Any, "history")):
                     raise Error(
                         f"the checkpoints of {self.name} are on its volume, and would be lost",
@@ -128,7 +130,7 @@ class ClusterMachine(RemoteMachine):
             Cluster(self._endpoint).annotate(_LISTING, documents.dump(listing).decode())
 
     def _check_removable(self) -> None:
-        with suppress(NotFoundError):
+        with suppress(NoMachineError):
             super()._check_removable()
 
     @translated_errors()
@@ -146,22 +148,27 @@ def with_volume(endpoint: Endpoint, *, dry_run: bool = False) -> Iterator[bool]:
     if dry_run:
         yield bool((found := cluster.by_machine().get(endpoint.name)) and found.claim)
         return
-    is_new = cluster.create_claim()
+    ours = cluster.create_claim()
     try:
         yield True
     except BaseException:
         with suppress(Error):
-            if is_new and not (cluster.objects().ready and _holds_a_machine(endpoint)):
+            if ours and _is_unused(endpoint, cluster.objects(), ours):
                 disconnect(endpoint)
                 cluster.delete()
         raise
 
 
-def _holds_a_machine(endpoint: Endpoint) -> bool:
-    with suppress(NotFoundError):
-        RemoteMachine(endpoint).check_exists()
+def _is_unused(endpoint: Endpoint, found: Objects, uid: str) -> bool:
+    """Another client may have made a machine on the volume meanwhile."""
+    if _listing(found) or (found.claim or {})["metadata"]["uid"] != uid:
+        return False
+    try:
+        if found.ready:
+            RemoteMachine(endpoint).check_exists()
+    except NoMachineError:
         return True
-    return False
+    return not found.ready
 
 
 @contextmanager

@@ -36,6 +36,7 @@ from smolpack.network.flows import Connections, Ends, Exchanges
 from smolpack.network.host import Resolver
 from smolpack.network.stream import FrameStream
 from smolpack.remote import protocol
+from smolpack.remote.stream import read_greeting
 from smolpack.smolfile.credentials import Secret
 from smolpack.smolfile.parse import parse_smolfile
 from smolpack.smolfile.settings import Requests
@@ -278,7 +279,7 @@ limit("MAX_ALTERNATIVES", "alternatives")(
 limit("MAX_MESSAGE", "violated")(
     lambda size: protocol.read(io.BytesIO(struct.pack("<cI", b"J", size)))
 )
-limit("MAX_BANNER")(lambda size: len(protocol.read_greeting(io.BytesIO(bytes(size)))[1]))
+limit("MAX_BANNER")(lambda size: len(read_greeting(io.BytesIO(bytes(size)))[1]))
 
 
 @limit("MAX_NAMES", "<= ")

@@ -21,6 +21,7 @@ from smolpack.launcher.vm_config import Export
 from smolpack.machine.copy import host, rules
 from smolpack.machine.supervisor import messages as named_messages
 from smolpack.remote import protocol, protocol as handoff_messages
+from smolpack.remote.stream import greeting as greeting_for, read_greeting
 from smolpack.smolfile.credentials import Secret
 from smolpack.smolfile.settings import Settings
 from smolpack.support import documents
@@ -178,9 +179,7 @@ def _handoffs():
         kinds.Fetch(bundle, [bytes(32)]),
         kinds.Frames([(bytes(32), b"frame")] * 2),
     ]
-    return [
-        CUT.join([protocol.greeting(1), each[:1], each[5:]]) for each in map(protocol.encode, said)
-    ]
+    return [CUT.join([greeting_for(1), each[:1], each[5:]]) for each in map(protocol.encode, said)]
 
 
 @target(_handoffs, rounds=200)
@@ -188,7 +187,7 @@ def handoff(data):
     """A greeting, a message's kind and its body, whose size is put between them."""
     greeting, kind, body = sections(data, 3)
     stream = io.BytesIO(greeting + kind + struct.pack("<I", len(body)) + body)
-    protocol.read_greeting(stream)
+    read_greeting(stream)
     while message := protocol.read(stream):
         assert type(protocol.read(io.BytesIO(protocol.encode(message)))) is type(message)
         if isinstance(message, handoff_messages.Failed):
