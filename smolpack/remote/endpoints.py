@@ -39,6 +39,7 @@ class Endpoint(NamedTuple):
     user: str | None = None
     port: int | None = None
     scheme: Literal["ssh", "k8s", ""] = ""
+    may_start_pod: bool = True
 
     @property
     def library(self) -> tuple[object, ...]:

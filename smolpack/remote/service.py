@@ -26,8 +26,9 @@ _POLL = 0.5
 class Tenancy:
     """What a connection means to its host. A pod has other rules than a server."""
 
-    def on_call(self, method: str) -> None:
-        pass
+    def on_call(self, method: str) -> bool:
+        """Return whether the call counts as a use of the connection."""
+        return True
 
     def should_leave(self, unused_for: float) -> bool:
         return unused_for > _UNUSED
@@ -88,7 +89,6 @@ class _Calls:
                     self._answer(channel)
             finally:
                 channel.close()
-                self._last_used = time.monotonic()
                 self._threads.discard(thread)
 
         thread = threading.Thread(target=contextvars.Context().run, args=(run,), daemon=True)
@@ -96,10 +96,17 @@ class _Calls:
         thread.start()
 
     def _answer(self, channel: Channel) -> None:
-        answers = _Answers(channel)
         if not isinstance(request := calls.read(channel)[0], Request):
             return
-        self._tenancy.on_call(request.method)
+        is_use = self._tenancy.on_call(request.method)
+        try:
+            self._call(request, channel)
+        finally:
+            if is_use:
+                self._last_used = time.monotonic()
+
+    def _call(self, request: Request, channel: Channel) -> None:
+        answers = _Answers(channel)
         if request.method == "transfer":
             from smolpack.remote import peer  # slow to import
 

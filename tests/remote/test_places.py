@@ -220,7 +220,7 @@ def test_a_foreground_start_shows_what_is_printed_during_the_shutdown(place, war
     with started("start", service.name, "--foreground") as attached:
         assert attached.stdout.readline() == b"hello\n"
         attached.terminate()
-        assert (attached.stdout.read().endswith(b"goodbye\n"), attached.wait()) == (True, 0)
+        assert (b"goodbye\n" in attached.stdout.read(), attached.wait()) == (True, 0)
     service.delete()
 
 

@@ -115,6 +115,8 @@ class Cluster:
         """Return the machine's pod, after starting one if there is none."""
         if ready := (found := self.objects()).ready:
             return ready
+        if not self._endpoint.may_start_pod:
+            raise Error(f"{self._endpoint.text} has no pod")
         config, began = manifests.read_config(), time.monotonic()
         timeout, ours = parse_duration(config.start_timeout), ""
         report.step(f"Starting a pod for {self._endpoint.text}")

@@ -194,9 +194,9 @@ def list_machines(
         info = _listing(objects)
         if objects.ready and (info is None or has_labels(info, labels)):
             with suppress(Error):  # its pod may have just ended
-                return replace(
-                    next(Client(own).items(MachineInfo, "machines", usage=usage)), name=own.text
-                )
+                asked = Client(own._replace(may_start_pod=False))
+                answers = asked.items(MachineInfo, "machines", usage=usage)
+                return replace(next(answers), name=own.text)
         if info is None:
             reporter.note(
                 f"{own.text} has a volume, but its creation or handoff has not finished; "

@@ -103,7 +103,8 @@ def claim(endpoint: Endpoint, config: Config) -> dict[str, Any]:
 
 
 def job(endpoint: Endpoint, config: Config) -> dict[str, Any]:
-    disruption = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    is_evicted = {"type": "DisruptionTarget", "status": "True"}
+    disruption = {"action": "Ignore", "onPodConditions": [is_evicted]}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",

@@ -98,9 +98,11 @@ class _InPod(Tenancy):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def on_call(self, method: str) -> None:
-        if method != "machines":  # or `watch smolpack ps` would keep every pod
-            _use_file().write_bytes(b"used")
+    def on_call(self, method: str) -> bool:
+        if method == "machines":  # or `watch smolpack ps` would keep every pod
+            return False
+        _use_file().write_bytes(b"used")
+        return True
 
     def should_leave(self, unused_for: float) -> bool:
         has_stopped = unused_for > _UNUSED and not _running(self._name)
