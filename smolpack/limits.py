@@ -45,6 +45,12 @@ MAX_SEALED_ATTESTATION = 60 * MIB  # a blob and its documents, in base64
 MAX_ATTESTATIONS = 64  # read or copied for a bundle; with MAX_SIGNATURES, within MAX_REFERRERS
 MAX_ATTESTED_BYTES = 256 * MIB  # for all of a bundle's attestations, which are held in memory
 
+# Read hints. spec/read-hints.md repeats these.
+
+MAX_HINTED_CHUNKS = 8192
+MAX_READ_HINTS = 8  # read for a bundle
+MAX_HINTED_BYTES = 128 * MIB  # fetched ahead of the rest, for all of a bundle's hints
+
 # Encryption. spec/encryption.md repeats these.
 
 MAX_RECIPIENTS = 256

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import NamedTuple, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 from msgspec.structs import replace
 
@@ -28,6 +28,9 @@ from smolpack.machine.supervisor.client import NamedMachine
 from smolpack.platforms import parse_platform
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
+
+if TYPE_CHECKING:
+    from smolpack.transfer.read_hints import Recording
 
 
 def find_workspace(finder: Finder, bundle: BundleLike, key: StrPath | None) -> Admitted:
@@ -211,6 +214,7 @@ def boot(
     detach: bool = False,
     command: Command | None = None,
     cold: bool = False,
+    record_reads: bool = False,
     **options: Unpack[BootOptions],
 ) -> Machine:
     """Create a machine and start it.
@@ -226,6 +230,8 @@ def boot(
         detach: Also start the workload, in the background. This needs `name`.
         command: A command that replaces the bundle's `cmd`.
         cold: Boot the kernel instead of resuming any saved memory.
+        record_reads: Note which chunks an ephemeral machine reads until it is closed. `push` then
+            publishes the list, which makes a boot from the registry quicker.
         **options: The machine's source, settings and grants.
 
     Returns:
@@ -242,6 +248,8 @@ def boot(
     """
     if name is None and detach:
         raise UsageError("a machine that runs in the background needs a name", "Add --name NAME.")
+    if name is not None and record_reads:
+        raise UsageError("reads can be recorded only in a machine with no name", "Remove --name.")
     with ExitStack() as on_failure:
         if is_remote(name):
             machine = create_remote(bundle, name, command, options, will_start=True)
@@ -258,12 +266,14 @@ def boot(
                 admitted, setup, resumes, commit = prepare(
                     library, bundle, command, options, cold=cold
                 )
+                recording = _recording(admitted) if record_reads else None
                 running = start_machine(
                     admitted,
                     setup,
                     read_host_values(library, setup.grants),
                     cold=cold,
                     resume=resumes,
+                    recording=recording,
                 )
                 on_failure.enter_context(running)
                 commit()
@@ -271,6 +281,15 @@ def boot(
                 report.note("the idle timeout applies only to a machine with a name")
             initialise(running)
             prepare_workload(running)
+            if recording:
+                on_failure.callback(recording.keep)
             machine = Machine(EphemeralMachine(running, on_failure.pop_all()))
         on_failure.pop_all()
     return machine
+
+
+def _recording(admitted: Admitted) -> "Recording":
+    from smolpack.transfer.read_hints import Recording  # few boots record
+
+    admitted.bundle.pull()
+    return Recording(admitted.bundle)

@@ -21,8 +21,8 @@ from smolpack.launcher.host import HostCache
 from smolpack.launcher.initramfs import init_program
 from smolpack.launcher.launch import hardware_failures
 from smolpack.library.kits import library_kits
-from smolpack.library.library import Library, default_home
-from smolpack.library.paths import Folder
+from smolpack.library.library import Library
+from smolpack.library.paths import Folder, default_home
 from smolpack.limits import GIB
 from smolpack.platforms import ARCHITECTURES, host_architecture
 from smolpack.support.failures import translated_errors

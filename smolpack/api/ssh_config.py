@@ -7,8 +7,9 @@ import sys
 from smolpack.api.arguments import is_remote
 from smolpack.api.machine import Machine
 from smolpack.errors import UsageError
-from smolpack.library.library import Library, default_home
+from smolpack.library.library import Library
 from smolpack.library.machines import machine_folders
+from smolpack.library.paths import default_home
 from smolpack.support.failures import translated_errors
 
 OWN_USER = "smolpack"  # ssh always sends a login name, so this one means the machine's user

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 
@@ -161,6 +161,7 @@ def push(
         Error: The bundle could not be opened. `smolpack.open` lists the errors.
     """
     from smolpack.bundle.signatures.attesting import AttestingAttacher, provenance_of
+    from smolpack.transfer import read_hints
     from smolpack.transfer.bases import Reuse
     from smolpack.transfer.push import push as push_to
     from smolpack.transfer.recipients import remember_recipients
@@ -179,7 +180,12 @@ def push(
         store = open_store(address, write=True, plain_http=plain_http)
         base, leftovers = options.get("base"), options.get("leftovers", True)
         reuse = Reuse(address, store, base, leftovers, plain_http)
-        pushed = push_to(opened, store, address.target, reuse, attacher, choose_cipher)
+
+        def attach(*manifest: Any) -> None:
+            attacher(*manifest)
+            read_hints.publish(*manifest)
+
+        pushed = push_to(opened, store, address.target, reuse, attach, choose_cipher)
         attacher.keep()
     remember_recipients(library, address, recipients.spellings if recipients else (), pushed.cipher)
     return _transfer(opened, *pushed[:4])

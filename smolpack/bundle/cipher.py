@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Labels for each kind of encrypted data. A frame's label is followed by its chunk's name.
 CONFIG, TABLE, FRAME, SIGNATURE = b"config", b"table", b"frame", b"signature"
-ATTESTATION = b"attestation"
+ATTESTATION, READS = b"attestation", b"reads"
 
 GIVE_AN_IDENTITY = "Pass a recipient's private key with --identity, or set SMOLPACK_IDENTITY."
 

@@ -1,6 +1,5 @@
-"""The entry point, and the one place where errors become exit codes."""
+"""The whole command line, and the one place where errors become exit codes."""
 
-import gc
 import importlib
 import os
 import signal
@@ -175,13 +174,15 @@ def run(arguments: list[str]) -> int:
 
             traceback.print_exc()
         reporter.end_line()
-        print_error(
-            failure.message,
-            failure.hint,
-            failure.console if isinstance(failure, GuestError) else "",
-        )
-        runs_guest_command = invocation.name in _RUN_GUEST_COMMANDS
-        return OWN_FAILURE if runs_guest_command else failure.exit_code
+        return print_failed(invocation.name, failure)
+
+
+def print_failed(command: str | None, error: Exception) -> int:
+    """Print why a command failed, and return its exit code."""
+    failure = _as_failure(error)
+    console = failure.console if isinstance(failure, GuestError) else ""
+    print_error(failure.message, failure.hint, console)
+    return OWN_FAILURE if command in _RUN_GUEST_COMMANDS else failure.exit_code
 
 
 def _as_failure(error: Exception) -> Error:
@@ -200,7 +201,6 @@ def _as_failure(error: Exception) -> Error:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)  # so that scratch files are removed
-    gc.set_threshold(100_000)  # imports and file trees make many objects, and little garbage
     code = run(sys.argv[1:])
     # Everything is flushed and closed. A normal interpreter exit would slow a warm boot by a tenth.
     os._exit(code)

@@ -98,6 +98,12 @@ class WithGuestCommand(Sectioned):
     help="If the command fails, push a checkpoint of the machine, and print the command that opens "
     "it. The checkpoint includes the variables from -e and --env-file.",
 )
+@click.option(
+    "--record-reads",
+    is_flag=True,
+    help="Note which chunks the command reads. `push` publishes the list, which makes a boot from "
+    "the registry quicker.",
+)
 @options.sign_key_option
 @options.encrypt_to_option
 @options.no_encrypt_option

@@ -26,30 +26,36 @@ _SYSCTLS = {
     "fs/inotify/max_user_instances": "8192",
     "fs/inotify/max_user_watches": "1048576",
     "kernel/pid_max": "4194304",
-    "kernel/modprobe": f"{INIT_FOLDER}/modules/modprobe",  # a build's step has no /run of ours
     "net/ipv4/ip_unprivileged_port_start": "0",
     "net/ipv4/ping_group_range": "0 2147483647",
 }
 
 
-def steps() -> Iterator[Step]:
-    """Yield the steps for a guest whose system folders are mounted."""
+def early_steps() -> Iterator[Step]:
+    """Yield the steps that need no disk. They run in the initramfs, so a saved guest has them."""
     for name, descriptor in _DEVICE_LINKS.items():
         yield make_link(f"/proc/self/fd{descriptor}", f"/dev/{name}")
+    for name, (mode, minor) in _MISC_DEVICES.items():
+        numbers = mode, _MISC_MAJOR << 8 | minor
+        request = Request(Ask.MAKE_DEVICE, numbers, (f"/dev/{name}",))
+        yield Step(f"create /dev/{name}", request).optional()
+    for key, value in _SYSCTLS.items():
+        yield write(f"/proc/sys/{key}", value.encode()).optional()
+
+
+def steps() -> Iterator[Step]:
+    """Yield the steps for a guest whose system folders are mounted."""
     yield make_folder(MODULES)
     yield mount("modules", MODULES, "", BIND)
-    yield make_link(f"{MODULES}/modprobe.d", "/run/modprobe.d").optional()
     yield from (step.optional() for step in _if_the_kernel_has_them())
 
 
 def _if_the_kernel_has_them() -> Iterator[Step]:
+    yield make_link(f"{MODULES}/modprobe.d", "/run/modprobe.d")
     yield make_folder("/dev/mqueue")
     yield mount("mqueue", "/dev/mqueue", "mqueue", INERT)
-    for name, (mode, minor) in _MISC_DEVICES.items():
-        numbers = mode, _MISC_MAJOR << 8 | minor
-        yield Step(f"create /dev/{name}", Request(Ask.MAKE_DEVICE, numbers, (f"/dev/{name}",)))
-    for key, value in _SYSCTLS.items():
-        yield write(f"/proc/sys/{key}", value.encode())
+    # Not the copy in /run, since a build's step has no /run of ours.
+    yield write("/proc/sys/kernel/modprobe", f"{INIT_FOLDER}/modules/modprobe".encode())
     for folder in (*ENGINE_FOLDERS, "/home"):
         yield Step(f"watch {folder}", Request(Ask.WATCH, (), (folder,)))
 

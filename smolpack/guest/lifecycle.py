@@ -128,7 +128,11 @@ def prewarm_files(channel: Channel, program_paths: Sequence[str]) -> None:
     read_files(channel, [*COMMON_FILES, *program_paths], _PREWARM_READ_LIMIT)
     channel.call(list(map(look_for, SIGNS_OF_ENGINES)))
     sync(channel)
-    # Start a second init, which waits for EOF on its input, re-executes itself and exits.
+    start_rehearsal(channel)
+
+
+def start_rehearsal(channel: Channel) -> None:
+    """Start a second init, which waits for EOF on its input, re-executes itself and exits."""
     perform(channel, [Step("prewarm exec", spawn_request(["/proc/self/exe"], ["init"]))])
 
 

@@ -62,6 +62,13 @@ _RESOLV_CONF, _OUR_RESOLV_CONF = "/etc/resolv.conf", "/run/resolv.conf"
 _RESOLVER_FOLDERS = ("systemd", "systemd/resolve", "resolvconf", "NetworkManager", "connman")
 
 
+def prepare_kernel(channel: Channel) -> None:
+    """Do all of the setup that needs no disk."""
+    loopback = struct.pack("<16sH22x", b"lo", _UP_LOOPBACK_RUNNING)
+    steps = [make_folder("/proc"), mount("proc", "/proc", "proc", INERT), *defaults.early_steps()]
+    perform(channel, [*steps, ioctl("bring up loopback", "", _SET_INTERFACE_FLAGS, loopback)])
+
+
 def release_disks(channel: Channel, extra_devices: int) -> None:
     """Unbind the disk driver before a save, or it would keep the placeholder disks' sizes."""
     perform(channel, _driver_steps("unbind", extra_devices))
@@ -137,8 +144,6 @@ def _system_setup() -> Iterator[Step]:
     yield make_folder(WORKSPACE)
     yield mount("disks/workspace/workspace", WORKSPACE, "", BIND)
     yield from defaults.steps()
-    loopback = struct.pack("<16sH22x", b"lo", _UP_LOOPBACK_RUNNING)
-    yield ioctl("bring up loopback", "", _SET_INTERFACE_FLAGS, loopback)
 
 
 def find_disks(channel: Channel, wanted: Sequence[str]) -> dict[str, str]:

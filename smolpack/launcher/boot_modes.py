@@ -82,6 +82,7 @@ class BootModes:
         """Boot a guest that has no disks, and save it."""
         with self._boot(self._placeholders(), RamFile(str(folder / RAM), shared=True)) as vm:
             setup.release_disks(vm.channel, self._extra_devices)
+            lifecycle.start_rehearsal(vm.channel)
             reclaim.stop_reporting(vm.channel)  # or every warm start would pay for a report
             (folder / DEVICES).write_bytes(vm.save_devices())
 
@@ -168,7 +169,8 @@ class BootModes:
         return argv.qemu_arguments(self._hardware, devices, argv.Sockets(0, 0, 0), boot=boot)
 
     def _resume_and_mount(self, booted: Path, overlays: Path, ram: RamFile) -> Vm:
-        with closed_on_failure(self._resume(booted / DEVICES, self._drives(overlays), ram)) as vm:
+        vm = self._resume(booted / DEVICES, self._drives(overlays), ram, lifecycle.prewarm_exec)
+        with closed_on_failure(vm):
             setup.probe_disks(vm.channel, self._extra_devices)
             self._mount(vm)
         return vm
@@ -192,6 +194,7 @@ class BootModes:
         vm = self._start(drives, boot, ram, self._boot_timeout)
         with closed_on_failure(vm):
             lifecycle.greet(vm.channel)
+            setup.prepare_kernel(vm.channel)
         vm.channel.set_timeout(self._timeout)
         return vm
 

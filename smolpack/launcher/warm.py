@@ -98,7 +98,9 @@ class WarmStart:
         self._disks = vm_config.disks.values()
         edits = [os.stat(str(module.__file__)).st_mtime_ns for module in _GUEST_MODULES]
         self._booted_key = fingerprint(modes.identity(), edits)
-        disks = [(disk.path.name, disk.size, disk.overlays) for disk in self._disks]
+        disks = [
+            (disk.path.name, disk.size, disk.overlays, not disk.export) for disk in self._disks
+        ]
         self._mounted_key = fingerprint(self._booted_key, vm_config.host_name, disks)
         self._is_new_kit = self._is_booting = False
 

@@ -1,4 +1,4 @@
-"""Keeps bundles' attestations, and the records of their builds, as files in the library.
+"""Keeps bundles' attestations and build records as files, and deletes them and their read hints.
 
 They are not rows, because an SBOM is too large for the database's backup, and because an older
 release would take an attestation's row for a signature.
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from smolpack.errors import DamagedError
-from smolpack.library.paths import ATTESTATION_NAME, BUILD_RECORD_NAME, Folder
+from smolpack.library.paths import ATTESTATION_NAME, BUILD_RECORD_NAME, READ_HINT_NAME, Folder
 from smolpack.limits import MAX_ATTESTATIONS, MAX_ATTESTED_BYTES, MAX_SIGNATURES_BY_KEY
 from smolpack.support.files import own_entries
 from smolpack_registry import oci
@@ -91,7 +91,7 @@ def forget_others(home: Path, bundle_ids: Collection[str], grace: float) -> None
     """Delete the files of all other bundles, except attestations newer than `grace` seconds."""
     for path in _every_file(home):
         with suppress(FileNotFoundError):
-            is_record = path.parent.name == Folder.PROVENANCE
+            is_record = path.parent.name != Folder.ATTESTATIONS
             if _bundle_of(path) not in bundle_ids and (
                 is_record or path.stat().st_mtime < time.time() - grace
             ):
@@ -123,6 +123,7 @@ def _files(library: "Library", prefix: str) -> _Files:
 def _every_file(home: Path) -> list[Path]:
     return [
         *own_entries(home / Folder.PROVENANCE, BUILD_RECORD_NAME),
+        *own_entries(home / Folder.READ_HINTS, READ_HINT_NAME),
         *own_entries(home / Folder.ATTESTATIONS, ATTESTATION_NAME),
     ]
 

@@ -12,7 +12,7 @@ from smolpack.errors import DamagedError, UsageError
 from smolpack.library.attestation_store import forget_bundles
 from smolpack.library.chunk_store import ChunkStore
 from smolpack.library.database import Database
-from smolpack.library.paths import Folder
+from smolpack.library.paths import Folder, default_home
 from smolpack.stores import has_prefix
 from smolpack.support.files import RANDOM_NAME, own_entries, remove_abandoned, scratch_folder
 from smolpack.support.text import parse_size
@@ -54,14 +54,6 @@ class Tag(NamedTuple):
     name: str
     digest: str
     offered: tuple[str, ...]  # the architectures in its index; empty for a single bundle
-
-
-def default_home() -> Path:
-    if home := os.environ.get("SMOLPACK_HOME"):
-        return Path(os.path.expanduser(home)).absolute()
-    import platformdirs
-
-    return platformdirs.user_data_path("smolpack")
 
 
 def cache_limit() -> int:

@@ -3,9 +3,12 @@
 An ephemeral machine can start before its bundle has been fully downloaded.
 """
 
+import os
 import threading
+import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,10 +17,11 @@ from msgspec.structs import replace
 from smolpack.bundle.disk_cache import cached_path
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import Admitted
-from smolpack.errors import LaunchError
+from smolpack.errors import Error, LaunchError
 from smolpack.format.config import WRITABLE_DISKS
 from smolpack.guest.lifecycle import COMMON_FILES, DISKS
 from smolpack.guest.spawn import program_paths
+from smolpack.launcher.vm_config import Disk, Export
 from smolpack.library.library import Library
 from smolpack.machine.host_values import HostValues
 from smolpack.machine.layers import bundle_disks, saved_memory, share_file, stored_layer
@@ -29,18 +33,28 @@ from smolpack_registry.durable import locked
 
 if TYPE_CHECKING:
     from smolpack.transfer.lazy import LazyBundle
+    from smolpack.transfer.read_hints import Recording
 
 
 def start_machine(
-    admitted: Admitted, setup: Setup, host_values: HostValues, *, cold: bool, resume: bool
+    admitted: Admitted,
+    setup: Setup,
+    host_values: HostValues,
+    *,
+    cold: bool,
+    resume: bool,
+    recording: "Recording | None" = None,
 ) -> RunningMachine:
     bundle = admitted.bundle
     with ExitStack() as stack:
         settings = setup.over(bundle.config.settings)
-        lazy = _fetch_lazily(bundle, settings)
+        lazy = None if recording else _fetch_lazily(bundle, settings)
         if lazy:
             stack.callback(lazy.close)
         disks = bundle_disks(bundle, settings, lazy)
+        if recording:
+            for name in disks.keys() & bundle.config.parts.keys():
+                disks[name] = _recorded(disks[name], partial(recording.note, name))
         memory = saved_memory(bundle) if resume else None
         try:
             machine = RunningMachine(
@@ -52,6 +66,20 @@ def start_machine(
             raise
         stack.pop_all()
     return machine
+
+
+def _recorded(disk: Disk, note: Callable[[int, int], None]) -> Disk:
+    """Serve a disk as a lazy boot would, so that each of the guest's reads is seen."""
+    descriptor = os.open(disk.path, os.O_RDONLY)
+
+    def read(offset: int, size: int) -> bytes | None:
+        with suppress(Error, OSError):
+            note(offset, size)
+            return os.pread(descriptor, size, offset)
+        return None
+
+    weakref.finalize(read, os.close, descriptor)
+    return disk._replace(export=Export(disk.stored_size, read, lambda: False))
 
 
 def _fetch_lazily(bundle: OpenedBundle, settings: Settings) -> "LazyBundle | None":

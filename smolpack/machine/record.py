@@ -16,7 +16,7 @@ from smolpack.fs.ext4.watched import Watched
 from smolpack.library import machines
 from smolpack.library.backup import remove_machine_folder, unless_disk_is_full
 from smolpack.library.library import Library
-from smolpack.library.paths import INCOMPLETE, Folder
+from smolpack.library.paths import INCOMPLETE, SOCKET, SUPERVISOR_LOG, Folder
 from smolpack.machine.setup import Setup
 from smolpack.support import documents
 from smolpack.support.text import timestamp
@@ -148,8 +148,8 @@ class StoredMachine(MachineStore):
     def __init__(self, library: Library, name: str, folder: str) -> None:
         super().__init__(library, name, library.home / Folder.MACHINES / folder)
         self.history_name = name
-        self.socket = self.folder / "socket"
-        self.supervisor_log = self.folder / "supervisor.log"
+        self.socket = self.folder / SOCKET
+        self.supervisor_log = self.folder / SUPERVISOR_LOG
         self.log_hint = f"See {self.supervisor_log} for details."
 
     def record(self) -> Record:

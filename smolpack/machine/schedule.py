@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from msgspec import Struct
 
 from smolpack.errors import DamagedError
+from smolpack.library.paths import ARCHIVE
 from smolpack.machine.record import MachineStore, StoredMachine
 from smolpack.support import documents, report
 from smolpack.support.files import own_entries
@@ -81,7 +82,7 @@ def login_variables() -> dict[str, str]:
 
 class ScheduleStore:
     def __init__(self, machine: MachineStore) -> None:
-        self._machine, self._folder = machine, machine.folder / "archive"
+        self._machine, self._folder = machine, machine.folder / ARCHIVE
 
     def schedule(self) -> Schedule | None:
         try:

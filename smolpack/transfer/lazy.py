@@ -1,7 +1,7 @@
 """Serves a machine's disks while their chunks are still downloading.
 
 A read fetches the chunks that it needs. Between reads, a background thread fetches the rest,
-starting with the files that the first command needs.
+starting with the files that the first command needs. Another follows the bundle's read hints.
 """
 
 import threading
@@ -10,20 +10,32 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from queue import SimpleQueue
 
 from smolpack.bundle import disk_cache
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.remote_chunks import FrameLocation, RemoteChunks
 from smolpack.errors import Error
 from smolpack.format.config import KIT_PARTS
+from smolpack.limits import MAX_HINTED_BYTES
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
+from smolpack.support.threads import map_ordered
+from smolpack.transfer import read_hints
 from smolpack.transfer.lazy_files import FillingFiles, file_ranges
 from smolpack.transfer.lazy_schedule import Claims, Outage, RateEstimate
 
 _QUIET = 0.25  # seconds to pause after a read, since a starting program soon reads again
 _POLL = 0.01
 _WORTH_FINISHING = 1.0  # on close, finish a download that needs at most this many seconds
+_HINT_CONNECTIONS = 12
+
+_Hints = SimpleQueue[list[bytes] | None]
+
+
+class _Silent(report.Reporter):
+    def note(self, message: str) -> None:
+        """A registry that cannot list referrers is no news to someone who wants to boot."""
 
 
 class LazyBundle:
@@ -47,6 +59,9 @@ class LazyBundle:
         self._tag_at_start = bundle.tag and bundle.library.tag(bundle.tag.name)
         self._write_lock = threading.Lock()
 
+        hints: _Hints = SimpleQueue()
+        threading.Thread(target=self._find_hints, args=[hints], daemon=True).start()
+
         library = bundle.library
         surveys = bundle.surveys([*disks, *bundle.config.part_names()])
         names = list({name: None for survey in surveys.values() for name in survey.chunks})
@@ -68,6 +83,7 @@ class LazyBundle:
             self._in_library = True
             self._resources = stack.pop_all()
         threading.Thread(target=self._fetch_the_rest, args=[first_files], daemon=True).start()
+        threading.Thread(target=self._follow_hints, args=[hints], daemon=True).start()
 
     def read(self, disk: str, offset: int, size: int) -> bytes | None:
         """Read from a disk. If a chunk cannot be fetched, return None and never zeros."""
@@ -126,6 +142,33 @@ class LazyBundle:
         with self._write_lock:
             self._in_library = False
             self._library_use.close()
+
+    def _find_hints(self, hints: _Hints) -> None:
+        try:
+            with suppress(Error), translated_errors(), report.reporting(_Silent()):
+                for hint in (
+                    read_hints.published(self._bundle.source) if self._bundle.source else ()
+                ):
+                    hints.put(hint)
+        finally:
+            hints.put(None)
+
+    def _follow_hints(self, hints: _Hints) -> None:
+        """Fetch the hinted chunks over many connections, those that were read first, first."""
+
+        def fetch(locations: list[FrameLocation]) -> None:
+            with suppress(Error), translated_errors():  # a read that needs them will say why
+                if not self._closing.is_set():
+                    self._remote.fetch_range(locations, self._take)
+
+        room = MAX_HINTED_BYTES
+        for hint in iter(hints.get, None):
+            with self._claims.claim_next(deque(self._claims.absent(hint)), room) as locations:
+                room -= sum(each.size for each in locations)
+                order = {each.name: position for position, each in enumerate(locations)}
+                ranges = self._remote.plan(order)
+                ranges.sort(key=lambda some: min(order[each.name] for each in some))
+                list(map_ordered(fetch, ranges, _HINT_CONNECTIONS))
 
     def _fetch_the_rest(self, first_files: Sequence[str]) -> None:
         try:

@@ -41,6 +41,7 @@ class Claims:
     def arrived(self, name: bytes) -> None:
         with self._changed:
             self._absent.pop(name, None)
+            self._release([name])  # a read need not wait for the rest of a large claim
 
     def is_read_waiting(self) -> bool:
         return self._waiting_reads > 0

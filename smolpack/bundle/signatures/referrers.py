@@ -205,6 +205,10 @@ def put_sealed(sink: Sink, encrypted: bytes, role: str) -> oci.Descriptor:
     return _put(sink, _ENCRYPTED_TYPE, encrypted, {_ROLE: role})
 
 
+def put_in_role(sink: Sink, data: bytes, role: str) -> oci.Descriptor:
+    return _put(sink, "application/octet-stream", data, {_ROLE: role})
+
+
 def put_carried(sink: Sink, signature: Signature, role: str) -> tuple[oci.Descriptor, ...]:
     fields = {_ROLE: role, _DETACHED: signature.detached, _SALT: signature.salt.hex()}
     return (

@@ -15,7 +15,9 @@ enum { HOST, EXITS, FOLDERS, FIRST_PROCESS };
 static struct pollfd watches[FIRST_PROCESS + WATCHES_PER_PROCESS * MAX_PROCESSES];
 
 void *memcpy(void *to, const void *from, unsigned long size) {
-    for (unsigned long at = 0; at < size; at++) ((char *)to)[at] = ((const char *)from)[at];
+    unsigned long at = 0;
+    for (; at + 64 <= size; at += 64) __builtin_memcpy_inline((char *)to + at, (const char *)from + at, 64);
+    for (; at < size; at++) ((char *)to)[at] = ((const char *)from)[at];
     return to;
 }
 

@@ -2,6 +2,7 @@
 #include "init.h"
 
 #define MAX_STRINGS (1 << 18)
+#define PIPE_SIZE (64 << 10) /* by default */
 #define DETACHED (~0U) /* the id of a process that nobody is listening to */
 #define HELD (~1U)     /* the id of a tagged process whose output and exit wait for a new listener */
 
@@ -13,7 +14,7 @@ enum spawn_number { PROGRAM, TAG, TERMINAL, ROWS, COLUMNS, UID, GID, PATH_COUNT,
 struct process {
     u32 id;   /* the host's name for it; 0 marks a free slot */
     int pid;  /* 0 once it has exited */
-    int streams[3];
+    int streams[3], is_wide[3];
     int failure; /* a pipe on which the child says why it could not start */
     int terminal;
     u32 tag;
@@ -185,11 +186,21 @@ static void close_stream(struct process *process, int stream) {
     if (!process->pid && process->streams[OUT] < 0 && process->streams[ERR] < 0) process->id = 0;
 }
 
+/* Only for a stream that carries a lot, since a wide pipe can pin that much memory. */
+static void widen(struct process *process, int stream) {
+    if (!process->is_wide[stream]) sys(fcntl, process->streams[stream], F_SETPIPE_SZ, 4 * MAX_BLOCK);
+    process->is_wide[stream] = 1;
+}
+
 static long queue_input(struct process *process, struct request *request) {
     long size = request->end - request->body;
     if (process->streams[IN] < 0) return -EPIPE;
     if (process->input_request || size > MAX_BLOCK) return -EINVAL;
-    memcpy(inputs[process - processes], request->body, size);
+    if (size > PIPE_SIZE) widen(process, IN);
+    long written = sys(write, process->streams[IN], request->body, size);
+    if (written == size) return 0;
+    if (written < 0) written = 0; /* feed_input will meet the same error */
+    memcpy(inputs[process - processes], request->body + written, size -= written);
     process->input_request = request->id;
     process->input_start = 0;
     process->input_end = size;
@@ -209,6 +220,7 @@ static long forward_output(struct process *process, int stream) {
     long got = sys(read, process->streams[stream], event_data, MAX_BLOCK);
     if (got <= 0 && got != -EAGAIN) close_stream(process, stream);
     if (got <= 0) return 0;
+    if (got >= PIPE_SIZE) widen(process, stream);
     if (process->pid && process->id != DETACHED) {
         send_event(stream == OUT ? STDOUT : STDERR, process->id, 0, got);
         process->unconsumed += got;

@@ -11,7 +11,7 @@ from smolpack.machine import suspension
 from smolpack.machine.host_values import HostValues
 from smolpack.machine.record import Frozen
 from smolpack.machine.schedule import ScheduleStore, login_variables
-from smolpack.machine.supervisor import messages
+from smolpack.machine.supervisor import messages, spawning
 from smolpack.machine.supervisor.link import WAKE_ATTEMPTS, RunningError, SupervisorLink
 from smolpack.machine.supervisor.messages import Connection, Message
 from smolpack.machine.supervisor.remote_process import RemoteProcess
@@ -45,7 +45,10 @@ class NamedMachine(SupervisorLink):
             pairs = [wide_pair() for _ in range(3)]
             ours = [on_failure.enter_context(pair[0]) for pair in pairs]
             theirs = [handed_over.enter_context(pair[1]) for pair in pairs]
+            starts = self.starts
             connection = self._wake(messages.Run(call, stop_after), theirs)
+            if stop_after and self.starts > starts > 0:  # a loop of calls, each with its own start
+                spawning.keep_spare(self.stored.name, self.stored.folder)
             process = RemoteProcess(call, on_failure.enter_context(connection), ours)
             on_failure.pop_all()
         on_cancel(process.kill)
@@ -163,6 +166,7 @@ class NamedMachine(SupervisorLink):
             yield lock
 
     def delete(self, *, force: bool) -> None:
+        spawning.drop_spare()
         with self._start_lock():
             if self.is_running():
                 if not force:
@@ -179,7 +183,7 @@ class NamedMachine(SupervisorLink):
 
     def _stop_running(self, grace: float | None) -> None:
         if (answers := self._until_stopped(messages.Stop(grace), None)) is not None:
-            self._check_stop(answers)
+            self.check_stop(answers)
 
     def _stop_suspended(self, grace: float | None) -> None:
         """Resume the machine for as long as its programs take to shut down."""
@@ -203,9 +207,9 @@ class NamedMachine(SupervisorLink):
                     "kept.",
                 ) from None
             connection.send(messages.Stop(grace))
-            self._check_stop(list(connection))
+            self.check_stop(list(connection))
 
-    def _check_stop(self, answers: Sequence[Message]) -> None:
+    def check_stop(self, answers: Sequence[Message]) -> None:
         if answers and isinstance(answers[0], messages.Done):
             problem = "".join(answers[0].notes)
         else:

@@ -7,9 +7,6 @@ before the disks lock, so that it never waits behind a supervisor that has just 
 
 import fcntl
 import socket
-import subprocess
-import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,10 +17,10 @@ from smolpack.errors import Error, LaunchError
 from smolpack.machine.host_values import HostValues, read_host_values
 from smolpack.machine.record import StoredMachine
 from smolpack.machine.schedule import ScheduleStore, login_variables
-from smolpack.machine.supervisor import messages
+from smolpack.machine.supervisor import messages, spawning
 from smolpack.machine.supervisor.messages import Connection, Message
 from smolpack.support import report
-from smolpack.support.processes import bare_environment, connect_to, hang_up, listen_at
+from smolpack.support.processes import connect_to, hang_up, listen_at
 from smolpack.support.threads import on_cancel
 from smolpack_registry.durable import locked
 
@@ -40,6 +37,7 @@ class RunningError(Error):
 class SupervisorLink:
     def __init__(self, stored: StoredMachine) -> None:
         self.stored = self.store = stored
+        self.starts = 0  # of supervisors, by this object
 
     def is_running(self) -> bool:
         connection = self._connect()
@@ -141,26 +139,11 @@ class SupervisorLink:
         with ExitStack() as handed_over:
             lock = handed_over.enter_context(self._disks_locked())
             listener = handed_over.enter_context(listen_at(stored.socket))
-            log = handed_over.enter_context(stored.supervisor_log.open("wb"))
-            ours, theirs = socket.socketpair()
-            handed_over.enter_context(theirs)
             connection = self._connect()
             assert connection is not None
             descriptors = (lock, listener.fileno())
-            # Use -P, because a guest may be able to write to the current folder.
-            program = [sys.executable, "-P", "-m", "smolpack.machine.supervisor.main"]
-            supervisor = subprocess.Popen(
-                [*program, stored.name, stored.folder, *map(str, descriptors)],
-                stdin=theirs.fileno(),
-                stdout=log,
-                stderr=log,
-                pass_fds=descriptors,
-                cwd="/",
-                env=bare_environment("PYTHON", "SMOLPACK_GUEST_", "LANG", "LC_"),
-                start_new_session=True,
-            )
-        threading.Thread(target=supervisor.wait, daemon=True).start()  # so it leaves no zombie
-        starting = Connection(ours)
+            starting = Connection(spawning.start(stored.name, stored.folder, descriptors))
+        self.starts += 1
         starting.send(begin)
         return connection, starting
 

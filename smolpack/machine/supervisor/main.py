@@ -240,11 +240,13 @@ class _StartReporter(Reporter):
         self._starter.send(messages.Report("output", data.decode("latin-1")))
 
 
-def main(name: str, folder: Path, lock: int, listener: int) -> None:
+def main(name: str, folder: Path, descriptors: list[int]) -> None:
     starter = Connection(socket.socket(fileno=0))
+    descriptors = descriptors or socket.recv_fds(starter.socket, 1, 2)[1]  # a spare waits here
     begin = starter.receive()
     if not isinstance(begin, messages.Begin):
         return
+    lock, listener = descriptors
     with suppress(ValueError, OSError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
@@ -270,5 +272,5 @@ def main(name: str, folder: Path, lock: int, listener: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    main(sys.argv[1], Path(sys.argv[2]), list(map(int, sys.argv[3:])))
     os._exit(0)  # clients wait for this

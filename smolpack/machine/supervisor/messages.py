@@ -1,7 +1,7 @@
 """The messages between a supervisor and its clients, each sent as a line of JSON.
 
 A machine may keep running across an upgrade, so give new fields defaults, and never change an
-existing field.
+existing field. cli/shortcut.py writes some of these messages by hand.
 """
 
 import socket
@@ -185,6 +185,23 @@ _ANY_MESSAGE = (
 )
 
 
+def decode(line: bytes) -> Message:
+    """Return a message, or raise the error in a Failed one."""
+    try:
+        message: Message = documents.load(line, _ANY_MESSAGE)
+    except ValueError:
+        raise errors.UnsupportedError(
+            "the machine was started by another version of smolpack", "Stop it, and try again."
+        ) from None
+    if isinstance(message, Failed):
+        raise message.error()
+    return message
+
+
+def stopped_early() -> errors.Error:
+    return errors.LaunchError("the machine stopped before the command had ended")
+
+
 class Connection:
     """A connection for messages. Any thread may send, but only one may receive.
 
@@ -216,15 +233,7 @@ class Connection:
                 return None
             self._buffer += data
         line, _, self._buffer = self._buffer.partition(b"\n")
-        try:
-            message: Message = documents.load(bytes(line), _ANY_MESSAGE)
-        except ValueError:
-            raise errors.UnsupportedError(
-                "the machine was started by another version of smolpack", "Stop it, and try again."
-            ) from None
-        if isinstance(message, Failed):
-            raise message.error()
-        return message
+        return decode(bytes(line))
 
     def __iter__(self) -> Iterator[Message]:
         return iter(self.receive, None)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
-from smolpack.errors import Error, LaunchError
+from smolpack.errors import Error
 from smolpack.guest.channel import wait_readable
 from smolpack.guest.process import STDERR, STDIN, STDOUT, Call, Process
 from smolpack.guest.protocol import MAX_BLOCK
@@ -34,7 +34,7 @@ class _Link:
     def answer(self) -> messages.Message:
         if answer := self.connection.receive():
             return answer
-        raise LaunchError("the machine stopped before the command had ended")
+        raise messages.stopped_early()
 
 
 class RemoteProcess(Process):

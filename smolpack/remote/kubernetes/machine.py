@@ -195,7 +195,7 @@ def list_machines(
         if objects.ready and (info is None or has_labels(info, labels)):
             with suppress(Error):  # its pod may have just ended
                 asked = Client(own._replace(may_start_pod=False))
-                answers = asked.items(MachineInfo, "machines", usage=usage)
+                answers: Iterator[MachineInfo] = asked.items(MachineInfo, "machines", usage=usage)
                 return replace(next(answers), name=own.text)
         if info is None:
             reporter.note(

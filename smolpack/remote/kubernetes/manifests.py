@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from smolpack.errors import NotFoundError, UsageError
-from smolpack.library.library import default_home
+from smolpack.library.paths import default_home
 from smolpack.limits import MAX_CLUSTER_CONFIG
 from smolpack.remote.endpoints import Endpoint
 from smolpack.support.text import parse_duration

@@ -10,7 +10,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from smolpack.errors import Error
-from smolpack.library.library import Library, default_home
+from smolpack.library.library import Library
+from smolpack.library.paths import default_home
 from smolpack.machine.record import find_machine
 from smolpack.machine.schedule import ScheduleStore
 from smolpack.machine.supervisor.client import NamedMachine

@@ -1,0 +1,86 @@
+"""Starts a supervisor's process, now or ahead of need. Keep this module's imports few and quick.
+
+A spare has done its imports, which are a fifth of a start, and waits for its two descriptors. It
+holds no lock, and exits when its socket closes.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from smolpack.library.paths import SUPERVISOR_LOG
+from smolpack.support.processes import bare_environment
+
+_KEPT_FOR = 60  # seconds
+
+# There is at most one: its folder and environment, its socket, and the timer that ends it.
+_spares: list[tuple[object, socket.socket, threading.Timer]] = []
+
+
+def start(name: str, folder: Path, descriptors: Sequence[int]) -> socket.socket:
+    """Return the standard input of a new supervisor, which gets the disks lock and the listener."""
+    (folder / SUPERVISOR_LOG).write_bytes(b"")
+    with suppress(IndexError):
+        purpose, spare, timer = _spares.pop()
+        timer.cancel()
+        with suppress(OSError):  # it has died
+            if purpose == (folder, _environment()):
+                socket.send_fds(spare, [b" "], descriptors)
+                return spare
+        spare.close()
+    return _spawn(name, folder, descriptors)
+
+
+def keep_spare(name: str, folder: Path) -> None:
+    drop_spare()
+    with suppress(OSError):
+        timer = threading.Timer(_KEPT_FOR, drop_spare)
+        timer.daemon = True
+        _spares.append(((folder, _environment()), _spawn(name, folder, ()), timer))
+        timer.start()
+
+
+def drop_spare() -> None:
+    with suppress(IndexError):
+        while True:
+            _, spare, timer = _spares.pop()
+            timer.cancel()
+            spare.close()
+
+
+def _forget_spares() -> None:
+    """In a forked child, which must neither use the parent's spare nor keep it alive."""
+    while _spares:
+        _spares.pop()[1].close()
+
+
+os.register_at_fork(after_in_child=_forget_spares)
+
+
+def _environment() -> dict[str, str]:
+    return bare_environment("PYTHON", "SMOLPACK_GUEST_", "LANG", "LC_")
+
+
+def _spawn(name: str, folder: Path, descriptors: Sequence[int]) -> socket.socket:
+    # Use -P, because a guest may be able to write to the current folder.
+    program = [sys.executable, "-P", "-m", "smolpack.machine.supervisor.main"]
+    with (folder / SUPERVISOR_LOG).open("ab") as log:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            supervisor = subprocess.Popen(
+                [*program, name, folder, *map(str, descriptors)],
+                stdin=theirs.fileno(),
+                stdout=log,
+                stderr=log,
+                pass_fds=descriptors,
+                cwd="/",
+                env=_environment(),
+                start_new_session=True,
+            )
+    threading.Thread(target=supervisor.wait, daemon=True).start()  # so it leaves no zombie
+    return ours
