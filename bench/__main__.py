@@ -19,6 +19,7 @@ BENCHMARKS = (
     *("build", "transfer", "update", "dockerfile", "boot", "lazy"),
     *("machines", "suspend", "idle", "checkpoint", "archive", "network", "credentials"),
     *("many_files", "history", "volumes", "release", "remote", "cluster"),
+    *("commands", "streams", "huge_pages", "nested"),
 )
 
 

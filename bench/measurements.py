@@ -25,6 +25,14 @@ LOGIN_SHELL, OVER_SSH, THROUGH_API = "`bash -l -c true`", "over ssh", "through t
 STREAMS, IN_CLUSTER = "200 streams in 20 sandboxes", "in a cluster"
 MB = 10**6
 
+ADDED, BARE_PYTHON = "what a command adds", "a bare Python"
+STREAM_WORK = ("`exec -i` into a guest", "`cp` into it", "`exec` out of it", "`cp` out of it")
+FIRST_TOUCH, HEAVY_USE = "Filling 1 GB of a warm guest's RAM", "Reading across all of it"
+NESTED, ALL_THREE = "On nested KVM:", "all three"
+FAST_LINK_PULL, HASHING = "pull at 1 Gbit/s", "decompressing and hashing"
+HINTED_BOOT, UNHINTED, LOCAL = "lazy boot with latency", "with no hint", "local"
+BUILD_AGAIN = "build of a changed image"
+
 
 class Measurement(msgspec.Struct, frozen=True, omit_defaults=True):
     operation: str

@@ -33,8 +33,11 @@ class Record(msgspec.Struct, frozen=True):
         )
 
     def sections(self):
+        by_host = {}
+        for name, host in self.other_hosts.items():
+            by_host.setdefault(host, []).append(f"`{name}`")
         others = [
-            f"`{name}` ran on another host. {each}" for name, each in self.other_hosts.items()
+            f"{', '.join(names)} ran on another host. {host}" for host, names in by_host.items()
         ]
         return {
             "host": "\n\n".join([self.host, *others]),

@@ -11,6 +11,7 @@ from pathlib import Path
 
 _BUFFER = 64 << 10  # small, so that bytes queue as on a real link and not in the kernel
 _IN_FLIGHT = 256
+_SLACK = 0.002  # seconds; sleeping too long must not slow a fast link
 
 
 @contextmanager
@@ -91,7 +92,7 @@ class Link:
                     self._count += len(data)
                     self._requests += data.startswith((b"GET /", b"HEAD /"))
                     cost = len(data) * self._seconds_per_byte
-                    due = self._free_at = max(self._free_at, time.monotonic()) + cost
+                    due = self._free_at = max(self._free_at, time.monotonic() - _SLACK) + cost
                 in_flight.put((max(due, opens) + self._round_trip / 2, data))
                 time.sleep(max(due - time.monotonic(), 0))
         in_flight.put((0, b""))

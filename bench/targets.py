@@ -3,15 +3,24 @@
 from typing import NamedTuple
 
 from bench.measurements import (
+    ADDED,
+    ALL_THREE,
+    BARE_PYTHON,
     BESIDE_CREDENTIAL,
+    BUILD_AGAIN,
     DISTANT_PULL,
     EACH_EXEC,
+    FAST_LINK_PULL,
     FEW,
     FILTERED,
     FIRST,
+    FIRST_TOUCH,
     FROM_CACHE,
     FROM_PYTHON,
     GIT_STATUS,
+    HASHING,
+    HEAVY_USE,
+    HINTED_BOOT,
     HTTP_DOWNLOAD,
     HTTPS_DOWNLOAD,
     IF_CHANGED,
@@ -22,8 +31,10 @@ from bench.measurements import (
     LARGE_READ,
     LARGE_WRITE,
     LISTING,
+    LOCAL,
     LOGIN_SHELL,
     MB,
+    NESTED,
     NINE_P,
     ONE_FILE_DIFF,
     OVER_SSH,
@@ -36,10 +47,12 @@ from bench.measurements import (
     RESTIC,
     SMALL_AGAIN,
     SMALL_COLD,
+    STREAM_WORK,
     STREAMS,
     TENFOLD,
     THE_LINK,
     THROUGH_API,
+    UNHINTED,
     USUAL,
     WHOLE,
     WORKSPACE,
@@ -104,7 +117,9 @@ _BOTH, _GIGABYTES = (USUAL, TENFOLD), (INCOMPRESSIBLE, TENFOLD)
 
 def _bundles():
     build, zstd = Figure("build"), ("zstd", Figure("build", "zstd -3 -T0"))
-    yield Row("Build", _TIME, build, zstd, Within(2), Within(1.25))
+    yield Row("Build", _TIME, build, zstd, Within(1.5), Within(1))
+    again, first = Figure(BUILD_AGAIN), ("the first", Figure(BUILD_AGAIN, "the first"))
+    yield Row("Build again after a small change", _TIME, again, first, TimesLess(1.5), TimesLess(3))
     yield Row("Its size, kit aside", _BYTES, Figure("build, kit aside"), zstd, Within(1.1))
     yield Row("Its memory", _MEMORY, build, zstd, AtMost(200 * MB))
     tenfold = Figure("build", sizes=(TENFOLD,))
@@ -120,6 +135,11 @@ def _bundles():
             yield Row(f"{verb.title()} of {what}", _TIME, ours, oras, target, Within(1))
         ours = Figure(verb, sizes=_GIGABYTES)
         yield Row(f"Memory to {verb} 1 GB", _MEMORY, ours, target=AtMost(200 * MB))
+
+    floor = ("hashing alone", Figure("pull", HASHING, (TENFOLD,)))
+    yield Row("Pull of ten times the image", _TIME, Figure("pull", sizes=(TENFOLD,)), floor)
+    pull, oras = Figure(FAST_LINK_PULL), ("oras", Figure(FAST_LINK_PULL, "oras"))
+    yield Row("Pull at 1 Gbit/s, 20 ms away", _TIME, pull, oras, Within(1.1), Within(1))
 
     layer = ("a layer", Figure("update", "zstd and oras"))
     yield Row("Push of an update", _BYTES, Figure("update"), layer, AtMost(2.3 * MB))
@@ -147,14 +167,18 @@ def _machines():
     boot, goal = Figure("boot"), TimesLess(15)
     flag = ("`--cold`", Figure("boot", "smolpack --cold"))
     yield Row("Warm boot", _TIME, boot, flag, TimesLess(6), goal)
-    yield Row("Warm boot", _TIME, boot, ("plain QEMU", Figure("boot", PLAIN_QEMU)), goal=goal)
+    plain = ("plain QEMU", Figure("boot", PLAIN_QEMU))
+    yield Row("Warm boot", _TIME, boot, plain, TimesLess(18), TimesLess(25))
     lazy, download = Figure("lazy boot"), ("the download", Figure("lazy boot", "the download"))
     yield Row("Lazy boot at 50 Mbit/s", _TIME, lazy, download, TimesLess(3), TimesLess(10))
+    hinted, local = Figure(HINTED_BOOT), (LOCAL, Figure(HINTED_BOOT, LOCAL))
+    yield Row("Lazy boot at 100 Mbit/s, 60 ms away", _TIME, hinted, local, Within(1.6), Within(1.2))
+    yield Row("The same with no read hint", _TIME, Figure(HINTED_BOOT, UNHINTED), local)
 
     cold = ("a cold boot", Figure("cold boot", FROM_PYTHON))
     for what, operation, *bounds in (
         ("`exec` from Python", "exec", TimesLess(40)),
-        ("Start, `exec` and stop", "start, exec and stop", TimesLess(4), goal),
+        ("Start, `exec` and stop", "start, exec and stop", TimesLess(10), TimesLess(20)),
         ("8 forks, named", "named forks", Within(1)),
         ("8 forks, thrown away", "throwaway forks", Within(1)),
     ):
@@ -173,6 +197,22 @@ def _machines():
     yield Row("20 idle machines: CPU time a minute", _TIME, idle, target=AtMost(6))
     yield Row("Their guests' RAM", _MEMORY, Figure("idle RAM"), unshared, Within(0.9))
     yield Row("With QEMU and supervisors", _MEMORY, idle)
+
+
+def _commands():
+    bare = (BARE_PYTHON, Figure(ADDED, BARE_PYTHON))
+    for command in ("exec", "stop", "boot"):
+        what = f"What the command adds to `{command}`"
+        yield Row(what, _TIME, Figure(ADDED, command), bare, Within(4), Within(2))
+    for step in ("start", "exec", "stop", ALL_THREE):
+        what = f"{NESTED} {step}"
+        bounds = (TimesLess(1.8), None) if step == ALL_THREE else (None, Within(1))
+        yield Row(what, _TIME, Figure(what), ("smolvm", Figure(what, "smolvm")), *bounds)
+    for work in STREAM_WORK:
+        yield Row(work, _TIME, Figure(work), (RELEASE, Figure(work, RELEASE)), TimesLess(3))
+        yield Row(work, _TIME, Figure(work), (NINE_P, Figure(work, NINE_P)), goal=Within(1))
+    for work in (FIRST_TOUCH, HEAVY_USE):
+        yield Row(work, _TIME, Figure(work), ("`--cold`", Figure(work, "smolpack --cold")))
 
 
 def _checkpoints():
@@ -258,6 +298,7 @@ ROWS = [
     *_bundles(),
     *_dockerfiles(),
     *_machines(),
+    *_commands(),
     *_checkpoints(),
     *_archives(),
     *_credentials(),

@@ -5,9 +5,20 @@ import os
 import shutil
 from pathlib import Path
 
-from bench.measurements import INCOMPRESSIBLE, MB
-from bench.registry import registry
-from bench.running import SMOLPACK, run, run_settled
+import smolpack
+from bench.measurements import (
+    FAST_LINK_PULL,
+    HASHING,
+    INCOMPRESSIBLE,
+    MB,
+    TENFOLD,
+    USUAL,
+    Measurement,
+)
+from bench.registry import Link, registry
+from bench.running import SMOLPACK, run, run_settled, seconds_of
+from smolpack.format.packs import expand
+from smolpack.support.threads import batches, map_ordered, usable_cores
 
 
 def measure(bench):
@@ -36,6 +47,34 @@ def _beside_oras(bench, size, library, file):
         pull = run_settled("oras", "pull", "--plain-http", theirs, "-o", "pulled")
         yield pull.measurement("pull", size, "oras", file_bytes)
         shutil.rmtree("pulled")
+        if size == TENFOLD:
+            yield Measurement("pull", size, HASHING, _hashing_alone(ours))
+        if size == USUAL:
+            yield from _over_a_link(bench, address)
+
+
+def _over_a_link(bench, address):
+    bench.fresh_library()
+    with Link(address, 1e9 / 8, round_trip=0.02) as link:
+        pull = run_settled(SMOLPACK, "pull", f"{link.address}/ours:v1")
+        yield Measurement(FAST_LINK_PULL, USUAL, "smolpack", pull.seconds)
+        pull = run_settled("oras", "pull", "--plain-http", f"{link.address}/theirs:v1", "-o", "far")
+        yield Measurement(FAST_LINK_PULL, USUAL, "oras", pull.seconds)
+    shutil.rmtree("far")
+
+
+def _hashing_alone(name):
+    """The floor of a pull: verifying frames that are already in memory, on every core."""
+    bundle = smolpack.open(name, pull="never")._opened
+    names = list(bundle.survey("rootfs").chunks)
+    frames = list(zip(names, bundle.read_frames(names), strict=True))
+
+    def verify(some):
+        for name, frame in some:
+            expand(name, frame)
+
+    jobs = batches(frames, lambda each: len(each[1]), 4 * MB)
+    return seconds_of(list, map_ordered(verify, jobs, usable_cores()))
 
 
 def _ours(operation, size, *arguments):

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from bench.images import Image
-from bench.measurements import USUAL
+from bench.measurements import BUILD_AGAIN, USUAL, Measurement
 from bench.registry import Link, registry
 from bench.running import SMOLPACK, run, run_settled
 from helpers.downloads import DEBIAN_UPDATED
@@ -30,6 +30,10 @@ def _smolpack(bench, old, new, address, link):
     push = run(SMOLPACK, "push", "app", f"{link.address}/app:v2")
     yield build.then(push).measurement("update", new.size, "smolpack", link.take_count())
     if new.size == USUAL:
+        bench.fresh_library()
+        for tool, image in (("the first", old), ("smolpack", new)):
+            again = run_settled(SMOLPACK, "build", "--image", image.tar, "-t", "app")
+            yield Measurement(BUILD_AGAIN, USUAL, tool, again.seconds)
         bench.fresh_library()
         run(SMOLPACK, "pull", f"{link.address}/app:v1")
         link.take_count()

@@ -4,6 +4,7 @@ A read fetches the chunks that it needs. Between reads, a background thread fetc
 starting with the files that the first command needs. Another follows the bundle's read hints.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -17,7 +18,6 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.remote_chunks import FrameLocation, RemoteChunks
 from smolpack.errors import Error
 from smolpack.format.config import KIT_PARTS
-from smolpack.limits import MAX_HINTED_BYTES
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
 from smolpack.support.threads import map_ordered
@@ -161,10 +161,8 @@ class LazyBundle:
                 if not self._closing.is_set():
                     self._remote.fetch_range(locations, self._take)
 
-        room = MAX_HINTED_BYTES
-        for hint in iter(hints.get, None):
-            with self._claims.claim_next(deque(self._claims.absent(hint)), room) as locations:
-                room -= sum(each.size for each in locations)
+        for hint in read_hints.within_limit(map(self._claims.absent, iter(hints.get, None))):
+            with self._claims.claim_next(deque(hint), math.inf) as locations:
                 order = {each.name: position for position, each in enumerate(locations)}
                 ranges = self._remote.plan(order)
                 ranges.sort(key=lambda some: min(order[each.name] for each in some))

@@ -4,15 +4,16 @@ A hint is outside the bundle's id, and nobody signs it. It can change only the o
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
 from smolpack.bundle.cipher import READS, Cipher
 from smolpack.bundle.opened import BundleSource, OpenedBundle
+from smolpack.bundle.remote_chunks import FrameLocation
 from smolpack.bundle.signatures import referrers
 from smolpack.library.paths import Folder
-from smolpack.limits import MAX_HINTED_CHUNKS, MAX_READ_HINTS
+from smolpack.limits import MAX_HINTED_BYTES, MAX_HINTED_CHUNKS, MAX_READ_HINTS
 from smolpack.support import report
 from smolpack_registry import oci
 from smolpack_registry.durable import atomic_write
@@ -79,6 +80,18 @@ def published(source: BundleSource) -> Iterator[list[bytes]]:
         with suppress(*referrers.JUNK):
             stored = fetch_blob(source.store, layer, limit)
             yield decode(bytes(source.cipher.decrypt(READS, stored) or b""))
+
+
+def within_limit(hints: Iterable[list[FrameLocation]]) -> Iterator[list[FrameLocation]]:
+    """Cut hints short, so that a wrong one holds up the link for only so long."""
+    room = MAX_HINTED_BYTES
+    for hint in hints:
+        kept = []
+        for location in hint:
+            if location.size <= room:
+                kept.append(location)
+                room -= location.size
+        yield kept
 
 
 def _file_name(bundle: OpenedBundle) -> str:

@@ -13,6 +13,14 @@ import zstandard
 
 from helpers import downloads, need, need_file, run
 
+# What a script needs to run smolvm in an emulated host.
+IN_HOST = """
+    mkdir -p -m 700 run
+    export XDG_RUNTIME_DIR=$HOME/run SMOLVM_AGENT_ROOTFS=$HOME/smolvm/agent SMOLVM_VM_UID_DROP=off
+    export SMOLVM_LIB_DIR=$HOME/smolvm/smol LD_LIBRARY_PATH=$HOME/smolvm/smol SMOLVM_IMAGE_SEEDS=0
+    smolvm() { smolvm/smol/smol-vmm "$@"; }
+"""
+
 
 def unpack(wheel, folder):
     """Put its programs in `smol`, and its guest's files in `agent`."""

@@ -6,18 +6,13 @@ import pytest
 
 import smolpack
 from helpers import SMALL_MACHINE, cli, need_file, need_qemu
+from helpers.smolvm import IN_HOST
 from hosts import emulated
 from hosts.images import Image
 
 pytestmark = pytest.mark.xdist_group("smolvm")
 
 IMAGE = Image(13, "amd64")
-SETUP = """
-    mkdir -p -m 700 run
-    export XDG_RUNTIME_DIR=$HOME/run SMOLVM_AGENT_ROOTFS=$HOME/smolvm/agent SMOLVM_VM_UID_DROP=off
-    export SMOLVM_LIB_DIR=$HOME/smolvm/smol LD_LIBRARY_PATH=$HOME/smolvm/smol SMOLVM_IMAGE_SEEDS=0
-    smolvm() { smolvm/smol/smol-vmm "$@"; }
-"""
 SMALL = "--cpus 1 --mem 512 --storage 1"
 SMOLFILE = """
 env = ["GREETING=hello"]
@@ -57,7 +52,7 @@ def export(smolvm_host, kits):
 
 def test_smolvm_starts_a_machine_from_our_export(smolvm_host, export):
     export("plain.smolmachine", format="smolvm")
-    done = smolvm_host.run(f"""{SETUP}
+    done = smolvm_host.run(f"""{IN_HOST}
         smolvm machine create --name a --from /shared/plain.smolmachine --storage 1 --overlay 1 >&2
         smolvm machine start --name a >&2
         smolvm machine exec --name a -- sh -c 'echo $GREETING $PWD; cat note /etc/notes/old'
@@ -70,14 +65,14 @@ def test_smolvm_runs_our_export_that_has_its_agent(smolvm_host, export):
     smolvm_host.run("cat smolvm/smol/agent-rootfs.tar.zst > /shared/agent.tar.zst")
     export("whole.smolmachine", format="smolvm", agent_rootfs=smolvm_host.shared / "agent.tar.zst")
     command = "smolvm pack run --sidecar /shared/whole.smolmachine --storage 1 --overlay 1"
-    assert smolvm_host.run(SETUP + command).stdout == PRINTED
+    assert smolvm_host.run(IN_HOST + command).stdout == PRINTED
 
 
 def test_we_boot_a_container_pack_that_smolvm_made(smolvm_host, export):
     export("image.tar", format="image", tag="app:test")
     # It packs in a VM with several CPUs, which sometimes misses its deadline on this host's one.
     pack = f"smolvm pack create --image /shared/image.tar {SMALL} -o theirs"
-    smolvm_host.run(f"""{SETUP}
+    smolvm_host.run(f"""{IN_HOST}
         {pack} || {pack} || {pack}
         cat theirs.smolmachine > /shared/theirs.smolmachine
     """)
@@ -89,7 +84,7 @@ def test_we_boot_a_container_pack_that_smolvm_made(smolvm_host, export):
 def test_we_read_a_checkpoint_that_smolvm_made(smolvm_host, export):
     export("image.tar", format="image", tag="app:test")
     work = "rm -r /etc/notes /bin/vi; mkdir /etc/notes; echo new > /etc/notes/new; echo work > work"
-    smolvm_host.run(f"""{SETUP}
+    smolvm_host.run(f"""{IN_HOST}
         smolvm machine create --name b --image /shared/image.tar {SMALL} --overlay 1 -- sleep 9999
         smolvm machine start --name b --branchable
         smolvm machine exec --name b -- sh -c '{work}; sync'
