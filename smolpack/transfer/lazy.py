@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 
 from smolpack.bundle import disk_cache
@@ -18,9 +19,10 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.remote_chunks import FrameLocation, RemoteChunks
 from smolpack.errors import Error
 from smolpack.format.config import KIT_PARTS
+from smolpack.limits import KIB
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
-from smolpack.support.threads import map_ordered
+from smolpack.support.threads import batches, map_ordered
 from smolpack.transfer import read_hints
 from smolpack.transfer.lazy_files import FillingFiles, file_ranges
 from smolpack.transfer.lazy_schedule import Claims, Outage, RateEstimate
@@ -28,7 +30,8 @@ from smolpack.transfer.lazy_schedule import Claims, Outage, RateEstimate
 _QUIET = 0.25  # seconds to pause after a read, since a starting program soon reads again
 _POLL = 0.01
 _WORTH_FINISHING = 1.0  # on close, finish a download that needs at most this many seconds
-_HINT_CONNECTIONS = 12
+# Enough to fill a distant link, but not so much that what is needed last delays what is needed now.
+_HINT_CONNECTIONS, _HINT_SLICE = 12, 512 * KIB
 
 _Hints = SimpleQueue[list[bytes] | None]
 
@@ -58,6 +61,7 @@ class LazyBundle:
         self._rate = RateEstimate()
         self._tag_at_start = bundle.tag and bundle.library.tag(bundle.tag.name)
         self._write_lock = threading.Lock()
+        self._expected: set[bytes] = set()  # hinted, and not yet read
 
         hints: _Hints = SimpleQueue()
         threading.Thread(target=self._find_hints, args=[hints], daemon=True).start()
@@ -93,6 +97,9 @@ class LazyBundle:
                 if self._files.unfilled(names):
                     with self._claims.waiting_read():
                         self._obtain(names)
+                if not self._expected.isdisjoint(names):  # the recorded command is still starting
+                    self._expected.difference_update(names)
+                    self._claims.note_read()
                 return self._files.read(disk, offset, size)
         except Error as error:
             self._failure = self._failure or error
@@ -154,7 +161,7 @@ class LazyBundle:
             hints.put(None)
 
     def _follow_hints(self, hints: _Hints) -> None:
-        """Fetch the hinted chunks over many connections, those that were read first, first."""
+        """Fetch the hinted chunks in the order in which they were read."""
 
         def fetch(locations: list[FrameLocation]) -> None:
             with suppress(Error), translated_errors():  # a read that needs them will say why
@@ -163,10 +170,10 @@ class LazyBundle:
 
         for hint in read_hints.within_limit(map(self._claims.absent, iter(hints.get, None))):
             with self._claims.claim_next(deque(hint), math.inf) as locations:
-                order = {each.name: position for position, each in enumerate(locations)}
-                ranges = self._remote.plan(order)
-                ranges.sort(key=lambda some: min(order[each.name] for each in some))
-                list(map_ordered(fetch, ranges, _HINT_CONNECTIONS))
+                self._expected.update(each.name for each in locations)
+                slices = batches(locations, lambda each: each.size, _HINT_SLICE)
+                plans = (self._remote.plan(each.name for each in some) for some in slices)
+                list(map_ordered(fetch, chain.from_iterable(plans), _HINT_CONNECTIONS))
 
     def _fetch_the_rest(self, first_files: Sequence[str]) -> None:
         try:

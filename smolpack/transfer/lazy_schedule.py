@@ -49,6 +49,9 @@ class Claims:
     def was_read_within(self, seconds: float) -> bool:
         return self.is_read_waiting() or time.monotonic() - self._last_read < seconds
 
+    def note_read(self) -> None:
+        self._last_read = time.monotonic()
+
     @contextmanager
     def waiting_read(self) -> Iterator[None]:
         with self._changed:
@@ -58,7 +61,7 @@ class Claims:
         finally:
             with self._changed:
                 self._waiting_reads -= 1
-                self._last_read = time.monotonic()
+                self.note_read()
 
     @contextmanager
     def claim(
