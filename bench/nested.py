@@ -37,8 +37,7 @@ def measure(bench):
     if not _HOST.folder.exists():  # scripts/test-hosts makes it
         return
     shared = _fill(bench, Path("shared").absolute())
-    # smolvm gives up on a guest that takes 30 seconds to boot, by that host's clock.
-    with emulated.running(_HOST, shared, Path("console"), counts_instructions=True) as host:
+    with emulated.running(_HOST, shared, Path("console")) as host:
         host.run(f"""{IN_HOST}
             python3 -m venv --without-pip --system-site-packages venv
             venv/bin/python -m pip install --quiet --no-index /shared/*.whl

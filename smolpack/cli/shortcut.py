@@ -33,7 +33,9 @@ def run(arguments: list[str]) -> int | None:
     try:
         name, request, interactive = parse_exec(words) if verb == "exec" else _parse_name(words)
     except ValueError:
-        return None
+        if verb == "stop" or not words or not _is_name(words[0]):
+            return None
+        verb, name, request, interactive = "start", words[0], {}, False  # it may need a spare
     try:
         return _carry_out(verb, name, request, interactive)
     except KeyboardInterrupt:
@@ -71,9 +73,13 @@ def parse_exec(words: list[str]) -> tuple[str, Request, bool]:
 
 def _parse_name(words: list[str]) -> tuple[str, Request, bool]:
     (name,) = words
-    if name.startswith("-") or not name.isascii():
+    if not _is_name(name):
         raise ValueError
     return name, {"type": "Stop"}, False
+
+
+def _is_name(word: str) -> bool:
+    return word.isascii() and not word.startswith("-")
 
 
 def _carry_out(verb: str, name: str, request: Request, interactive: bool) -> int | None:

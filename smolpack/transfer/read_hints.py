@@ -62,7 +62,9 @@ def publish(
     path = bundles[0].library.home / Folder.READ_HINTS / _file_name(bundles[0])
     if subject.media_type != oci.MANIFEST or not path.exists():
         return
-    hint = cipher.encrypt(READS, b"".join(decode(path.read_bytes())))
+    if not (names := decode(path.read_bytes())):
+        return
+    hint = cipher.encrypt(READS, b"".join(names))
     try:
         sink.put_manifest(subject, data, None)  # GitLab refuses a referrer whose subject it lacks
         layers = [referrers.put_in_role(sink, hint, _ROLE)]

@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 
 import smolpack
-from helpers import SMALL_MACHINE, LayoutMaker, cli, eventually, flip
+from helpers import SMALL_MACHINE, LayoutMaker, cli, eventually, flip, run
 from helpers.quirky_registry import BLOB_PATH, quirky_registry
 from smolpack.bundle.disk_cache import cached_path
+from smolpack.bundle.signatures import referrers
 from smolpack.fs import erofs
-from smolpack.transfer import lazy, lazy_files, lazy_schedule
+from smolpack.stores import open_store, parse_address
+from smolpack.transfer import lazy, lazy_files, lazy_schedule, read_hints
+from smolpack_registry import oci
 from smolpack_registry.client import retries
 
 SIZE = 3_000_000
@@ -199,3 +202,58 @@ def test_a_filesystem_with_a_folder_loop_harms_nothing(warm, monkeypatch):
     done = cli("boot", "loop.smolmachine", "--", "sh", "-c", "find /a; exit 3", code=3)
     assert b"/a/b/marker" in done.stdout
     assert b"Too many levels" in done.stderr
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_recorded_reads_are_fetched_before_they_are_needed(
+    publish, files, only_on_demand, tmp_path, is_encrypted, monkeypatch
+):
+    with quirky_registry(tmp_path / "registry") as registry:
+        bundle_id, reference = publish(f"{registry.address}/plain:v1"), f"{registry.address}/app:v1"
+        options = {}
+        if is_encrypted:
+            run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "key")
+            monkeypatch.setenv("SMOLPACK_IDENTITY", str(tmp_path / "key"))
+            options = {"encrypt_to": "key.pub"}
+        with monkeypatch.context() as patch:
+            run("cp", "-R", Path(os.environ["SMOLPACK_HOME"], "warm"), tmp_path / "home")
+            patch.setenv("SMOLPACK_HOME", str(tmp_path / "home"))
+            cli("boot", bundle_id, "--record-reads", "--", "md5sum", "/data/f2", "/workspace/f0")
+            assert smolpack.push(bundle_id, reference, **options).id == bundle_id
+            (hint,) = (tmp_path / "home/reads").iterdir()
+            stored = [e.read_bytes() for e in (tmp_path / "registry").rglob("*") if e.is_file()]
+            assert (hint.read_bytes() in stored) == (not is_encrypted)
+            cli("bundles", "rm", bundle_id)
+            assert not hint.exists()
+        before = registry.bytes_out
+        with smolpack.boot(reference) as machine:
+            eventually(lambda: registry.bytes_out - before > 2 * SIZE)
+            assert reads_back(machine, files, "f2")
+            assert reads_back(machine, files, "f0", "/workspace")
+        assert registry.bytes_out - before < 3 * SIZE
+
+
+@pytest.mark.parametrize("kind", ["noise", "too large", "everything"])
+def test_a_wrong_hint_changes_only_what_is_fetched_first(
+    served, files, only_on_demand, monkeypatch, kind
+):
+    monkeypatch.setattr(read_hints, "MAX_HINTED_BYTES", SIZE)
+    opened = smolpack.open(served.reference)._opened
+    hint = {
+        "noise": os.urandom(1001),
+        "too large": bytes(1 << 20),
+        "everything": b"".join(opened.survey("rootfs").chunks) * 2,
+    }[kind]
+    served.auth = None
+    sink = open_store(parse_address(served.reference), write=True, plain_http=False)
+    subject = oci.describe_manifest(opened.source.documents[-1])
+    referrers.write_carrier(sink, subject, [referrers.put_in_role(sink, hint, "reads")])
+    with smolpack.boot(served.reference) as machine:
+        eventually(lambda: kind != "everything" or served.bytes_out > SIZE / 2)
+        assert reads_back(machine, files, "f6")
+    assert served.bytes_out < 3 * SIZE
+
+
+def test_reads_are_recorded_only_in_a_machine_with_no_name(warm):
+    refusal = cli("boot", "busybox", "--name", "a", "--record-reads", "--", "true", code=125)
+    assert (b"Remove --name" in refusal.stderr, smolpack.machines()) == (True, [])

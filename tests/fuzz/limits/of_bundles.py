@@ -12,7 +12,9 @@ import smolpack
 from fuzz.limits.case import limit
 from fuzz.target import descriptor_of
 from helpers import LayoutMaker, digest, smolvm_files
-from smolpack.bundle.cipher import Cipher
+from smolpack.bundle.cipher import PLAIN, Cipher
+from smolpack.bundle.opened import BundleSource
+from smolpack.bundle.remote_chunks import FrameLocation
 from smolpack.bundle.signatures import referrers
 from smolpack.bundle.signatures.signing import keep_signatures, kept_signatures
 from smolpack.format import manifest as manifests
@@ -25,6 +27,8 @@ from smolpack.interop.members import Members, in_folder, read_index
 from smolpack.interop.settings import read_settings
 from smolpack.interop.smolvm_file import SmolvmFile
 from smolpack.library.library import Library
+from smolpack.stores import open_store, parse_address
+from smolpack.transfer import read_hints
 from smolpack.trust.age import Recipients
 from smolpack.trust.rules import claim_on
 from smolpack.trust.signature import Signature, read_claim
@@ -233,3 +237,25 @@ def smolvm_rules(count):
 def smolvm_chain(count):
     files = [{"asset": smolvm_files.asset("disk", b""), "format": "qcow2"}] * count
     _smolvm_manifest(checkpoint={"disks": [{"role": "storage", "files": files}]})
+
+
+@limit("MAX_READ_HINTS")
+def _hints(count):
+    sink = open_store(parse_address(f"oci:hints{count}"), write=True, plain_http=False)
+    config = oci.describe("application/json", b"{}")
+    sink.put_blob(config, lambda: [b"{}"])
+    data = oci.encode(oci.Manifest(2, config, (), oci.MANIFEST))
+    sink.put_manifest(subject := oci.describe_manifest(data), data, "latest")
+    for number in range(count):
+        layer = referrers.put_in_role(sink, bytes([number]) * 32, "reads")
+        referrers.write_carrier(sink, subject, [layer])
+    return len(list(read_hints.published(BundleSource(sink.as_source(), None, (data,), PLAIN))))
+
+
+@limit("MAX_HINTED_BYTES")
+def _hinted_bytes(size):
+    hints = [[FrameLocation(0, 0, each, b"")] for each in (size // 2, size // 2, size % 2)]
+    return sum(each.size for hint in read_hints.within_limit(hints) for each in hint)
+
+
+limit("MAX_HINTED_CHUNKS")(lambda count: len(read_hints.decode(bytes(32 * count))))

@@ -26,6 +26,7 @@ from smolpack.format.packs import PackListing, decode_table, encode_table
 from smolpack.format.part import Part
 from smolpack.library.backup import Backup
 from smolpack.library.recovery import find_frames
+from smolpack.transfer import read_hints
 from smolpack_registry import oci
 
 _SMOLFILE = """
@@ -163,6 +164,13 @@ def _tables():
 @target(_tables, rounds=300)
 def table(data):
     assert encode_table(decode_table(data)) == data
+
+
+@target(lambda: [packs.name_of(_CHUNK) * 3])
+def read_hint(data):
+    names = read_hints.decode(data)
+    assert data.startswith(b"".join(names))
+    assert {len(each) for each in names} <= {32}
 
 
 @target(lambda: [packs.compress(_CHUNK)], rounds=300)
