@@ -102,7 +102,7 @@ class WithGuestCommand(Sectioned):
     "--record-reads",
     is_flag=True,
     help="Note which chunks the command reads. `push` publishes the list, which makes a boot from "
-    "the registry quicker.",
+    "the registry quicker. It cannot be used with --name.",
 )
 @options.sign_key_option
 @options.encrypt_to_option

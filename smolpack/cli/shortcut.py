@@ -1,24 +1,30 @@
-"""Takes the usual `exec` and `stop` straight to a running supervisor.
+"""Takes the usual `start`, `exec` and `stop` straight to a supervisor.
 
 Importing click, msgspec and the API takes several times as long as these commands do. So this
 module imports none of them, and leaves whatever it does not recognise to the whole command line.
 """
 
+import itertools
 import json
 import os
-import select
+import selectors
 import signal
 import socket
 import sqlite3
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import smolpack
 from smolpack.cli import streams
 from smolpack.library.paths import ARCHIVE, DATABASE, SOCKET, SUSPENDED, Folder, default_home
 from smolpack.support.processes import NO_SIGNAL, connect_to, hang_up, wide_pair
+
+if TYPE_CHECKING:
+    from smolpack.machine.supervisor.client import NamedMachine
+    from smolpack.machine.supervisor.messages import Message
 
 _BLOCK = 1 << 20
 _DONE = b'{"type": "Done"}\n'
@@ -26,18 +32,24 @@ _DONE = b'{"type": "Done"}\n'
 Request = dict[str, object]  # a message of machine/supervisor/messages.py
 
 
+class Order(NamedTuple):
+    name: str
+    request: Request | None  # None if the whole command line must read the flags
+    interactive: bool = False
+
+
 def run(arguments: list[str]) -> int | None:
     """Return the exit code, or None if the command has yet to be carried out."""
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     verb, *words = arguments
+    order = Order(words[0] if words else "", None)
+    if verb == "exec":
+        with suppress(ValueError):
+            order = parse_exec(words)
+    elif len(words) == 1:
+        order = Order(words[0], {"type": verb.title()})
     try:
-        name, request, interactive = parse_exec(words) if verb == "exec" else _parse_name(words)
-    except ValueError:
-        if verb == "stop" or not words or not _is_name(words[0]):
-            return None
-        verb, name, request, interactive = "start", words[0], {}, False  # it may need a spare
-    try:
-        return _carry_out(verb, name, request, interactive)
+        return _carry_out(verb, order)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
@@ -46,8 +58,8 @@ def run(arguments: list[str]) -> int | None:
         return print_failed(verb, error)
 
 
-def parse_exec(words: list[str]) -> tuple[str, Request, bool]:
-    """Return the name, the request, and whether to pass input. Raise ValueError for other flags."""
+def parse_exec(words: list[str]) -> Order:
+    """Read the words after `exec`. Raise ValueError for a flag that is not one of the usual."""
     split = words.index("--")
     flags, command, names = iter(words[:split]), words[split + 1 :], []
     env: dict[str, str] = {}
@@ -65,48 +77,59 @@ def parse_exec(words: list[str]) -> tuple[str, Request, bool]:
             env[key] = value
         else:
             names.append(flag)
-    if not command or "" in env or call.get("workdir") == "":
+    (name,) = names
+    if not command or "" in env or call.get("workdir") == "" or name.startswith("-"):
         raise ValueError
-    request = {"type": "Run", "call": call, "stop_after": stop_after}
-    return _parse_name(names)[0], request, interactive
+    return Order(name, {"type": "Run", "call": call, "stop_after": stop_after}, interactive)
 
 
-def _parse_name(words: list[str]) -> tuple[str, Request, bool]:
-    (name,) = words
-    if not _is_name(name):
-        raise ValueError
-    return name, {"type": "Stop"}, False
-
-
-def _is_name(word: str) -> bool:
-    return word.isascii() and not word.startswith("-")
-
-
-def _carry_out(verb: str, name: str, request: Request, interactive: bool) -> int | None:
+def _carry_out(verb: str, order: Order) -> int | None:
     try:
-        if (folder := _folder_of(name)) is None:
-            return None
+        folder, record = _look_up(order.name)
         connection = connect_to(folder / SOCKET)
-    except (OSError, sqlite3.Error):
+    except (OSError, LookupError, ValueError, sqlite3.Error):
         return None
-    if connection is None:
-        if verb != "stop" and (os.cpu_count() or 1) > 1:
-            from smolpack.machine.supervisor import spawning
+    with ExitStack() as stack:
+        starter = None
+        if connection is None and verb != "stop" and (started := _start(order, folder, record)):
+            starter = stack.enter_context(closing(_Supervisor(started)))
+            connection = connect_to(folder / SOCKET)
+        if connection is None:
+            return None
+        supervisor = stack.enter_context(closing(_Supervisor(connection)))
+        if order.request is None or (verb == "stop" and (folder / ARCHIVE).exists()):
+            return None  # such a stop also waits for the last push
+        pairs = [wide_pair() for _ in range(3 if verb == "exec" else 0)]
+        ours = [stack.enter_context(pair[0]) for pair in pairs]
+        supervisor.send(order.request, [pair[1] for pair in pairs])
+        for pair in pairs:
+            pair[1].close()
+        if verb == "stop":
+            return _stop(supervisor, order, folder)
+        if starter:
+            _follow_start(starter, order.name)
+        if supervisor.receive() is None:  # it is stopping, so nothing has run
+            return None
+        return _exec(supervisor, ours, order) if verb == "exec" else 0
 
-            spawning.keep_spare(name, folder)  # its imports then run beside ours
-        return None
-    with connection, closing(_Supervisor(connection)) as supervisor:
-        if verb == "exec":
-            return _exec(supervisor, name, request, interactive)
-        return _stop(supervisor, name, folder, request) if verb == "stop" else None
 
-
-def _folder_of(name: str) -> Path | None:
-    if not (database := default_home() / DATABASE).exists():
-        return None
+def _look_up(name: str) -> tuple[Path, bytes]:
+    (database := default_home() / DATABASE).stat()  # or SQLite would create it
     with closing(sqlite3.connect(database)) as connection:
-        row = connection.execute("SELECT folder FROM machines WHERE name = ?", [name]).fetchone()
-    return database.parent / Folder.MACHINES / str(row[0]) if row else None
+        statement = "SELECT folder, record FROM machines WHERE name = ?"
+        folder, record = connection.execute(statement, [name]).fetchall()[0]
+    return database.parent / Folder.MACHINES / folder, record
+
+
+def _start(order: Order, folder: Path, record: bytes) -> socket.socket | None:
+    from smolpack.machine.supervisor import spawning
+
+    with suppress(OSError, LookupError, ValueError, TypeError, AttributeError):  # a damaged record
+        if order.request and spawning.is_plain(record, folder):
+            return spawning.start_unaided(order.name, folder)
+        if (os.cpu_count() or 1) > 1:
+            spawning.keep_spare(order.name, folder)  # its imports then run beside ours
+    return None
 
 
 class _Supervisor:
@@ -125,44 +148,64 @@ class _Supervisor:
             return self._lines.readline()
         return b""
 
-    def expect(self, kind: str) -> Request:
-        line = self.next_line()
-        if line.endswith(b"\n") and (answer := dict(json.loads(line)))["type"] == kind:
-            return answer
-        from smolpack.machine.supervisor import messages
+    def receive(self) -> Request | None:
+        """Return the next message, or None at the end. Raise the error in a Failed message."""
+        if not (line := self.next_line()).endswith(b"\n"):
+            return None
+        if (answer := dict(json.loads(line)))["type"] == "Failed":
+            from smolpack.machine.supervisor.messages import decode
 
-        if line.endswith(b"\n"):
-            messages.decode(line)  # which raises the supervisor's error
-        raise messages.stopped_early()
+            decode(line)
+        return answer
+
+    def answer(self) -> Request:
+        if (answer := self.receive()) is None:
+            from smolpack.machine.supervisor.messages import stopped_early
+
+            raise stopped_early()
+        return answer
+
+    def messages(self, first: bytes) -> "Iterator[Message]":
+        """Decode a line and the rest, when something needs the code that is slow to import."""
+        from smolpack.machine.supervisor.messages import decode
+
+        lines = itertools.chain([first], iter(self.next_line, b""))
+        return (decode(line) for line in lines if line.endswith(b"\n"))
 
     def close(self) -> None:
         hang_up(self._socket)  # which kills a command, and wakes a thread that is reading
         self._lines.close()
+        self._socket.close()
 
 
-def _stop(supervisor: _Supervisor, name: str, folder: Path, request: Request) -> int | None:
-    supervisor.send(request)
-    if (answers := list(iter(supervisor.next_line, b""))) != [_DONE]:
-        from smolpack.machine.supervisor import messages
-
-        stopped = smolpack.Machine.get(name)._named("be stopped")
-        stopped.check_stop(list(map(messages.decode, answers)))
-    is_unfinished = (folder / SUSPENDED).exists() or (folder / ARCHIVE).exists()
-    return None if is_unfinished else 0
+def _named(name: str) -> "NamedMachine":
+    return smolpack.Machine.get(name)._named("be started or stopped")
 
 
-def _exec(supervisor: _Supervisor, name: str, request: Request, interactive: bool) -> int | None:
-    ours, theirs = zip(*(wide_pair() for _ in range(3)), strict=True)
-    supervisor.send(request, theirs)
-    for each in theirs:
-        each.close()
-    if b'"Accepted"' not in supervisor.next_line():  # it is stopping, so nothing has run
-        for each in ours:
-            each.close()
-        return None
-    supervisor.expect("Done")
-    command = _Command(supervisor, ours)
-    return streams.carry(command, lambda: smolpack.Machine.get(name), interactive=interactive)
+def _follow_start(starter: _Supervisor, name: str) -> None:
+    starter.send({"type": "Begin", "credentials": {}})
+    if (line := starter.next_line()) != _DONE:
+        from smolpack.cli.output import TerminalReporter
+
+        try:
+            with smolpack.reporting(reporter := TerminalReporter()):
+                _named(name).follow_start(starter.messages(line))
+        except smolpack.Error:
+            reporter.end_line()
+            raise
+
+
+def _stop(supervisor: _Supervisor, order: Order, folder: Path) -> int | None:
+    if (line := supervisor.next_line()) != _DONE:
+        _named(order.name).check_stop(list(supervisor.messages(line)))
+    supervisor.next_line()  # which ends when the supervisor has exited
+    return None if (folder / SUSPENDED).exists() else 0
+
+
+def _exec(supervisor: _Supervisor, sockets: Sequence[socket.socket], order: Order) -> int:
+    supervisor.answer()  # the command has started
+    command, name = _Command(supervisor, sockets), order.name
+    return streams.carry(command, lambda: smolpack.Machine.get(name), interactive=order.interactive)
 
 
 class _Command:
@@ -181,21 +224,24 @@ class _Command:
             self._supervisor.send({"type": "CloseStream", "stream": 0})
         else:
             threading.Thread(target=self._feed, args=(stdin,), daemon=True).start()
-        writers, outputs = {1: stdout, 2: stderr}, list(self._sockets[1:])
-        while outputs:
-            for output in select.select(outputs, [], [])[0]:
-                data, stream = b"", self._sockets.index(output)
-                with suppress(ConnectionError):
-                    data = output.recv(_BLOCK)
-                try:
-                    if not data:
-                        outputs.remove(output)
-                    elif stream in writers:
-                        writers[stream](data)
-                except BrokenPipeError:
-                    del writers[stream]
-                    self._supervisor.send({"type": "CloseStream", "stream": stream})
-        code = self._supervisor.expect("Exited")["code"]
+        writers = {1: stdout, 2: stderr}
+        with selectors.PollSelector() as selector:
+            for stream in writers:
+                selector.register(self._sockets[stream], selectors.EVENT_READ, stream)
+            while selector.get_map():
+                for key, _ in selector.select():
+                    data, stream = b"", key.data
+                    with suppress(ConnectionError):
+                        data = self._sockets[stream].recv(_BLOCK)
+                    try:
+                        if not data:
+                            selector.unregister(key.fileobj)
+                        elif stream in writers:
+                            writers[stream](data)
+                    except BrokenPipeError:
+                        del writers[stream]
+                        self._supervisor.send({"type": "CloseStream", "stream": stream})
+        code = self._supervisor.answer()["code"]
         assert isinstance(code, int)
         return code
 

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import chain
 from queue import SimpleQueue
 
 from smolpack.bundle import disk_cache
@@ -22,7 +21,7 @@ from smolpack.format.config import KIT_PARTS
 from smolpack.limits import KIB
 from smolpack.support import report
 from smolpack.support.failures import translated_errors
-from smolpack.support.threads import batches, map_ordered
+from smolpack.support.threads import batches
 from smolpack.transfer import read_hints
 from smolpack.transfer.lazy_files import FillingFiles, file_ranges
 from smolpack.transfer.lazy_schedule import Claims, Outage, RateEstimate
@@ -162,18 +161,26 @@ class LazyBundle:
 
     def _follow_hints(self, hints: _Hints) -> None:
         """Fetch the hinted chunks in the order in which they were read."""
-
-        def fetch(locations: list[FrameLocation]) -> None:
-            with suppress(Error), translated_errors():  # a read that needs them will say why
-                if not self._closing.is_set():
-                    self._remote.fetch_range(locations, self._take)
-
         for hint in read_hints.within_limit(map(self._claims.absent, iter(hints.get, None))):
-            with self._claims.claim_next(deque(hint), math.inf) as locations:
-                self._expected.update(each.name for each in locations)
-                slices = batches(locations, lambda each: each.size, _HINT_SLICE)
-                plans = (self._remote.plan(each.name for each in some) for some in slices)
-                list(map_ordered(fetch, chain.from_iterable(plans), _HINT_CONNECTIONS))
+            self._expected.update(each.name for each in hint)
+            slices = batches(hint, lambda each: each.size, _HINT_SLICE)
+            ranges = deque(e for some in slices for e in self._remote.plan({e.name for e in some}))
+            # They are not a pool's threads, which a program must wait for when it exits.
+            threads = [
+                threading.Thread(target=self._fetch_hinted, args=[ranges], daemon=True)
+                for _ in range(_HINT_CONNECTIONS)
+            ]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+
+    def _fetch_hinted(self, ranges: deque[list[FrameLocation]]) -> None:
+        """Give up at the first failure. A read that needs those chunks will retry, and say why."""
+        with suppress(IndexError, Error), translated_errors():
+            while not self._closing.is_set():
+                with self._claims.claim_next(deque(ranges.popleft()), math.inf) as locations:
+                    self._fetch([each.name for each in locations])
 
     def _fetch_the_rest(self, first_files: Sequence[str]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The short path of `exec` and `stop`, and spare supervisors. Other tests cover what they share."""
+"""The short path of `start`, `exec` and `stop`, and spare supervisors."""
 
 import os
 import subprocess
@@ -51,8 +51,8 @@ def agent(named):
     return smolpack.Machine.create("busybox", name="agent")
 
 
-def test_exec_and_stop_in_a_running_machine_import_nothing_large(agent):
-    agent.start()
+def test_the_usual_commands_import_nothing_large(agent):
+    agent.exec("true", stop_after=True)  # a first start has notes to print
     script = "cat; echo $A $PWD; exit 3"
     for words, code, output in (
         (
@@ -61,6 +61,10 @@ def test_exec_and_stop_in_a_running_machine_import_nothing_large(agent):
             b"in b /tmp\n",
         ),
         (["stop", "agent"], 0, b""),
+        (["start", "agent"], 0, b""),
+        (["start", "agent"], 0, b""),
+        (["stop", "agent"], 0, b""),
+        (["exec", "agent", "--stop-after", "--", "echo"], 0, b"\n"),
     ):
         command = [sys.executable, "-X", "importtime", "-m", "smolpack", *words]
         done = subprocess.run(command, input=b"in ", capture_output=True)
@@ -80,6 +84,19 @@ def test_its_failures_read_as_usual(agent):
     short, full = (cli("exec", "agent", *more, *words, code=125) for more in ((), ("-u", "0")))
     assert short.stderr == full.stderr
     assert b"cannot change directory to /missing" in short.stderr
+
+
+def test_a_start_shows_its_steps_and_their_failure(named):
+    smolpack.Machine.create("busybox", name="agent", on_start=["printf said; exit 3"])
+    short, full = (cli("start", *names, code=1) for names in (["agent"], ["agent"] * 2))
+    assert (short.stderr, b"said\nerror: " in short.stderr) == (full.stderr, True)
+
+
+def test_a_supervisor_takes_no_lock_if_the_start_needs_a_secret(named, monkeypatch):
+    monkeypatch.setenv("KEY", "private")
+    machine = smolpack.Machine.create("busybox", name="agent", secrets=["A=env:KEY"])
+    assert spawning.start_unaided("agent", machine._backend.stored.folder) is None
+    assert cli("exec", "agent", "--", "sh", "-c", "echo $A").stdout == b"private\n"
 
 
 def spares():

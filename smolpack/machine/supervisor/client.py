@@ -196,7 +196,7 @@ class NamedMachine(SupervisorLink):
                         return
                     started = self._start_supervisor(messages.Begin(HostValues(), to_stop=True))
                 connection, starting = map(stack.enter_context, started)
-                self._follow_start(starting)
+                self.follow_start(starting)
             except RunningError:
                 raise
             except Error as error:

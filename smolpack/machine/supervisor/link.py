@@ -6,9 +6,10 @@ before the disks lock, so that it never waits behind a supervisor that has just 
 """
 
 import fcntl
+import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
@@ -19,8 +20,8 @@ from smolpack.machine.record import StoredMachine
 from smolpack.machine.schedule import ScheduleStore, login_variables
 from smolpack.machine.supervisor import messages, spawning
 from smolpack.machine.supervisor.messages import Connection, Message
-from smolpack.support import report
-from smolpack.support.processes import connect_to, hang_up, listen_at
+from smolpack.support import documents, report
+from smolpack.support.processes import NO_SIGNAL, connect_to, hang_up, listen_at
 from smolpack.support.threads import on_cancel
 from smolpack_registry.durable import locked
 
@@ -79,7 +80,7 @@ class SupervisorLink:
                 connection.send(request, attach)
                 if starting:
                     with starting:
-                        self._follow_start(starting)
+                        self.follow_start(starting)
                 if connection.receive():
                     on_failure.pop_all()
                     return connection
@@ -147,7 +148,18 @@ class SupervisorLink:
         starting.send(begin)
         return connection, starting
 
-    def _follow_start(self, starting: Connection) -> None:
+    def take_over(self, starter: Connection) -> tuple[Message | None, list[int]]:
+        """As a new supervisor, take what a client would hand over, and await its Begin."""
+        stored = self.stored
+        with self._start_lock():
+            if not spawning.is_plain(documents.dump(stored.record()), stored.folder):
+                return None, []
+            with self._disks_locked() as lock, listen_at(stored.socket) as listener:
+                stored.supervisor_log.write_bytes(b"")
+                starter.socket.sendall(b" ", NO_SIGNAL)
+                return starter.receive(), [os.dup(lock), os.dup(listener.fileno())]
+
+    def follow_start(self, starting: Iterable[Message]) -> None:
         reporter = report.current()
         for message in starting:
             match message:

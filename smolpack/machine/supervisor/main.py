@@ -23,9 +23,11 @@ from smolpack.machine.record import StoredMachine
 from smolpack.machine.running import RunningMachine
 from smolpack.machine.supervisor import messages
 from smolpack.machine.supervisor.jobs import new_tag
+from smolpack.machine.supervisor.link import SupervisorLink
 from smolpack.machine.supervisor.logs import Log
 from smolpack.machine.supervisor.messages import Connection
 from smolpack.machine.supervisor.remote_process import relay
+from smolpack.machine.supervisor.spawning import UNAIDED
 from smolpack.machine.supervisor.supervisor import Supervisor
 from smolpack.support.failures import translated_errors
 from smolpack.support.processes import hang_up
@@ -240,10 +242,21 @@ class _StartReporter(Reporter):
         self._starter.send(messages.Report("output", data.decode("latin-1")))
 
 
+def _stored(name: str, folder: Path) -> StoredMachine:
+    return StoredMachine(Library(folder.parents[1]), name, folder.name)
+
+
 def main(name: str, folder: Path, descriptors: list[int]) -> None:
     starter = Connection(socket.socket(fileno=0))
-    descriptors = descriptors or socket.recv_fds(starter.socket, 1, 2)[1]  # a spare waits here
-    begin = starter.receive()
+    word = b""
+    if not descriptors:
+        word, descriptors, _, _ = socket.recv_fds(starter.socket, 1, 2)  # a spare waits here
+    if word == UNAIDED:
+        begin = None
+        with suppress(Error), translated_errors():  # the client then starts one, and says why not
+            begin, descriptors = SupervisorLink(_stored(name, folder)).take_over(starter)
+    else:
+        begin = starter.receive()
     if not isinstance(begin, messages.Begin):
         return
     lock, listener = descriptors
@@ -251,8 +264,7 @@ def main(name: str, folder: Path, descriptors: list[int]) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    stored = StoredMachine(Library(folder.parents[1]), name, folder.name)
-    supervisor = Supervisor(stored, begin, lock, os.getpid())
+    supervisor = Supervisor(_stored(name, folder), begin, lock, os.getpid())
 
     def stop(*_: object) -> None:
         # Use a thread, because the interrupted thread may hold a lock.

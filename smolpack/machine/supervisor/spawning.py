@@ -4,19 +4,24 @@ A spare has done its imports, which are a fifth of a start, and waits for its tw
 holds no lock, and exits when its socket closes.
 """
 
+import json
 import os
 import socket
 import subprocess
 import sys
 import threading
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from smolpack.library.paths import SUPERVISOR_LOG
-from smolpack.support.processes import bare_environment
+from smolpack.library.paths import ARCHIVE, SUPERVISOR_LOG
+from smolpack.support.processes import NO_SIGNAL, bare_environment
+
+UNAIDED = b"?"  # in place of the descriptors
 
 _KEPT_FOR = 60  # seconds
+_GRANTS_WITH_NO_VALUE = ("volumes", "ports", "loopback_ports", "docker_socket")
 
 # There is at most one: its folder and environment, its socket, and the timer that ends it.
 _spares: list[tuple[object, socket.socket, threading.Timer]] = []
@@ -30,10 +35,31 @@ def start(name: str, folder: Path, descriptors: Sequence[int]) -> socket.socket:
         timer.cancel()
         with suppress(OSError):  # it has died
             if purpose == (folder, _environment()):
-                socket.send_fds(spare, [b" "], descriptors)
+                # Not with `send_fds`, which drops its flags.
+                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))
+                spare.sendmsg([b" "], [rights], NO_SIGNAL)
                 return spare
         spare.close()
     return _spawn(name, folder, descriptors)
+
+
+def is_plain(record: bytes, folder: Path) -> bool:
+    """Return whether a start needs nothing from its client, such as a secret, and has no note."""
+    fields = json.loads(record)
+    grants = fields["setup"].get("grants", {})
+    has_values = any(value for name, value in grants.items() if name not in _GRANTS_WITH_NO_VALUE)
+    return not (has_values or fields.get("handed_off") or (folder / ARCHIVE).exists())
+
+
+def start_unaided(name: str, folder: Path) -> socket.socket | None:
+    """Start a supervisor that takes the locks itself. Return its standard input, if it has them."""
+    supervisor = _spawn(name, folder, ())
+    with suppress(OSError):
+        supervisor.sendall(UNAIDED, NO_SIGNAL)
+        if supervisor.recv(1):
+            return supervisor
+    supervisor.close()
+    return None
 
 
 def keep_spare(name: str, folder: Path) -> None:
