@@ -5,7 +5,6 @@ import os
 from unittest.mock import patch
 
 import psutil
-from e2b import AsyncSandbox, Sandbox
 
 import smolpack
 from bench.machines import created, must_run
@@ -27,6 +26,10 @@ _PER_SANDBOX = 10
 
 
 def measure(bench):
+    # The SDK reads this on import. With its default of 200, the streams would leave it none.
+    os.environ["E2B_MAX_CONNECTIONS"] = "1000"
+    from e2b import AsyncSandbox, Sandbox
+
     bench.usual.use_library()
     with created("agent") as local, running_sshd() as sshd:
         Server(sshd, bench.usual.library)
@@ -47,11 +50,11 @@ def measure(bench):
                 yield Measurement(LOGIN_SHELL, USUAL, FROM_PYTHON, seconds)
                 seconds = seconds_of(sandbox.commands.run, "true")
                 yield Measurement(LOGIN_SHELL, USUAL, THROUGH_API, seconds)
-        yield asyncio.run(_under_load(psutil.Process(server.pid), bench.amount(20)))
+        yield asyncio.run(_under_load(AsyncSandbox, psutil.Process(server.pid), bench.amount(20)))
 
 
-async def _under_load(server, count):
-    sandboxes = [await AsyncSandbox.create(timeout=3600) for _ in range(count)]
+async def _under_load(sdk, server, count):
+    sandboxes = [await sdk.create(timeout=3600) for _ in range(count)]
     try:
         faults, _ = await _streams(server, sandboxes)
         before = _descriptors(server)

@@ -10,7 +10,6 @@ import os
 import selectors
 import signal
 import socket
-import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -19,7 +18,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import smolpack
 from smolpack.cli import streams
-from smolpack.library.paths import ARCHIVE, DATABASE, SOCKET, SUSPENDED, Folder, default_home
+from smolpack.library.lookup import look_up
+from smolpack.library.paths import ARCHIVE, SOCKET, SUSPENDED
 from smolpack.support.processes import NO_SIGNAL, connect_to, hang_up, wide_pair
 
 if TYPE_CHECKING:
@@ -85,9 +85,9 @@ def parse_exec(words: list[str]) -> Order:
 
 def _carry_out(verb: str, order: Order) -> int | None:
     try:
-        folder, record = _look_up(order.name)
+        folder, record = look_up(order.name)
         connection = connect_to(folder / SOCKET)
-    except (OSError, LookupError, ValueError, sqlite3.Error):
+    except (OSError, LookupError):
         return None
     with ExitStack() as stack:
         starter = None
@@ -111,14 +111,6 @@ def _carry_out(verb: str, order: Order) -> int | None:
         if supervisor.receive() is None:  # it is stopping, so nothing has run
             return None
         return _exec(supervisor, ours, order) if verb == "exec" else 0
-
-
-def _look_up(name: str) -> tuple[Path, bytes]:
-    (database := default_home() / DATABASE).stat()  # or SQLite would create it
-    with closing(sqlite3.connect(database)) as connection:
-        statement = "SELECT folder, record FROM machines WHERE name = ?"
-        folder, record = connection.execute(statement, [name]).fetchall()[0]
-    return database.parent / Folder.MACHINES / folder, record
 
 
 def _start(order: Order, folder: Path, record: bytes) -> socket.socket | None:

@@ -45,8 +45,8 @@ from smolpack.limits import MAX_SECRET
 def push(bundles: tuple[str, ...], destination: str, as_json: bool, **rest: Any) -> None:
     """Push bundles to a registry or a folder, and print the digest.
 
-    DEST is a registry reference, or oci:DIR[:TAG]. Only the chunks that DEST is missing are sent.
-    To push a multi-platform index, give one bundle for each platform.
+    DEST is a registry reference, s3://BUCKET/PREFIX[:TAG] or oci:DIR[:TAG]. Only the chunks that
+    DEST is missing are sent. To push a multi-platform index, give one bundle for each platform.
 
     \b
     smolpack push agent registry.example.com/team/agent:v1

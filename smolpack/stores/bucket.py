@@ -46,6 +46,7 @@ class BucketAddress(Address):
             from smolpack_registry.bucket.repository import BucketRepository
         except ModuleNotFoundError:
             raise UnsupportedError(
-                "a bucket needs boto3", "Install it with: pip install 'smolpack-vm[s3]'"
+                "a bucket needs boto3",
+                "In your clone of smolpack, run: pipx install --force '.[s3]'",
             ) from None
         return BucketRepository(self._bucket, self._folder, self.cache)

@@ -56,7 +56,7 @@ NOT_RUN = {
     ("README.md", "scripts/demo"): "these install packages, and run these very tests",
     ("README.md", "sudo apt"): "it installs packages; test_install.py installs smolpack",
     ("docs/benchmarks.md", "scripts/bench"): "it takes minutes, and installs packages",
-    ("docs/buckets.md", "pip install"): "forms; stores/test_bucket.py has these cases",
+    ("docs/buckets.md", "pipx install"): "forms; stores/test_bucket.py has these cases",
     ("docs/ci.md", "python3 -m venv"): "it changes the host, as root",
     ("docs/ci.md", "systemctl"): "it needs a running systemd",
     ("docs/commands.md", ""): "the help's examples are forms, with made-up names",
