@@ -254,7 +254,7 @@ def tool_calls(count):
     """Returns how many run at once. The others must run afterwards."""
     entered, may_go = [], threading.Event()
     machine = SimpleNamespace(glob=lambda each: entered.append(each) or (may_go.wait(60) and []))
-    machine._named = mock.Mock()
+    machine._record_step = mock.Mock()
 
     async def call_all():
         tools = mcp_tools._Tools("machine")
