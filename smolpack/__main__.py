@@ -7,14 +7,27 @@ import sys
 
 def main() -> None:
     gc.set_threshold(100_000)  # imports and file trees make many objects, and little garbage
-    if sys.argv[1:2] in (["exec"], ["start"], ["stop"]):
+    verb = sys.argv[1:2]
+    if verb in (["exec"], ["start"], ["stop"]):
         from smolpack.cli import shortcut
 
         if (code := shortcut.run(sys.argv[1:])) is not None:
             os._exit(code)
-    from smolpack.cli import main as commands
+    if verb == ["boot"]:
+        from smolpack.launcher import head_start
 
-    commands.main()
+        with head_start.for_command(sys.argv[2:]):
+            code = _run_whole_command_line()
+    else:
+        code = _run_whole_command_line()
+    # Everything is flushed and closed. A normal interpreter exit would slow a warm boot by a tenth.
+    os._exit(code)
+
+
+def _run_whole_command_line() -> int:
+    from smolpack.cli.main import run_as_program
+
+    return run_as_program()
 
 
 if __name__ == "__main__":

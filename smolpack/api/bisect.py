@@ -18,7 +18,7 @@ from smolpack.catalog.audit import ancestry
 from smolpack.catalog.history import Archived
 from smolpack.catalog.retention import When
 from smolpack.errors import Error, IdentityError, NotFoundError, UsageError
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.library.library import Library
 from smolpack.support import report
 from smolpack.support.failures import translated_errors

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 from msgspec.structs import replace
 
 from smolpack.api.arguments import StrPath, check_options, check_utf8, is_remote
-from smolpack.api.bundle import Bundle
 from smolpack.api.commands import Command, words_of
 from smolpack.api.machine import Machine
 from smolpack.api.machine_options import MachineOptions, parse_flags, read_smolfile
@@ -30,6 +29,7 @@ from smolpack.support import report
 from smolpack.support.failures import translated_errors
 
 if TYPE_CHECKING:
+    from smolpack.api.bundle import Bundle
     from smolpack.transfer.read_hints import Recording
 
 
@@ -129,7 +129,7 @@ def create_remote(
     return machine
 
 
-def build_project(options: BootOptions) -> Bundle:
+def build_project(options: BootOptions) -> "Bundle":
     """Build the image or the Smolfile for a machine on another host, unless it is unchanged."""
     with _in_use(library := Library.default(), None):
         bundle, choices, _ = _build(library, options)
@@ -184,9 +184,10 @@ def prepare(
     return Prepared(admitted, setup, resumes, choices.commit)
 
 
-def _build(library: Library, options: BootOptions) -> tuple[Bundle, Choices, Finder]:
+def _build(library: Library, options: BootOptions) -> tuple["Bundle", Choices, Finder]:
     """Build the image or the Smolfile, unless it is unchanged."""
     # A boot of a bundle need not import these.
+    from smolpack.api.bundle import Bundle
     from smolpack.api.recipes import find_project, make_recipe
     from smolpack.builder.bases import Bases
     from smolpack.builder.recipe import build_if_changed

@@ -13,7 +13,8 @@ from smolpack.bundle.cleartext import note_if_it_came_encrypted, refuse_if_confi
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.view import beside_workspace, open_view
 from smolpack.errors import UnsupportedError, UsageError
-from smolpack.format.config import MEMORY, WRITABLE_DISKS
+from smolpack.format.config import MEMORY
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.fs.overlay import CONTAINERS, walk
 from smolpack.interop.export_image import parse_name, write_image
 from smolpack.interop.export_pack import write_pack

@@ -12,7 +12,8 @@ from smolpack.builder.recipe import STDIN
 from smolpack.builder.sources import ReadImage
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import NotFoundError, TransferError, UnsupportedError
-from smolpack.format.config import WRITABLE_DISKS, Config
+from smolpack.format.config import Config
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.fs.content import InMemory
 from smolpack.fs.ext4.read import Ext4
 from smolpack.fs.overlay import WORKSPACE

@@ -11,7 +11,8 @@ from smolpack.builder.cache import StepCache, step_key
 from smolpack.builder.leftovers import Leftovers
 from smolpack.builder.writable import InitMachine
 from smolpack.bundle.opened import OpenedBundle
-from smolpack.format.config import WRITABLE_DISKS, Config, PartRef, encode_config
+from smolpack.format.config import Config, PartRef, encode_config
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.guest.seeds import keep_run_folders
 from smolpack.library.library import Library
 from smolpack.machine.credentials import credential_inputs

@@ -11,7 +11,8 @@ from smolpack.builder import rootfs, shipped
 from smolpack.bundle.disk_cache import part_file, write_part
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import UnsupportedError
-from smolpack.format.config import WRITABLE_DISKS, PartRef
+from smolpack.format.config import PartRef
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.fs.ext4.read import Ext4
 from smolpack.fs.ext4.scrub import ScrubbedDisk
 from smolpack.fs.ext4.write import write_ext4

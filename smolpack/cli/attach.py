@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -35,13 +35,14 @@ def attach(
     spawn = partial(spawn_workload, machine) if is_workload else machine.spawn
     process = spawn(command, terminal=_terminal_size() if tty else None, **how)
     kept = Capture(process, called)
-    with process, _raw_terminal() if tty and interactive and os.isatty(0) else nullcontext():
+    with process:
         code = carry(
             process,
             lambda: machine,
             interactive=interactive,
             writers=(kept.stdout, kept.stderr) if capture else None,
             on_resize=lambda: process.resize(*_terminal_size()) if tty else None,
+            terminal=_raw_terminal() if tty and interactive and os.isatty(0) else None,
         )
     result = kept.result(code)
     if result.timed_out:

@@ -199,8 +199,11 @@ def _as_failure(error: Exception) -> Error:
     )
 
 
-def main() -> NoReturn:
+def run_as_program() -> int:
     signal.signal(signal.SIGTERM, _terminate)  # so that scratch files are removed
-    code = run(sys.argv[1:])
-    # Everything is flushed and closed. A normal interpreter exit would slow a warm boot by a tenth.
-    os._exit(code)
+    return run(sys.argv[1:])
+
+
+def main() -> None:
+    """The entry point in the scripts that the first release installed."""
+    importlib.import_module("smolpack.__main__").main()

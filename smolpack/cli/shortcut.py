@@ -1,7 +1,8 @@
 """Takes the usual `start`, `exec` and `stop` straight to a supervisor.
 
 Importing click, msgspec and the API takes several times as long as these commands do. So this
-module imports none of them, and leaves whatever it does not recognise to the whole command line.
+module imports none of them, nor typing or pathlib. It leaves whatever it does not recognise to the
+whole command line.
 """
 
 import itertools
@@ -13,8 +14,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import smolpack
 from smolpack.cli import streams
@@ -22,6 +21,7 @@ from smolpack.library.lookup import look_up
 from smolpack.library.paths import ARCHIVE, SOCKET, SUSPENDED
 from smolpack.support.processes import NO_SIGNAL, connect_to, hang_up, wide_pair
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from smolpack.machine.supervisor.client import NamedMachine
     from smolpack.machine.supervisor.messages import Message
@@ -32,10 +32,10 @@ _DONE = b'{"type": "Done"}\n'
 Request = dict[str, object]  # a message of machine/supervisor/messages.py
 
 
-class Order(NamedTuple):
-    name: str
-    request: Request | None  # None if the whole command line must read the flags
-    interactive: bool = False
+class Order:
+    def __init__(self, name: str, request: Request | None, *, interactive: bool = False) -> None:
+        """`request` is None if the whole command line must read the flags."""
+        self.name, self.request, self.interactive = name, request, interactive
 
 
 def run(arguments: list[str]) -> int | None:
@@ -80,24 +80,26 @@ def parse_exec(words: list[str]) -> Order:
     (name,) = names
     if not command or "" in env or call.get("workdir") == "" or name.startswith("-"):
         raise ValueError
-    return Order(name, {"type": "Run", "call": call, "stop_after": stop_after}, interactive)
+    return Order(
+        name, {"type": "Run", "call": call, "stop_after": stop_after}, interactive=interactive
+    )
 
 
 def _carry_out(verb: str, order: Order) -> int | None:
     try:
         folder, record = look_up(order.name)
-        connection = connect_to(folder / SOCKET)
+        connection = connect_to(f"{folder}/{SOCKET}")
     except (OSError, LookupError):
         return None
     with ExitStack() as stack:
         starter = None
         if connection is None and verb != "stop" and (started := _start(order, folder, record)):
             starter = stack.enter_context(closing(_Supervisor(started)))
-            connection = connect_to(folder / SOCKET)
+            connection = connect_to(f"{folder}/{SOCKET}")
         if connection is None:
             return None
         supervisor = stack.enter_context(closing(_Supervisor(connection)))
-        if order.request is None or (verb == "stop" and (folder / ARCHIVE).exists()):
+        if order.request is None or (verb == "stop" and os.path.exists(f"{folder}/{ARCHIVE}")):
             return None  # such a stop also waits for the last push
         pairs = [wide_pair() for _ in range(3 if verb == "exec" else 0)]
         ours = [stack.enter_context(pair[0]) for pair in pairs]
@@ -113,7 +115,7 @@ def _carry_out(verb: str, order: Order) -> int | None:
         return _exec(supervisor, ours, order) if verb == "exec" else 0
 
 
-def _start(order: Order, folder: Path, record: bytes) -> socket.socket | None:
+def _start(order: Order, folder: str, record: bytes) -> socket.socket | None:
     from smolpack.machine.supervisor import spawning
 
     with suppress(OSError, LookupError, ValueError, TypeError, AttributeError):  # a damaged record
@@ -187,11 +189,11 @@ def _follow_start(starter: _Supervisor, name: str) -> None:
             raise
 
 
-def _stop(supervisor: _Supervisor, order: Order, folder: Path) -> int | None:
+def _stop(supervisor: _Supervisor, order: Order, folder: str) -> int | None:
     if (line := supervisor.next_line()) != _DONE:
         _named(order.name).check_stop(list(supervisor.messages(line)))
     supervisor.next_line()  # which ends when the supervisor has exited
-    return None if (folder / SUSPENDED).exists() else 0
+    return None if os.path.exists(f"{folder}/{SUSPENDED}") else 0
 
 
 def _exec(supervisor: _Supervisor, sockets: Sequence[socket.socket], order: Order) -> int:

@@ -7,12 +7,22 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Protocol
+
     from smolpack.api.machine import Machine
+
+    class Command(Protocol):
+        def send_signal(self, number: int) -> None: ...
+
+        def communicate(
+            self, stdin: Callable[[int], bytes] | None, stdout: "Write", stderr: "Write"
+        ) -> int: ...
+
 
 _FORWARDED = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 # These signals ask us to exit, so the command is killed if it runs past `stop_timeout`.
@@ -22,23 +32,19 @@ Write = Callable[[bytes], object]
 Events = queue.SimpleQueue[signal.Signals | int | BaseException]
 
 
-class Command(Protocol):
-    def send_signal(self, number: int) -> None: ...
-
-    def communicate(
-        self, stdin: Callable[[int], bytes] | None, stdout: Write, stderr: Write
-    ) -> int: ...
-
-
 def carry(
-    command: Command,
+    command: "Command",
     machine: "Callable[[], Machine]",
     *,
     interactive: bool,
     writers: tuple[Write, Write] | None = None,
     on_resize: Callable[[], None] = lambda: None,
+    terminal: AbstractContextManager[None] | None = None,
 ) -> int:
-    """Return the command's exit code. The caller must kill a command that is still running."""
+    """Return the command's exit code. The caller must kill a command that is still running.
+
+    `terminal` is entered only while no signal can end this process.
+    """
     # Handlers only queue their signal. Sending it from one could deadlock on the channel's lock.
     events: Events = queue.SimpleQueue()
     stdout, stderr = writers or (partial(_write, 1), partial(_write, 2))
@@ -56,12 +62,14 @@ def carry(
                     number, lambda number, _: events.put(signal.Signals(number))
                 )
                 stack.callback(signal.signal, number, previous)
+        if terminal:
+            stack.enter_context(terminal)
         threading.Thread(target=communicate, daemon=True).start()
         return _supervise(command, machine, events, on_resize)
 
 
 def _supervise(
-    command: Command,
+    command: "Command",
     machine: "Callable[[], Machine]",
     events: Events,
     on_resize: Callable[[], None],

@@ -3,11 +3,10 @@
 import contextvars
 import os
 import re
-import resource
 import socket
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self, Unpack, cast
 
@@ -21,6 +20,7 @@ from smolpack.errors import Error, UsageError
 from smolpack.library.library import Library
 from smolpack.limits import KIB
 from smolpack.support.failures import translated_errors
+from smolpack.support.processes import allow_open_files
 from smolpack_registry.reference import is_loopback
 
 if TYPE_CHECKING:
@@ -134,10 +134,7 @@ def serve_api(
         )
     keys, library = read_keys(api_key_file), Library.default()
     ceiling = _ceiling(templates, max_machines, on, options)
-    with suppress(ValueError, OSError):  # each command takes five
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+    allow_open_files(_DESCRIPTORS)  # each command takes five
     with ExitStack() as held:
         folder, lock = claim_folder(library, ceiling.place)
         held.callback(os.close, lock)

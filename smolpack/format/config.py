@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from smolpack.errors import DamagedError, UnsupportedError
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.format.index import Extent
 from smolpack.limits import GIB, MAX_CONFIG, MAX_KIT_PART, MAX_MODULES, MAX_PART, MAX_PARTS
 from smolpack.platforms import ARCHITECTURES
@@ -22,7 +23,6 @@ PID1, HOST_PORTS, CHECK_SNI = "pid1", "host-ports", "check-sni"
 FEATURES = frozenset({PID1, HOST_PORTS, CHECK_SNI})
 
 KIT_PARTS = ("kernel", "initramfs")
-WRITABLE_DISKS = ("delta", "workspace")
 MEMORY, DEVICES = "memory", "devices"
 # The order in which a writer packs the parts. Any other parts follow, sorted by name.
 PART_ORDER = (*KIT_PARTS, "rootfs", *WRITABLE_DISKS)

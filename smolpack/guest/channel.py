@@ -20,6 +20,7 @@ from smolpack.guest.protocol import (
     Told,
     encode_request,
 )
+from smolpack.guest.stream_disk import BULK, StreamDisk
 from smolpack.support.processes import NO_SIGNAL, hang_up
 from smolpack_registry.durable import sync_path
 
@@ -29,6 +30,7 @@ _HEARTBEAT_ID = 1
 _HEARTBEATS = 4  # heartbeats per timeout; more would keep waking an idle machine
 # One output window, plus what the two pipes can hold when the process exits.
 _MAX_UNREAD = 4 * OUTPUT_WINDOW
+_SMALLEST_KEPT = 1024  # smaller blocks are joined, since each has its own cost in memory
 
 
 class Silence:
@@ -59,7 +61,9 @@ class Inbox:
     """The output and exit status received for one process."""
 
     def __init__(self) -> None:
-        self.output = {Told.STDOUT: bytearray(), Told.STDERR: bytearray()}
+        self.output: dict[Told, list[bytes]] = {Told.STDOUT: [], Told.STDERR: []}
+        self.unread = 0
+        self.lane: int | None = None  # on the stream disk
         self.exit: Event | None = None
 
 
@@ -77,12 +81,13 @@ class Channel:
         timeout: float,
         explain: Callable[[str | None], LaunchError],
         disks: WrittenFiles = tuple,
+        stream_disk: StreamDisk | None = None,
     ) -> None:
         self.timeout = timeout
         self.is_excused: Callable[[], bool] = lambda: False
         self.on_new_files: Callable[[bytes], None] = lambda _: None  # it must not block
         self._socket = connection
-        self._explain, self._disks = explain, disks
+        self._explain, self._disks, self._stream_disk = explain, disks, stream_disk
         self._ids = itertools.count(_HEARTBEAT_ID + 1)
         self._sending = threading.RLock()
         self._changed = threading.Condition()
@@ -117,13 +122,31 @@ class Channel:
     def tell(self, request: Request) -> None:
         self._send(encode_request(request, 0))
 
-    def take_output(self, inbox: Inbox) -> tuple[bytes, bytes]:
+    def give_input(self, process: int, data: bytes) -> bool:
+        """Deliver at most LANE bytes to a process, and return whether it took them."""
+        if self._stream_disk and len(data) >= BULK:
+            with self._stream_disk.holding(data) as lane:
+                if lane is not None:
+                    request = Request(Ask.INPUT_FROM_DISK, (process, lane, len(data)))
+                    return not self.call([request])[0].status
+        blocks = (data[start : start + MAX_BLOCK] for start in range(0, len(data), MAX_BLOCK))
+        requests = (Request(Ask.INPUT, (process,), (), block) for block in blocks)
+        return not any(self.call([request])[0].status for request in requests)
+
+    def take_output(self, process: int, inbox: Inbox) -> tuple[bytes, bytes]:
         """Wait for stdout or stderr. Both are empty once the process has exited and is drained."""
-        self._wait(lambda: inbox.exit is not None or any(inbox.output.values()))
+        self._wait(lambda: inbox.exit is not None or inbox.unread > 0)
         with self._changed:
-            stdout, stderr = map(bytes, inbox.output.values())
-            for buffer in inbox.output.values():
-                buffer.clear()
+            stdout, stderr = map(b"".join, inbox.output.values())
+            for blocks in inbox.output.values():
+                blocks.clear()
+            size, inbox.unread, lane = inbox.unread, 0, None
+            if self._stream_disk and size >= BULK and inbox.lane is None and inbox.exit is None:
+                lane = inbox.lane = self._stream_disk.take_lane()
+        if lane is not None:
+            self.tell(Request(Ask.OUTPUT_TO_DISK, (process, lane)))
+        if inbox.exit is None:
+            self.tell(Request(Ask.CONSUMED, (process, size)))
         return stdout, stderr
 
     def exclusive(self) -> AbstractContextManager[object]:
@@ -218,9 +241,19 @@ class Channel:
                 self._inboxes.pop(event.id, None)
         elif event.kind == Told.EXITED and inbox:
             self._inboxes.pop(event.id).exit = event
+            if self._stream_disk and inbox.lane is not None:
+                self._stream_disk.give_back(inbox.lane)
         elif inbox and event.kind in inbox.output:
-            inbox.output[event.kind] += event.data
-            if len(inbox.output[event.kind]) > _MAX_UNREAD:
+            data = event.data
+            if self._stream_disk and event.status:
+                data = self._stream_disk.output_of(event, inbox.lane)
+            blocks = inbox.output[event.kind]
+            if blocks and len(blocks[-1]) < _SMALLEST_KEPT:
+                blocks[-1] += data
+            else:
+                blocks.append(data)
+            inbox.unread += len(data)
+            if inbox.unread > _MAX_UNREAD:
                 raise GuestError("the guest sent more output than flow control allows")
         elif event.kind == Told.APPEARED:
             self.on_new_files(event.data)

@@ -9,15 +9,17 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 from smolpack.errors import Error, GuestError, NotFoundError, UnsupportedError, UsageError
 from smolpack.fs.kinds import kind_of
 from smolpack.guest.file_entry import Entry, is_plain_name, to_bytes, to_text
-from smolpack.guest.process import Process
+from smolpack.guest.process import MAX_INPUT, Process
 from smolpack.guest.protocol import ENOENT, MAX_BLOCK, describe_errno
 from smolpack.limits import KIB, MAX_LINK_TARGET, MAX_LISTED, MAX_LISTED_NAME
 from smolpack.support.text import printable
+from smolpack.support.threads import batches
 
 MAX_PATH = 4095  # Linux's PATH_MAX, less the NUL
 
@@ -123,7 +125,7 @@ def take_reply(buffer: bytearray) -> Reply | None:
         raise malformed()
     if len(buffer) < REPLY.size + size:
         return None
-    data = bytes(buffer[REPLY.size : REPLY.size + size])
+    data = bytes(memoryview(buffer)[REPLY.size : REPLY.size + size])
     del buffer[: REPLY.size + size]
     return Reply(status, data)
 
@@ -234,7 +236,7 @@ class FileClient:
 
     def ask_each(self, requests: Iterable[Request]) -> Iterator[Answer]:
         """Send requests in batches. Do not send anything else until the last one is answered."""
-        for batch in _batches(requests):
+        for batch in batches(requests, lambda each: len(encode(each)), _BATCH):
             encoded = [
                 *map(encode, batch[:-1]),
                 encode(batch[-1], FLUSH),
@@ -246,16 +248,12 @@ class FileClient:
 
     def order(self, requests: Iterable[Request]) -> None:
         """Stream the requests, and raise for the first that fails. Later ones are not run."""
-        pending = bytearray()
         try:
-            for request in requests:
-                pending += encode(request, ORDER)
-                if len(pending) >= MAX_BLOCK:
-                    if not self._send(bytes(pending[:MAX_BLOCK])):
-                        break
-                    del pending[:MAX_BLOCK]
+            for batch in batches(map(partial(encode, flags=ORDER), requests), len, MAX_INPUT // 2):
+                if not self._send(b"".join(batch)):
+                    break
             else:
-                self._send(bytes(pending) + encode(Request(Do.SETTLE, ""), FLUSH))
+                self._send(encode(Request(Do.SETTLE, ""), FLUSH))
         except BaseException:
             # unlike a kill, this lets the server delete its temporary file
             with suppress(Error, OSError):
@@ -287,8 +285,7 @@ class FileClient:
 
     def _send(self, data: bytes) -> bool:
         try:
-            for start in range(0, len(data), MAX_BLOCK):
-                self._process.write(data[start : start + MAX_BLOCK])
+            self._process.write(data)
         except BrokenPipeError:
             return False  # the server's last reply or exit code gives the reason
         return True
@@ -304,16 +301,3 @@ class FileClient:
                     raise GuestError(f"the guest's file server ended early, with exit code {code}")
                 self._received += data
             yield reply
-
-
-def _batches(requests: Iterable[Request]) -> Iterator[list[Request]]:
-    batch: list[Request] = []
-    size = 0
-    for request in requests:
-        batch.append(request)
-        size += len(encode(request))
-        if size >= _BATCH:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

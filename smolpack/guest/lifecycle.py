@@ -5,14 +5,13 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.guest.channel import Channel
 from smolpack.guest.protocol import MAX_BLOCK, Ask, Request, spawn_request
 from smolpack.guest.steps import (
     INERT,
     Step,
     ioctl,
-    look_for,
     make_folder,
     mount,
     perform,
@@ -36,6 +35,7 @@ CONTAINERS = "disks/workspace/containers"  # the data of container engines
 ENGINES = ("podman", "dockerd", "containerd")
 ENGINE_FOLDERS = ("/usr/bin", "/usr/sbin", "/usr/local/bin")
 SIGNS_OF_ENGINES = (CONTAINERS, *(f"{at}/{name}" for name in ENGINES for at in ENGINE_FOLDERS))
+STREAMS = "streams"  # the stream disk
 WINDOW = "window"  # the volume server's disk
 
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
@@ -50,6 +50,7 @@ COMMON_FILES = (
     *("/lib/x86_64-linux-gnu/libc.so.6", "/lib/aarch64-linux-gnu/libc.so.6", "/lib64/libc.so.6"),
     *("/lib/ld-musl-x86_64.so.1", "/lib/ld-musl-aarch64.so.1"),
 )
+_MOUNT_POINTS = (*IN_MEMORY, "/proc", "/sys", "/home", WORKSPACE)
 _PREWARM_READ_LIMIT = 8 * MIB
 
 
@@ -119,16 +120,16 @@ def read_files(channel: Channel, paths: Sequence[str], limit: int) -> list[bytes
     return contents
 
 
-def prewarm_files(channel: Channel, program_paths: Sequence[str]) -> None:
-    """Load files into the page cache of a guest that is about to be saved.
+def prewarm_files(channel: Channel, root: str, program_paths: Sequence[str]) -> None:
+    """Load files below `root` into the page cache of a guest that is about to be saved.
 
     Nothing from the image is run. Under emulation, most of a warm boot is spent translating guest
     code, and QEMU cannot save translations. A cached file needs none of the code that reads a disk.
     """
-    read_files(channel, [*COMMON_FILES, *program_paths], _PREWARM_READ_LIMIT)
-    channel.call(list(map(look_for, SIGNS_OF_ENGINES)))
+    sizes = dict.fromkeys((*SIGNS_OF_ENGINES, *_MOUNT_POINTS), 0)  # only their names are looked up
+    sizes |= dict.fromkeys((*COMMON_FILES, "/etc/hosts", *program_paths), _PREWARM_READ_LIMIT)
+    channel.call([Request(Ask.CACHE_FILE, (size,), (root, path)) for path, size in sizes.items()])
     sync(channel)
-    start_rehearsal(channel)
 
 
 def start_rehearsal(channel: Channel) -> None:

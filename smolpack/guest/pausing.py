@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from smolpack.errors import LaunchError
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.guest import lifecycle
 from smolpack.guest.channel import Channel
 from smolpack.guest.protocol import EINVAL, Ask, Request

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Self
 from msgspec import Struct
 
 from smolpack.errors import LaunchError
-from smolpack.guest.protocol import MAX_BLOCK, Program
+from smolpack.guest.protocol import Program
 
 SHELL = "/bin/sh"
 FIND_BASH = "command -v bash >/dev/null"
@@ -19,6 +19,7 @@ IN_SHELL = (SHELL, "-c", f'{FIND_BASH} && exec bash -c "$1"; exec {SHELL} -c "$1
 KILL = 9
 TIMED_OUT = 124
 STDIN, STDOUT, STDERR = range(3)
+MAX_INPUT = 1 << 20  # at once
 
 Read = Callable[[int], bytes]
 Write = Callable[[bytes], object]
@@ -116,8 +117,8 @@ class Process(ABC):
             BrokenPipeError: The command accepts no more input.
             LaunchError: The connection to the machine was lost.
         """
-        for start in range(0, len(data), MAX_BLOCK):
-            self._give(data[start : start + MAX_BLOCK])
+        for start in range(0, len(data), MAX_INPUT):
+            self._give(data[start : start + MAX_INPUT])
             self._line_is_open = not data.endswith(b"\n")
 
     def close_stdin(self) -> None:
@@ -215,7 +216,7 @@ class Process(ABC):
     def _feed(self, read: Read) -> None:
         try:
             with suppress(LaunchError, OSError):
-                while block := read(MAX_BLOCK):
+                while block := read(MAX_INPUT):
                     self.write(block)
         finally:
             self.close_stdin()

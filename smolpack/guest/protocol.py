@@ -14,6 +14,8 @@ from smolpack.limits import MAX_REQUEST
 
 MAX_BLOCK = 128 << 10
 OUTPUT_WINDOW = 1 << 20
+LANE = 2 << 20  # the part of the stream disk that one stream uses
+MAX_LANE_OUTPUT = 256 << 10
 
 _REQUEST = struct.Struct("<IIII")
 _EVENT = struct.Struct("<IIIi")
@@ -64,6 +66,10 @@ class Ask(IntEnum):
     COPY_FOLDERS = 32  # most files to examine; source, destination, names to skip at the top
     # uid, gid; source, a folder, names below it to create. Mounts only on an empty overlay folder.
     MOUNT_STORAGE = 33
+    CACHE_FILE = 34  # most bytes to read; a folder to take as the root, path
+    OPEN_STREAM_DISK = 35  # ; device
+    INPUT_FROM_DISK = 36  # process, offset, size. Otherwise like INPUT.
+    OUTPUT_TO_DISK = 37  # process, the offset of its lane
 
 
 class Program(IntEnum):
@@ -80,6 +86,7 @@ class Program(IntEnum):
 
 class Told(IntEnum):
     REPLY = 1  # the status is 0 or -errno
+    # With a status, the output has that size, and the data is its offset in the process's lane.
     STDOUT = 2
     STDERR = 3
     # the status is from wait(); if the process never started, the data is step and errno

@@ -4,10 +4,10 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 
 from smolpack.errors import GuestError
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.guest import defaults, seeds
 from smolpack.guest.channel import Channel
-from smolpack.guest.lifecycle import BARE_ROOT, DISKS, WORKSPACE
+from smolpack.guest.lifecycle import BARE_ROOT, DISKS, STREAMS, WINDOW, WORKSPACE
 from smolpack.guest.protocol import EEXIST, EINVAL, ENODEV, ENOENT, MAX_BLOCK, Ask, Request
 from smolpack.guest.steps import (
     BIND,
@@ -29,8 +29,10 @@ from smolpack.guest.steps import (
 from smolpack.limits import GIB
 from smolpack.support import report, subnet
 
+ROOTFS = "disks/rootfs"
 HOSTS_MARK = b"\t# this machine"  # marks smolpack's line in /etc/hosts
 
+_MOST_DISKS = len((*DISKS, WINDOW, STREAMS))
 _GROW_EXT4, _BLOCK = 0x40086610, 4096
 _SET_INTERFACE_FLAGS, _UP_LOOPBACK_RUNNING = 0x8914, 0x49
 
@@ -78,11 +80,19 @@ def probe_disks(channel: Channel, extra_devices: int) -> None:
     perform(channel, _driver_steps("bind", extra_devices))
 
 
+def open_fixed_disks(channel: Channel, devices: Mapping[str, str]) -> None:
+    """Mount the rootfs, and open any stream disk. Neither keeps anything from an earlier start."""
+    steps = [mount(devices["rootfs"], ROOTFS, "erofs", READ_ONLY)]
+    if device := devices.get(STREAMS):
+        steps.append(Step("open its stream disk", Request(Ask.OPEN_STREAM_DISK, (), (device,))))
+    perform(channel, steps)
+
+
 def mount_machine(
     channel: Channel, devices: Mapping[str, str], sizes: Mapping[str, tuple[int, int]]
 ) -> None:
-    """Mount the disks. `sizes` has each filesystem's current size, and the size to grow it to."""
-    steps = [mount(devices["rootfs"], "disks/rootfs", "erofs", READ_ONLY)]
+    """Mount the other disks. `sizes` has each filesystem's size, and the size to grow it to."""
+    steps = []
     for name in WRITABLE_DISKS:
         # Inode tables need no zeroing, and zeroing them would fill the disk's file.
         steps.append(mount(devices[name], f"disks/{name}", "ext4", NOATIME, "noinit_itable"))
@@ -148,13 +158,13 @@ def _system_setup() -> Iterator[Step]:
 
 def find_disks(channel: Channel, wanted: Sequence[str]) -> dict[str, str]:
     """Find the disks by serial number, since the two VM types number devices in opposite orders."""
-    names = [f"vd{chr(ord('a') + position)}" for position in range(len(wanted))]
+    names = [f"vd{chr(ord('a') + position)}" for position in range(_MOST_DISKS)]
     serials = perform(channel, [read(f"/sys/block/{name}/serial") for name in names])
     devices = {
         serial.decode("latin-1"): f"/dev/{name}"
         for serial, name in zip(serials, names, strict=True)
     }
-    if devices.keys() != set(wanted):
+    if not devices.keys() >= set(wanted):
         raise GuestError("the guest cannot see its disks", "Use a kernel that has VIRTIO_BLK.")
     return devices
 

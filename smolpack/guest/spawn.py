@@ -80,21 +80,19 @@ class GuestProcess(Process):
         self._tell(Ask.RESIZE, rows, columns)
 
     def _give(self, block: bytes) -> None:
-        if self._channel.call([Request(Ask.INPUT, (self._id,), (), block)])[0].status:
+        if not self._channel.give_input(self._id, block):
             raise BrokenPipeError("the command accepts no more input")
 
     def close_stream(self, stream: int) -> None:
         self._tell(Ask.CLOSE_STREAM, stream)
 
     def _take(self) -> tuple[bytes, bytes] | int:
-        output = self._channel.take_output(self._inbox)
+        output = self._channel.take_output(self._id, self._inbox)
         if not any(output):
             assert self._inbox.exit is not None
             self._timer.cancel()
             self._after()
             return self._ending(self._inbox.exit)
-        if self._inbox.exit is None:
-            self._tell(Ask.CONSUMED, sum(map(len, output)))
         return output
 
     def _attach(self) -> Event:

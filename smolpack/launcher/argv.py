@@ -79,6 +79,16 @@ class Features(NamedTuple):
     balloon: bool = True
 
 
+class Qemu(NamedTuple):
+    path: str
+    identity: tuple[int, int]  # changes when the program does
+    version: str
+    accelerators: tuple[str, ...]
+    has_sandbox: bool
+    machine_type: str
+    features: Features
+
+
 class Hardware(NamedTuple):
     """The virtual hardware that a guest sees. Saved RAM resumes only on identical hardware."""
 
@@ -88,6 +98,7 @@ class Hardware(NamedTuple):
     tsc_khz: int | None = None  # the rate of an emulated x86's clock, if known
     features: Features = Features()
     balloon: bool = False  # the device through which a guest reports its free pages
+    stream_disk: bool = False
 
     @property
     def row(self) -> Row:
@@ -115,6 +126,7 @@ class Drive(NamedTuple):
     read_only: bool
     layers: tuple[Layer, ...] = ()
     durable: bool = False  # if false, the drive is discarded with its VM, so syncs are skipped
+    size: int = 1 << 30  # of a placeholder
 
 
 class Devices(NamedTuple):
@@ -265,7 +277,12 @@ def block_node(name: str, drive: Drive) -> dict[str, Any]:
 def _block_node(drive: Drive, depth: int = 0) -> dict[str, Any]:
     read_only = drive.read_only or depth > 0
     if not drive.layers:
-        return {"driver": "null-co", "read-only": read_only, "read-zeroes": True}
+        return {
+            "driver": "null-co",
+            "read-only": read_only,
+            "read-zeroes": True,
+            "size": drive.size,
+        }
     layer = drive.layers[depth]
     common: dict[str, object] = {"read-only": read_only, "cache": {"no-flush": not drive.durable}}
     if layer.format == "qcow2" and not read_only:

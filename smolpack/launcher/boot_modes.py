@@ -3,16 +3,19 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+import msgspec
+
 from smolpack.errors import LaunchError
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.guest import lifecycle, reclaim, setup
 from smolpack.guest.channel import Channel
 from smolpack.launcher import argv, host, ram_guard
-from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, RamFile
+from smolpack.launcher.argv import BootFiles, Devices, Drive, Hardware, Layer, Qemu, RamFile
+from smolpack.launcher.head_start import HeadStart
 from smolpack.launcher.host import fingerprint
 from smolpack.launcher.initramfs import NIC_MODULES, PCI_MODULES, SHARE_MODULES, launcher_archive
 from smolpack.launcher.qcow2 import create_overlay
@@ -25,6 +28,7 @@ from smolpack.launcher.vm_config import (
     NIC_NEED,
     RAM,
     RELAY_NEED,
+    STREAMS_NEED,
     Memory,
     Nic,
     Share,
@@ -37,6 +41,7 @@ from smolpack.support.files import copy_sparse
 Callback = Callable[[Channel], None]
 
 _BALLOON_MODULES = ("virtio_balloon",)
+_DEVICE_NAMES = "disks.json"  # in a saved guest's folder
 _RESUME_TIMEOUT = 15
 _PAGE = 4096
 _SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
@@ -48,14 +53,16 @@ class BootModes:
 
     def __init__(
         self,
-        qemu: host.Qemu,
+        qemu: Qemu,
         hardware: Hardware,
         vm_config: VmConfig,
         folder: Path,
         *,
         boot_timeout: float,
         timeout: float,
+        head_start: HeadStart | None = None,
     ) -> None:
+        self._head_start = head_start
         self._qemu, self._hardware, self._folder = qemu, hardware, folder
         self._kit, self._disks, self._host_name = (
             vm_config.kit,
@@ -64,7 +71,7 @@ class BootModes:
         )
         wiring = self._wiring = vm_config.wiring
         self._extra_devices = len(wiring.shares) + bool(wiring.plug) + bool(wiring.relay)
-        self._extra_devices += hardware.balloon
+        self._extra_devices += hardware.balloon + hardware.stream_disk
         self._serials = (*lifecycle.DISKS, *([lifecycle.WINDOW] if wiring.relay else []))
         self._boot_timeout, self._timeout = boot_timeout, timeout
         drivers = (NIC_MODULES if wiring.plug else ()) + (SHARE_MODULES if wiring.shares else ())
@@ -75,33 +82,59 @@ class BootModes:
     def cold(self) -> Vm:
         with closed_on_failure(self._boot(self._drives(self._folder), None)) as vm:
             lifecycle.refresh(vm.channel)
-            self._mount(vm)
+            self._mount(vm, self._open_fixed_disks(vm))
         return vm
 
     def save_booted(self, folder: Path) -> None:
         """Boot a guest that has no disks, and save it."""
         with self._boot(self._placeholders(), RamFile(str(folder / RAM), shared=True)) as vm:
             setup.release_disks(vm.channel, self._extra_devices)
-            lifecycle.start_rehearsal(vm.channel)
             reclaim.stop_reporting(vm.channel)  # or every warm start would pay for a report
-            (folder / DEVICES).write_bytes(vm.save_devices())
+            self._save(vm, folder)
 
     def resume_booted(self, booted: Path) -> Vm:
-        return self._resume_and_mount(
-            booted, self._folder, RamFile(str(booted / RAM), shared=False)
-        )
+        vm = self._resume_saved(booted, self._drives(self._folder))
+        with closed_on_failure(vm):
+            self._mount(vm, self._probe(vm))
+        return vm
 
-    def save_mounted(self, booted: Path, prepare: Callback, folder: Path) -> None:
+    def save_probed(self, booted: Path, program_paths: Sequence[str], folder: Path) -> None:
+        """Save a copy of a booted guest that has its rootfs, and only its other disks' sizes."""
+        drives = [
+            Drive(each.serial, False, size=self._disks[each.serial].size)
+            if each.serial in WRITABLE_DISKS
+            else each
+            for each in self._drives(folder)
+        ]
+        with self._resume_saved(booted, drives, copy_to=folder) as vm:
+            (folder / _DEVICE_NAMES).write_bytes(msgspec.json.encode(self._probe(vm)))
+            lifecycle.prewarm_files(vm.channel, setup.ROOTFS, program_paths)
+            self._save(vm, folder)
+
+    def resume_probed(self, probed: Path) -> Vm:
+        try:
+            names = msgspec.json.decode((probed / _DEVICE_NAMES).read_bytes(), type=dict[str, str])
+        except msgspec.DecodeError:
+            raise LaunchError("a saved guest is damaged") from None
+        with closed_on_failure(self._resume_saved(probed, self._drives(self._folder))) as vm:
+            self._mount(vm, names)
+        return vm
+
+    def save_mounted(self, booted: Path, program_paths: Sequence[str], folder: Path) -> None:
         """Mount the disks in a copy of a booted guest, and save that guest with its overlays."""
-        copy_sparse(booted / RAM, folder / RAM)
-        with self._resume_and_mount(booted, folder, RamFile(str(folder / RAM), shared=True)) as vm:
-            prepare(vm.channel)
-            (folder / DEVICES).write_bytes(vm.save_devices())
+        with self._resume_saved(booted, self._drives(folder), copy_to=folder) as vm:
+            self._mount(vm, self._probe(vm))
+            lifecycle.prewarm_files(vm.channel, "/", program_paths)
+            self._save(vm, folder)
 
-    def resume_mounted(self, mounted: Path, on_waking: Callback) -> Vm:
-        drives = self._drives(self._folder, copy_from=mounted)
-        ram = RamFile(str(mounted / RAM), shared=False)
-        return self._resume(mounted / DEVICES, drives, ram, on_waking)
+    def resume_mounted(self, mounted: Path) -> Vm:
+        if self._head_start and (vm := self._head_start.take(mounted)):
+            vm.channel.set_timeout(self._timeout)
+            return vm
+        vm = self._resume_saved(mounted, self._drives(self._folder, copy_from=mounted))
+        if self._head_start:
+            self._head_start.remember(mounted, vm)
+        return vm
 
     def restore(self, memory: Memory) -> Vm | None:
         """Resume saved memory, leaving processes frozen. On failure, print why and return None."""
@@ -147,6 +180,7 @@ class BootModes:
             NIC_NEED: "present" if self._wiring.plug else "absent",
             RELAY_NEED: "present" if self._wiring.relay else "absent",
             BALLOON_NEED: "present" if hardware.balloon else "absent",
+            STREAMS_NEED: "present" if hardware.stream_disk else "absent",
             LAUNCHER_NEED: fingerprint(self._bare_arguments(None), self._archive)[:12],
         }
 
@@ -168,17 +202,35 @@ class BootModes:
         devices = Devices(self._placeholders(), nic, shares, port)
         return argv.qemu_arguments(self._hardware, devices, argv.Sockets(0, 0, 0), boot=boot)
 
-    def _resume_and_mount(self, booted: Path, overlays: Path, ram: RamFile) -> Vm:
-        vm = self._resume(booted / DEVICES, self._drives(overlays), ram, lifecycle.prewarm_exec)
-        with closed_on_failure(vm):
-            setup.probe_disks(vm.channel, self._extra_devices)
-            self._mount(vm)
-        return vm
+    def _save(self, vm: Vm, folder: Path) -> None:
+        if self._hardware.target.accelerator == argv.EMULATION and self._hardware.cpus > 1:
+            lifecycle.start_rehearsal(vm.channel)
+        (folder / DEVICES).write_bytes(vm.save_devices())
 
-    def _mount(self, vm: Vm) -> None:
+    def _resume_saved(
+        self, saved: Path, drives: Sequence[Drive], copy_to: Path | None = None
+    ) -> Vm:
+        """Resume a saved guest. With `copy_to`, its RAM is a new file there, to be saved again."""
+        if copy_to:
+            copy_sparse(saved / RAM, copy_to / RAM)
+        ram = RamFile(str((copy_to or saved) / RAM), shared=bool(copy_to))
+        return self._resume(saved / DEVICES, drives, ram, lifecycle.prewarm_exec)
+
+    def _probe(self, vm: Vm) -> Mapping[str, str]:
+        setup.probe_disks(vm.channel, self._extra_devices)
+        return self._open_fixed_disks(vm)
+
+    def _open_fixed_disks(self, vm: Vm) -> Mapping[str, str]:
+        """Return the device of every disk."""
+        streams = [lifecycle.STREAMS] if self._hardware.stream_disk else []
+        devices = setup.find_disks(vm.channel, [*self._serials, *streams])
+        setup.open_fixed_disks(vm.channel, devices)
+        return devices
+
+    def _mount(self, vm: Vm, devices: Mapping[str, str]) -> None:
         disks = {name: self._disks[name] for name in WRITABLE_DISKS}
         sizes = {name: (disk.stored_size, disk.size) for name, disk in disks.items()}
-        setup.mount_machine(vm.channel, setup.find_disks(vm.channel, self._serials), sizes)
+        setup.mount_machine(vm.channel, devices, sizes)
         setup.name_host(vm.channel, self._host_name)
 
     def _boot(self, drives: Sequence[Drive], ram: RamFile | None) -> Vm:
@@ -252,6 +304,8 @@ class BootModes:
         return [Drive(name, name == "rootfs") for name in self._serials]
 
     def _drives(self, overlays: Path, copy_from: Path | None = None) -> list[Drive]:
+        if self._head_start:
+            self._head_start.drop()  # its overlays are about to be replaced
         drives = []
         for drive in self._placeholders():
             if self._wiring.relay and drive.serial == lifecycle.WINDOW:

@@ -15,7 +15,14 @@ import msgspec
 
 from smolpack.errors import LaunchError
 from smolpack.launcher import advice
-from smolpack.launcher.argv import MACHINE_TYPES, PROGRAMS, SANDBOX, Features, hardware_accelerator
+from smolpack.launcher.argv import (
+    MACHINE_TYPES,
+    PROGRAMS,
+    SANDBOX,
+    Features,
+    Qemu,
+    hardware_accelerator,
+)
 from smolpack.launcher.timeouts import extended
 from smolpack.platforms import host_architecture
 from smolpack_registry.durable import atomic_write
@@ -56,16 +63,6 @@ class HostCache:
 
     def forget(self, *key: object) -> None:
         (self._folder / fingerprint(*key)).unlink(missing_ok=True)
-
-
-class Qemu(NamedTuple):
-    path: str
-    identity: tuple[int, int]  # changes when the program does
-    version: str
-    accelerators: tuple[str, ...]
-    has_sandbox: bool
-    machine_type: str
-    features: Features
 
 
 class Obstacle(NamedTuple):

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.errors import LaunchError
+from smolpack.guest import stream_disk
 from smolpack.launcher import host, ram_guard
-from smolpack.launcher.argv import EMULATION, Hardware, Target
+from smolpack.launcher.argv import EMULATION, Hardware, Qemu, Target
 from smolpack.launcher.boot_modes import BootModes
+from smolpack.launcher.head_start import HeadStart
 from smolpack.launcher.host import HostCache, fingerprint
 from smolpack.launcher.timeouts import chosen_or
-from smolpack.launcher.vm_config import BALLOON_NEED, VmConfig
+from smolpack.launcher.vm_config import BALLOON_NEED, STREAMS_NEED, VmConfig
 from smolpack.launcher.warm import SavedGuests, Started, WarmStart
 from smolpack.platforms import host_architecture
 from smolpack.support import report
 
+_OPTIONAL_DEVICES = (BALLOON_NEED, STREAMS_NEED)
 _GUEST_TIMEOUT = 60
 _HARDWARE_BOOT_TIMEOUT = 20  # a working hypervisor takes about a second
 _RETRY_HARDWARE_AFTER = 7 * 24 * 3600
@@ -29,7 +32,11 @@ class Launched(NamedTuple):
 
 
 def launch(
-    vm_config: VmConfig, folder: Path, saved: SavedGuests, host_cache: HostCache
+    vm_config: VmConfig,
+    folder: Path,
+    saved: SavedGuests,
+    host_cache: HostCache,
+    head_start: HeadStart | None = None,
 ) -> Launched:
     """Start a VM and mount its disks. `folder` must exist for as long as the VM runs."""
     qemu = host.find_qemu(vm_config.architecture, host_cache)
@@ -48,17 +55,25 @@ def launch(
         tsc_khz = host.emulated_tsc_khz() if needs_rate else None
         hardware = Hardware(target, vm_config.cpus, vm_config.memory_mib, tsc_khz, qemu.features)
 
-        def boot_modes(balloon: bool) -> BootModes:
-            fitted = hardware._replace(balloon=balloon and qemu.features.balloon)
+        def boot_modes(balloon: bool, streams: bool) -> BootModes:
+            fitted = hardware._replace(
+                balloon=balloon and qemu.features.balloon, stream_disk=streams
+            )
             return BootModes(
-                qemu, fitted, vm_config, folder, boot_timeout=boot_timeout, timeout=timeout
+                qemu,
+                fitted,
+                vm_config,
+                folder,
+                boot_timeout=boot_timeout,
+                timeout=timeout,
+                head_start=head_start,
             )
 
         if (memory := vm_config.memory) and not vm_config.cold:
-            modes = boot_modes(memory.needs.get(BALLOON_NEED) == "present")
+            modes = boot_modes(*(memory.needs.get(key) == "present" for key in _OPTIONAL_DEVICES))
             if restored := modes.restore(memory):
                 return Launched(Started(restored, warm=True, restored=True), modes.needs())
-        modes = boot_modes(ram_guard.is_available())
+        modes = boot_modes(ram_guard.is_available(), stream_disk.is_available())
         if vm_config.cold:
             started = Started(modes.cold())
         else:
@@ -99,7 +114,7 @@ def launch(
     return launched
 
 
-def hardware_failures(qemu: host.Qemu, host_cache: HostCache) -> dict[str, tuple[float, str]]:
+def hardware_failures(qemu: Qemu, host_cache: HostCache) -> dict[str, tuple[float, str]]:
     """Return the time and cause of each recent hardware failure, by kind of guest."""
     failures = json.loads(host_cache.get(*_failure_key(qemu)) or "{}")
     return {
@@ -109,7 +124,7 @@ def hardware_failures(qemu: host.Qemu, host_cache: HostCache) -> dict[str, tuple
     }
 
 
-def _failure_key(qemu: host.Qemu) -> tuple[object, ...]:
+def _failure_key(qemu: Qemu) -> tuple[object, ...]:
     """Return a cache key that changes with QEMU, the kernel or the CPU, so hardware is retried."""
     return ("hardware failures", qemu, os.uname().release, host.cpu_identity())
 

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from smolpack.errors import GuestError, LaunchError
+from smolpack.guest import stream_disk
 from smolpack.guest.channel import Channel, wait_readable
+from smolpack.guest.lifecycle import STREAMS
 from smolpack.launcher import ram_guard
 from smolpack.launcher.argv import (
     BootFiles,
@@ -21,6 +23,7 @@ from smolpack.launcher.argv import (
     Drive,
     Hardware,
     Layer,
+    Qemu,
     RamFile,
     Sockets,
     block_node,
@@ -28,7 +31,6 @@ from smolpack.launcher.argv import (
     forward_rules,
     qemu_arguments,
 )
-from smolpack.launcher.host import Qemu
 from smolpack.launcher.qmp import Monitor
 from smolpack.limits import CONSOLE_TAIL
 from smolpack.smolfile.syntax import PortMapping, format_ports
@@ -159,6 +161,10 @@ class Vm:
             self.guard = None
             if hardware.balloon and self.ram_file is not None and ram_guard.is_available():
                 self.guard = ram_guard.RamGuard(self.ram_file)
+            streams = None
+            if hardware.stream_disk:
+                streams = stream_disk.StreamDisk() if stream_disk.is_available() else None
+                devices = devices._replace(drives=[*devices.drives, _stream_drive(streams)])
             with ExitStack() as handed_over:
                 pairs = [wide_pair() for _ in range(4)]
                 monitor, channel, console, log = (stack.enter_context(pair[0]) for pair in pairs)
@@ -170,6 +176,7 @@ class Vm:
                 nbd_sockets = [each.nbd_socket for each in layers if each.nbd_socket is not None]
                 nic_sockets = devices.nic.descriptors if devices.nic else ()
                 relay_port = () if devices.relay_port is None else (devices.relay_port,)
+                files = [*locks, *([streams.file.fileno()] if streams else [])]
                 quiet = subprocess.DEVNULL
                 watchdog = subprocess.Popen(
                     _WATCHDOG,
@@ -188,7 +195,7 @@ class Vm:
                     stdin=quiet,
                     stdout=stderr,
                     stderr=stderr,
-                    pass_fds=[*wires, *nbd_sockets, *nic_sockets, *relay_port, *locks],
+                    pass_fds=[*wires, *nbd_sockets, *nic_sockets, *relay_port, *files],
                     env=bare_environment(),
                     process_group=watchdog.pid,
                 )
@@ -203,7 +210,9 @@ class Vm:
             stack.callback(self._end)
             self._monitor = Monitor(monitor, self.layers.written_files)
             stack.callback(self._monitor.close)
-            self.channel = Channel(channel, timeout, self._explain, self.layers.written_files)
+            self.channel = Channel(
+                channel, timeout, self._explain, self.layers.written_files, streams
+            )
             stack.callback(self.channel.close)
             self._resources = stack.pop_all()
 
@@ -242,6 +251,10 @@ class Vm:
     def _tell(self, command: str) -> str:
         """Run a command that QMP lacks, and return what it prints."""
         return str(self.execute("human-monitor-command", **{"command-line": command})).strip()
+
+    def kill(self) -> None:
+        """End QEMU, which wakes any thread that is waiting for it. `close` must still follow."""
+        self._process.kill()
 
     def close(self) -> None:
         """Kill QEMU, without shutting the guest down."""
@@ -291,6 +304,12 @@ class Vm:
             panicked = _PANIC in console
             reason = "the guest's kernel panicked" if panicked else "the guest shut itself down"
         return GuestError(reason, console=printable(console_ending(console)))
+
+
+def _stream_drive(disk: stream_disk.StreamDisk | None) -> Drive:
+    """With no disk, return a placeholder, for a guest that another host saved."""
+    layers = (Layer(f"/proc/self/fd/{disk.file.fileno()}", "raw"),) if disk else ()
+    return Drive(STREAMS, False, layers, size=stream_disk.SIZE)
 
 
 @contextmanager

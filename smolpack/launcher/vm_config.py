@@ -11,7 +11,7 @@ Accel = Literal["auto", "hardware", "emulate"]
 
 RAM, DEVICES = "ram", "devices"  # the files of a guest that has been saved
 NIC_NEED, RELAY_NEED, LAUNCHER_NEED = "network device", "volume device", "launcher"
-BALLOON_NEED = "balloon device"
+BALLOON_NEED, STREAMS_NEED = "balloon device", "stream disk"
 
 
 class Share(NamedTuple):
@@ -89,9 +89,9 @@ class Memory(NamedTuple):
         return cls(needs, lambda: (folder / RAM, folder / DEVICES), held_secrets)
 
     def mismatch(self, offered: Mapping[str, str]) -> str | None:
-        needs = self.needs
-        if BALLOON_NEED in offered:
-            needs = {BALLOON_NEED: "absent", **needs}  # the first release had none
+        # The first release had neither.
+        needs = {key: "absent" for key in (BALLOON_NEED, STREAMS_NEED) if key in offered}
+        needs.update(self.needs)
         if RELAY_NEED in offered and RELAY_NEED not in needs:
             # The first release hashed its init too. That init serves a machine with no volumes.
             needs = {**needs, RELAY_NEED: "absent", LAUNCHER_NEED: offered[LAUNCHER_NEED]}

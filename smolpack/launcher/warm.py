@@ -18,7 +18,7 @@ from smolpack.launcher.vm import Vm, closed_on_failure
 from smolpack.launcher.vm_config import VmConfig
 from smolpack.support import report
 from smolpack.support.files import own_entries, scratch_folder
-from smolpack_registry.durable import sync_path
+from smolpack_registry.durable import locked, sync_path
 
 _KEPT = 8  # each takes 100 to 300 MB
 _REMEMBERED = 64
@@ -98,10 +98,14 @@ class WarmStart:
         self._disks = vm_config.disks.values()
         edits = [os.stat(str(module.__file__)).st_mtime_ns for module in _GUEST_MODULES]
         self._booted_key = fingerprint(modes.identity(), edits)
+        # A persistent disk changes, so a guest can be saved with its size, but not with its files.
+        self._is_persistent = any(disk.overlays for disk in self._disks)
         disks = [
-            (disk.path.name, disk.size, disk.overlays, not disk.export) for disk in self._disks
+            (not disk.overlays and disk.path.name, disk.size, not disk.export)
+            for disk in self._disks
         ]
-        self._mounted_key = fingerprint(self._booted_key, vm_config.host_name, disks)
+        host_name = not self._is_persistent and vm_config.host_name
+        self._disks_key = fingerprint(self._booted_key, host_name, disks)
         self._is_new_kit = self._is_booting = False
 
     def start(self) -> Started:
@@ -117,27 +121,31 @@ class WarmStart:
             vm = self._modes.cold()
             report.note(f"booted cold, since a warm start failed: {str(error).splitlines()[0]}")
         with closed_on_failure(vm):
-            self._saved.discard(self._mounted_key)
+            self._saved.discard(self._disks_key)
             self._saved.discard(self._booted_key)
             if self._is_new_kit:
                 self._host_cache.set("cannot resume", self._booted_key, value=str(time.time()))
         return Started(vm)
 
     def _resume(self) -> Started:
-        mounted = self._saved.find(self._mounted_key)
-        if mounted is None:
+        modes = self._modes
+        saved = self._saved.find(self._disks_key)
+        if saved is None:
             booted = self._saved.find(self._booted_key) or self._save_booted()
             # Most disks that are booted once are never booted again, and are not worth saving.
-            program_paths = FirstBoots(self._host_cache).find(self._mounted_key)
+            program_paths = FirstBoots(self._host_cache).find(self._disks_key)
             if program_paths is None:
                 return self._first_boot(booted)
             # A remote read can fail, and a saved guest would preserve that failure permanently.
-            if any(disk.export for disk in self._disks):
-                return Started(self._modes.resume_booted(booted), warm=True)
-            prepare = partial(lifecycle.prewarm_files, program_paths=program_paths)
-            fill = partial(self._modes.save_mounted, booted, prepare)
-            mounted = self._saved.save(self._mounted_key, fill)
-        return Started(self._modes.resume_mounted(mounted, lifecycle.prewarm_exec), warm=True)
+            if not any(disk.export for disk in self._disks):
+                save = modes.save_probed if self._is_persistent else modes.save_mounted
+                # If many machines start at once, one saves the guest, and the others do without.
+                with suppress(BlockingIOError), locked(booted, wait=False):
+                    saved = self._saved.save(self._disks_key, partial(save, booted, program_paths))
+            if saved is None:
+                return Started(modes.resume_booted(booted), warm=True)
+        resume = modes.resume_probed if self._is_persistent else modes.resume_mounted
+        return Started(resume(saved), warm=True)
 
     def _save_booted(self) -> Path:
         report.step("Booting this kit for the first time")
@@ -148,8 +156,7 @@ class WarmStart:
 
     def _first_boot(self, booted: Path) -> Started:
         remember = None
-        # Persistent disks change on every boot, so a guest saved with them could not be reused.
-        if not any(disk.direct or disk.overlays for disk in self._disks):
-            remember = partial(FirstBoots(self._host_cache).add, self._mounted_key)
+        if not any(disk.direct for disk in self._disks):  # a build boots its disks only once
+            remember = partial(FirstBoots(self._host_cache).add, self._disks_key)
             remember(())
         return Started(self._modes.resume_booted(booted), warm=True, on_first_program=remember)

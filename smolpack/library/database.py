@@ -12,7 +12,7 @@ from typing import Any
 
 from smolpack.errors import DamagedError, UnsupportedError
 from smolpack.library.backup import Backup, serial_of, unless_disk_is_full
-from smolpack.library.paths import DATABASE
+from smolpack.library.paths import DATABASE, NEWEST_VERSION
 from smolpack.limits import MIB
 from smolpack.support import report
 from smolpack.support.failures import is_database_damage
@@ -64,7 +64,6 @@ _MIGRATIONS = (
 
 # Version 2 has the same tables. A library reaches it only when a machine's record uses one of these
 # fields, or is suspended, so that an older release can share the library until then.
-_NEWEST_VERSION = 2
 _VOLUME_DEFAULTS = {"staged": False, "use_9p": False, "uid": None, "gid": None}
 _NEWER_SETTINGS = ("pid1", "idle_action", "labels")
 _NEWER_GRANTS = ("docker_socket", "credentials", "proxy", "ca")
@@ -83,7 +82,7 @@ def raise_version_for(connection: sqlite3.Connection, record: bytes) -> None:
     has_newer_setting = any(settings.get(name) not in (None, []) for name in _NEWER_SETTINGS)
     has_newer_choice = setup.get("removed_labels") or fields.get("suspended")
     if has_newer_volume or has_newer_setting or has_newer_choice or _has_newer_access(setup):
-        connection.execute(f"PRAGMA user_version = {_NEWEST_VERSION}")
+        connection.execute(f"PRAGMA user_version = {NEWEST_VERSION}")
 
 
 def _has_newer_access(setup: dict[str, Any]) -> bool:
@@ -252,10 +251,10 @@ class Database:
 
     def _check_version(self) -> int:
         version = int(self._connection.execute("PRAGMA user_version").fetchone()[0])
-        if version > _NEWEST_VERSION:
+        if version > NEWEST_VERSION:
             raise UnsupportedError(
                 f"the library in {self._home} has version {version}, "
-                f"and this smolpack reads version {_NEWEST_VERSION}",
+                f"and this smolpack reads version {NEWEST_VERSION}",
                 "Upgrade smolpack, or set SMOLPACK_HOME to another folder. "
                 "A machine that was started before an upgrade needs a restart.",
             )

@@ -1,8 +1,12 @@
 """The names of the library's folders and files. They exist on disk, so they must never change."""
 
 import os
+import sys
 from enum import StrEnum
-from pathlib import Path
+
+TYPE_CHECKING = False  # the short path imports neither typing nor pathlib
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 class Folder(StrEnum):
@@ -23,6 +27,7 @@ class Folder(StrEnum):
     SCRATCH = "tmp"
 
 
+NEWEST_VERSION = 2  # of the library; database.py says when one reaches it
 DATABASE, BACKUP, PAST_PUSHES = "library.db", "smolpack-backup.sql", "pushes.json"
 
 AUTHORITY_SECRET, ARCHIVE_KEY = "authority", "archive.der"  # in KEYS
@@ -42,9 +47,18 @@ BUILD_RECORD_NAME = READ_HINT_NAME = "[0-9a-f]{64}"
 PUSH_CACHE_NAME = "[0-9a-f]{64}-[0-9a-f]{16}"
 
 
-def default_home() -> Path:
+def default_home() -> "Path":
+    from pathlib import Path
+
+    return Path(home_name())
+
+
+def home_name() -> str:
     if home := os.environ.get("SMOLPACK_HOME"):
-        return Path(os.path.expanduser(home)).absolute()
+        home = os.path.expanduser(home)
+        return home if os.path.isabs(home) else os.path.join(os.getcwd(), home)
+    if sys.platform == "linux" and "XDG_DATA_HOME" not in os.environ:
+        return os.path.expanduser("~/.local/share/smolpack")  # the import would slow each `exec`
     import platformdirs
 
-    return platformdirs.user_data_path("smolpack")
+    return platformdirs.user_data_dir("smolpack")

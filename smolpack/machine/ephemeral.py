@@ -18,7 +18,7 @@ from smolpack.bundle.disk_cache import cached_path
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import Admitted
 from smolpack.errors import Error, LaunchError
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.guest.lifecycle import COMMON_FILES, DISKS
 from smolpack.guest.spawn import program_paths
 from smolpack.launcher.vm_config import Disk, Export

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from smolpack.bundle.disk_cache import cached_file, cached_path, part_file
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import DamagedError, NotFoundError
-from smolpack.format.config import DEVICES, MEMORY, WRITABLE_DISKS
+from smolpack.format.config import DEVICES, MEMORY
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.launcher.qcow2 import create_overlay
 from smolpack.launcher.vm_config import Disk, Export, Memory
 from smolpack.library.paths import LAYER_NAME

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smolpack.errors import Error
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.guest import lifecycle, reclaim
 from smolpack.launcher.qcow2 import CLUSTER, open_overlays, runs, visible
 from smolpack.launcher.vm import Vm

@@ -23,6 +23,7 @@ from smolpack.guest.protocol import Ask, Program, Request, workload_tag
 from smolpack.guest.setup import configure_guest
 from smolpack.guest.spawn import GuestProcess, program_paths
 from smolpack.guest.steps import make_folders, perform, set_clock
+from smolpack.launcher import head_start
 from smolpack.launcher.host import HostCache
 from smolpack.launcher.launch import launch
 from smolpack.launcher.vm_config import (
@@ -116,7 +117,9 @@ class RunningMachine:
                 stack.callback(self.link.close)
             stack.callback(lambda: self.ports.close() if self.ports else None)
             self._choose_ports(setup.grants.ports)
-            self.folder = stack.enter_context(library.scratch())
+            early = head_start.claim()
+            folder = early.take_folder(stack) if early else None
+            self.folder = folder or stack.enter_context(library.scratch())
             library.hold(self.folder, bundle.id)  # for its checkpoints and forks
             saved = SavedGuests(library.folder(Folder.SAVED_GUESTS), library.folder(Folder.SCRATCH))
             self.volumes = make_volume_link(served, self.folder, memory)
@@ -134,7 +137,7 @@ class RunningMachine:
             vm_config = vm_config._replace(cold=cold, memory=memory)
             hooks.on_launch()
             started, self.needs = launch(
-                vm_config, self.folder, saved, HostCache(library.folder(Folder.HOST_CACHE))
+                vm_config, self.folder, saved, HostCache(library.folder(Folder.HOST_CACHE)), early
             )
             self.vm, self.warm, self.restored, self._on_first_program = started
             self.needs = {**self.needs, **staged_needs}

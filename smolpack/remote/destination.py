@@ -18,7 +18,7 @@ from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import admit
 from smolpack.bundle.view import open_view
 from smolpack.errors import UnsupportedError
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.format.index import Extent
 from smolpack.format.part import Part
 from smolpack.guest.file_entry import to_bytes

@@ -16,7 +16,8 @@ from smolpack.api.machine_options import MachineOptions
 from smolpack.api.resolve import BundleHandle, BundleLike, opened_of
 from smolpack.bundle.signatures.signing import canonical_manifest
 from smolpack.errors import Error, NotFoundError, UnsupportedError, UsageError
-from smolpack.format.config import KIT_PARTS, MEMORY, WRITABLE_DISKS, decode_config
+from smolpack.format.config import KIT_PARTS, MEMORY, decode_config
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.limits import MAX_SIGNATURES
 from smolpack.machine.grants import guest_path
 from smolpack.machine.sync.apply import Synced

@@ -17,7 +17,7 @@ from smolpack.bundle.cleartext import inherit_decrypted_mark
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.view import beside_workspace, open_view
 from smolpack.errors import Error, NotFoundError
-from smolpack.format.config import WRITABLE_DISKS
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.fs.overlay import SENT, STAGED
 from smolpack.guest.accounts import Account
 from smolpack.guest.file_client import FileClient, shown

@@ -1,7 +1,6 @@
 """Serves one SSH connection on standard input and output, as a ProxyCommand."""
 
 import os
-import resource
 import signal
 import socket
 import threading
@@ -11,7 +10,7 @@ from smolpack.api.machine import Machine
 from smolpack.errors import Error
 from smolpack.guest.protocol import MAX_BLOCK
 from smolpack.limits import MAX_SSH_CHANNELS
-from smolpack.support.processes import NO_SIGNAL, hang_up, wide_pair
+from smolpack.support.processes import NO_SIGNAL, allow_open_files, hang_up, wide_pair
 
 
 def serve_stdio(machine: Machine) -> None:
@@ -28,9 +27,7 @@ def serve_stdio(machine: Machine) -> None:
             "connecting with ssh needs the `asyncssh` package",
             "In your clone of smolpack, run: pipx install --force '.[ssh]'",
         ) from None
-    with suppress(ValueError, OSError):  # macOS allows 256 by default, and a channel takes four
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 5 * MAX_SSH_CHANNELS), hard))
+    allow_open_files(5 * MAX_SSH_CHANNELS)  # macOS allows 256 by default, and a channel takes four
     # These signals are meant for ssh, which may outlive them. Its end closes our input.
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)

@@ -1,10 +1,9 @@
-"""The sockets and the environment that child processes get, on Linux and macOS."""
+"""The sockets, limits and environment of processes. Keep this module's imports few and quick."""
 
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 # The program that imports smolpack may have made SIGPIPE fatal.
 NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -27,13 +26,14 @@ def wide_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def listen_at(path: Path) -> socket.socket:
-    path.unlink(missing_ok=True)
+def listen_at(path: str | os.PathLike[str]) -> socket.socket:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
     with _short(path) as address:
         return socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
 
 
-def connect_to(path: Path) -> socket.socket | None:
+def connect_to(path: str | os.PathLike[str]) -> socket.socket | None:
     """Connect to a Unix socket, or return None if nothing is listening."""
     connection = socket.socket(socket.AF_UNIX)
     try:
@@ -54,16 +54,32 @@ def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
 
 
 @contextmanager
-def _short(path: Path) -> Iterator[str]:
+def _short(path: str | os.PathLike[str]) -> Iterator[str]:
     if len(os.fsencode(path)) <= _LONGEST_PATH:
-        yield str(path)
+        yield os.fspath(path)
         return
     import tempfile
 
     # Avoid $TMPDIR, which may itself be a long path.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.symlink(path.parent, f"{folder}/to")
-        yield f"{folder}/to/{path.name}"
+        parent, name = os.path.split(path)
+        os.symlink(parent, f"{folder}/to")
+        yield f"{folder}/to/{name}"
+
+
+def allow_open_files(wanted: int) -> int:
+    """Raise this process's limit on descriptors towards `wanted`, and return how far it got."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    while limit > soft != resource.RLIM_INFINITY:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            break
+        except (OSError, ValueError):  # macOS has a lower limit than it reports
+            limit = max(limit // 2, soft)
+    return limit
 
 
 def bare_environment(*prefixes: str) -> dict[str, str]:

@@ -6,7 +6,6 @@ program that uses smolpack may hold some. A busy program would also starve a thr
 
 import mmap
 import os
-import resource
 import socket
 import time
 from collections.abc import Callable, Collection
@@ -17,6 +16,7 @@ from smolpack.errors import GuestError
 from smolpack.guest.channel import wait_readable
 from smolpack.limits import KIB, MAX_VOLUME_DESCRIPTORS
 from smolpack.support import documents
+from smolpack.support.processes import allow_open_files
 from smolpack.volumes import state, system
 from smolpack.volumes.control import Answer, Order, Start
 from smolpack.volumes.nodes import Export, Node
@@ -72,7 +72,9 @@ class Loop:
         window = memoryview(mmap.mmap(start.window, WINDOW_SIZE))
         exports = _exports(start, saved)
         server = self._server = Server(exports, self._port.sendall, window, self._inotify)
-        server.tree.spare_descriptors = _raise_descriptor_limit()
+        server.tree.spare_descriptors = (
+            allow_open_files(MAX_VOLUME_DESCRIPTORS + _OWN_DESCRIPTORS) - _OWN_DESCRIPTORS
+        )
         if saved:
             saved.restore(server, is_original=begin.is_original)
         server.outbox.then(partial(control.answer, Answer(begin.number)))
@@ -202,20 +204,6 @@ def _exports(start: Start, saved: state.Saved | None) -> list[Export]:
         granted.get((key, is_file)) or Export(key, None, b"-" if is_file else None)
         for key, is_file in (saved.keys if saved else granted)
     ]
-
-
-def _raise_descriptor_limit() -> int:
-    """Return how many descriptors the guest may have."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_VOLUME_DESCRIPTORS + _OWN_DESCRIPTORS
-    limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    while limit > soft:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-            break
-        except (OSError, ValueError):  # macOS has a lower limit than it reports
-            limit = max(limit // 2, soft)
-    return limit - _OWN_DESCRIPTORS
 
 
 def main() -> int:

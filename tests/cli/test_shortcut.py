@@ -30,7 +30,7 @@ WORDS = st.sampled_from(
 def test_it_reads_a_command_line_as_the_full_parser_does_or_not_at_all(before, after, command):
     words = [word for some in (*before, ["agent"], *after, ["--"], *command) for word in some]
     try:
-        name, request, interactive = shortcut.parse_exec(words)
+        name, request, interactive = vars(shortcut.parse_exec(words)).values()
     except ValueError:
         return
     with (
@@ -75,6 +75,7 @@ def test_the_usual_commands_import_nothing_large(agent):
             True,
         )
         assert not imported & {b"click", b"msgspec", b"lazy_loader", b"smolpack.api"}
+        assert not imported & {b"typing", b"pathlib"}
     assert not agent.running
 
 
@@ -103,7 +104,7 @@ def spares():
     found = []
     for child in psutil.Process().children():
         words = child.cmdline() if child.status() != psutil.STATUS_ZOMBIE else []
-        found += [child] * (words[-3:-1] == ["smolpack.machine.supervisor.main", "agent"])
+        found += [child] * (words[-3:-1] == ["smolpack.machine.supervisor", "agent"])
     return found
 
 

@@ -77,6 +77,16 @@ static long control(const char *path, long command, void *argument) {
     return result < 0 ? result : 0;
 }
 
+/* Symlinks are followed as if `root` were the root. */
+static long cache_file(const char *root, const char *path, long most) {
+    struct open_how how = {.flags = O_RDONLY | O_NONBLOCK | O_NOCTTY, .resolve = RESOLVE_IN_ROOT};
+    long folder = open_path(root, O_PATH, 0), fd = sys(openat2, folder, path, &how, sizeof how);
+    for (long got; fd >= 0 && most > 0 && (got = sys(read, fd, event_data, MAX_BLOCK)) > 0;) most -= got;
+    sys(close, fd);
+    sys(close, folder);
+    return fd < 0 ? fd : 0;
+}
+
 static long handle(struct request *request) {
     const i64 *numbers = request->numbers;
     switch (request->kind) {
@@ -103,6 +113,10 @@ static long handle(struct request *request) {
         if (size < 0) return size;
         send_event(REPLY, request->id, 0, size);
         return REPLY_DEFERRED;
+    }
+    case CACHE_FILE: {
+        char *root = next_string(request);
+        return cache_file(root, next_string(request), numbers[0]);
     }
     case WRITE: {
         char *path = next_string(request);
@@ -168,6 +182,19 @@ static void prepare(void) {
 static _Noreturn void rehearse(void) {
     char ignored, *arguments[] = {"init", 0};
     if (sys(read, 0, &ignored, 1) >= 0 && sys(close, 0) == 0) sys(execve, "/proc/self/exe", arguments);
+    /* The calls of a dynamic loader. */
+    char status[256];
+    long fd = open_path("/proc/self/exe", O_RDONLY, 0);
+    sys(faccessat, AT_FDCWD, "/proc/self/none");
+    sys(newfstatat, fd, "", status, AT_EMPTY_PATH);
+    long heap = sys(brk, 0);
+    sys(brk, heap + 4096);
+    long map = sys(mmap, 0, 3 << 12, PROT_READ, MAP_PRIVATE, fd);
+    if (map > 0 && sys(mmap, map + 4096, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, fd) > 0) {
+        ((volatile char *)map)[4096] = *(volatile char *)map;
+        sys(mprotect, map + 4096, 4096, PROT_READ);
+        sys(munmap, map, 3 << 12);
+    }
     for (;;) sys(exit, 0);
 }
 

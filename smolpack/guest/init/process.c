@@ -3,6 +3,7 @@
 
 #define MAX_STRINGS (1 << 18)
 #define PIPE_SIZE (64 << 10) /* by default */
+#define PAGE 4096
 #define DETACHED (~0U) /* the id of a process that nobody is listening to */
 #define HELD (~1U)     /* the id of a tagged process whose output and exit wait for a new listener */
 
@@ -22,10 +23,15 @@ struct process {
     long unconsumed; /* output that the host has yet to hand on */
     u32 input_request;
     long input_start, input_end;
+    long lane_input, lane_input_end;       /* the input that is still on the stream disk */
+    long has_lane, lane_start, lane_used;  /* where bulk output goes, in a ring */
 };
 
 static struct process processes[MAX_PROCESSES];
-static char inputs[MAX_PROCESSES][MAX_BLOCK];
+static _Alignas(PAGE) char inputs[MAX_PROCESSES][MAX_BLOCK];
+static long stream_disk; /* guest/stream_disk.py says why */
+
+static long whole_pages(long size) { return (size + PAGE - 1) & -PAGE; }
 
 static struct process *find_process(u32 id) {
     for (int slot = 0; slot < MAX_PROCESSES; slot++)
@@ -207,22 +213,63 @@ static long queue_input(struct process *process, struct request *request) {
     return REPLY_DEFERRED;
 }
 
+static long queue_lane_input(struct process *process, struct request *request) {
+    if (process->streams[IN] < 0) return -EPIPE;
+    if (process->input_request) return -EINVAL;
+    widen(process, IN);
+    process->input_request = request->id;
+    process->input_start = process->input_end = 0;
+    process->lane_input = request->numbers[1];
+    process->lane_input_end = request->numbers[1] + request->numbers[2];
+    return REPLY_DEFERRED;
+}
+
 static void feed_input(struct process *process) {
-    long written = sys(write, process->streams[IN], inputs[process - processes] + process->input_start,
-                       process->input_end - process->input_start);
+    char *input = inputs[process - processes];
+    if (process->input_start == process->input_end) {
+        long size = process->lane_input_end - process->lane_input;
+        if (size > MAX_BLOCK) size = MAX_BLOCK;
+        if (sys(pread64, stream_disk, input, whole_pages(size), process->lane_input) < size) {
+            sys(kill, -process->pid, SIGKILL); /* it must not take part of its input for the whole */
+            return close_stream(process, IN);
+        }
+        process->lane_input += size;
+        process->input_start = 0;
+        process->input_end = size;
+    }
+    long written = sys(write, process->streams[IN], input + process->input_start, process->input_end - process->input_start);
     if (written == -EAGAIN) return;
-    if (written < 0) close_stream(process, IN);
-    else if ((process->input_start += written) == process->input_end) finish_input(process, 0);
+    if (written < 0) return close_stream(process, IN);
+    if ((process->input_start += written) == process->input_end && process->lane_input == process->lane_input_end)
+        finish_input(process, 0);
+}
+
+/* The host has read all that is in the ring but `unconsumed` bytes, and those fill less than it. */
+static void send_through_lane(struct process *process, u32 kind, const char *data, long size) {
+    long padded = whole_pages(size);
+    if (process->lane_used + padded > LANE) process->lane_used = 0;
+    if (size >= PIPE_SIZE && sys(pwrite64, stream_disk, data, padded, process->lane_start + process->lane_used) == padded) {
+        *(u32 *)event_data = process->lane_used;
+        process->lane_used += padded;
+        return send_event(kind, process->id, size, sizeof(u32));
+    }
+    for (long piece; size > 0; data += piece, size -= piece) {
+        memcpy(event_data, data, piece = size < MAX_BLOCK ? size : MAX_BLOCK);
+        send_event(kind, process->id, 0, piece);
+    }
 }
 
 /* After the exit, output is read and dropped, so that a daemon left behind is not killed by SIGPIPE. */
 static long forward_output(struct process *process, int stream) {
-    long got = sys(read, process->streams[stream], event_data, MAX_BLOCK);
+    static _Alignas(PAGE) char bulk[MAX_LANE_OUTPUT];
+    int uses_lane = process->has_lane && process->unconsumed < OUTPUT_WINDOW;
+    long got = sys(read, process->streams[stream], uses_lane ? bulk : event_data, uses_lane ? sizeof bulk : MAX_BLOCK);
     if (got <= 0 && got != -EAGAIN) close_stream(process, stream);
     if (got <= 0) return 0;
     if (got >= PIPE_SIZE) widen(process, stream);
     if (process->pid && process->id != DETACHED) {
-        send_event(stream == OUT ? STDOUT : STDERR, process->id, 0, got);
+        u32 kind = stream == OUT ? STDOUT : STDERR;
+        uses_lane ? send_through_lane(process, kind, bulk, got) : send_event(kind, process->id, 0, got);
         process->unconsumed += got;
     }
     return got;
@@ -259,7 +306,7 @@ static long detach_all(void) {
     for (struct process *process = processes; process < processes + MAX_PROCESSES; process++)
         if (process->id) {
             process->id = process->tag && process->pid ? HELD : DETACHED;
-            process->input_request = process->unconsumed = 0;
+            process->input_request = process->unconsumed = process->has_lane = 0;
             close_stream(process, IN);
         }
     return 0;
@@ -291,12 +338,22 @@ long handle_process_request(struct request *request) {
     if (request->kind == DETACH_ALL) return detach_all();
     if (request->kind == ATTACH) return attach(request->id, request->numbers[0]);
     if (request->kind == RELEASE) return release(request->numbers[0]);
+    if (request->kind == OPEN_STREAM_DISK) {
+        stream_disk = open_path(next_string(request), O_RDWR | O_DIRECT, 0);
+        return stream_disk < 0 ? stream_disk : 0;
+    }
     const i64 *numbers = request->numbers;
     struct process *process = find_process(numbers[0]);
     if (!process || !process->pid) return -ESRCH;
     switch (request->kind) {
     case INPUT:
         return queue_input(process, request);
+    case INPUT_FROM_DISK:
+        return queue_lane_input(process, request);
+    case OUTPUT_TO_DISK:
+        process->has_lane = 1;
+        process->lane_start = numbers[1];
+        return 0;
     case CLOSE_STREAM:
         close_stream(process, numbers[1]);
         return 0;

@@ -9,7 +9,9 @@
 #include <linux/errno.h>
 #include <linux/fcntl.h>
 #include <linux/inotify.h>
+#include <linux/mman.h>
 #include <linux/mount.h>
+#include <linux/openat2.h>
 #include <linux/prctl.h>
 #include <linux/reboot.h>
 #include <linux/resource.h>

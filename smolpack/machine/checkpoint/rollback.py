@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.signatures.admission import Admitted
-from smolpack.format.config import WRITABLE_DISKS, Config
+from smolpack.format.config import Config
+from smolpack.format.disks import WRITABLE_DISKS
 from smolpack.machine.checkpoint.freeze import freeze_stopped
 from smolpack.machine.checkpoint.rewind import rewound
 from smolpack.machine.checkpoint.take import Taken, take

@@ -45,10 +45,7 @@ class NamedMachine(SupervisorLink):
             pairs = [wide_pair() for _ in range(3)]
             ours = [on_failure.enter_context(pair[0]) for pair in pairs]
             theirs = [handed_over.enter_context(pair[1]) for pair in pairs]
-            starts = self.starts
             connection = self._wake(messages.Run(call, stop_after), theirs)
-            if stop_after and self.starts > starts > 0:  # a loop of calls, each with its own start
-                spawning.keep_spare(self.stored.name, self.stored.folder)
             process = RemoteProcess(call, on_failure.enter_context(connection), ours)
             on_failure.pop_all()
         on_cancel(process.kill)

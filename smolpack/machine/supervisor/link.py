@@ -26,7 +26,7 @@ from smolpack.support.threads import on_cancel
 from smolpack_registry.durable import locked
 
 _LOCK_WAIT = 30  # a killed supervisor's QEMU exits much sooner
-_LOCK_POLL = 0.005
+_LOCK_POLL = 0.001
 WAKE_ATTEMPTS = 100  # each can fail because another client stops the machine first
 _USUAL_START = messages.Begin(HostValues())
 
@@ -74,6 +74,9 @@ class SupervisorLink:
                     with self._start_lock(), suppress(RunningError):
                         connection, starting = self._start_supervisor(begin)
                         begin = replace(begin, memory=None)  # saved memory is valid only once
+                        if self.starts > 1 and getattr(request, "stop_after", False):
+                            # It is one of a loop of calls, each with its own start.
+                            spawning.keep_spare(self.stored.name, str(self.stored.folder))
                 if connection is None:
                     continue
                 on_failure.enter_context(connection)
@@ -143,7 +146,7 @@ class SupervisorLink:
             connection = self._connect()
             assert connection is not None
             descriptors = (lock, listener.fileno())
-            starting = Connection(spawning.start(stored.name, stored.folder, descriptors))
+            starting = Connection(spawning.start(stored.name, str(stored.folder), descriptors))
         self.starts += 1
         starting.send(begin)
         return connection, starting
@@ -152,7 +155,7 @@ class SupervisorLink:
         """As a new supervisor, take what a client would hand over, and await its Begin."""
         stored = self.stored
         with self._start_lock():
-            if not spawning.is_plain(documents.dump(stored.record()), stored.folder):
+            if not spawning.is_plain(documents.dump(stored.record()), str(stored.folder)):
                 return None, []
             with self._disks_locked() as lock, listen_at(stored.socket) as listener:
                 stored.supervisor_log.write_bytes(b"")

@@ -1,10 +1,8 @@
-"""The supervisor's entry point, which serves each client on its own thread."""
+"""The supervisor's process, which serves each client on its own thread."""
 
 import os
-import resource
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -30,7 +28,7 @@ from smolpack.machine.supervisor.remote_process import relay
 from smolpack.machine.supervisor.spawning import UNAIDED
 from smolpack.machine.supervisor.supervisor import Supervisor
 from smolpack.support.failures import translated_errors
-from smolpack.support.processes import hang_up
+from smolpack.support.processes import allow_open_files, hang_up
 from smolpack.support.report import Reporter, reporting
 
 _DRAIN_TIMEOUT = 2.0  # how long clients have to read their answers after a stop
@@ -248,23 +246,21 @@ def _stored(name: str, folder: Path) -> StoredMachine:
 
 def main(name: str, folder: Path, descriptors: list[int]) -> None:
     starter = Connection(socket.socket(fileno=0))
-    word = b""
+    word, stored = b"", None
     if not descriptors:
         word, descriptors, _, _ = socket.recv_fds(starter.socket, 1, 2)  # a spare waits here
     if word == UNAIDED:
         begin = None
         with suppress(Error), translated_errors():  # the client then starts one, and says why not
-            begin, descriptors = SupervisorLink(_stored(name, folder)).take_over(starter)
+            stored = _stored(name, folder)
+            begin, descriptors = SupervisorLink(stored).take_over(starter)
     else:
         begin = starter.receive()
     if not isinstance(begin, messages.Begin):
         return
     lock, listener = descriptors
-    with suppress(ValueError, OSError):
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    supervisor = Supervisor(_stored(name, folder), begin, lock, os.getpid())
+    allow_open_files(_OPEN_FILES)
+    supervisor = Supervisor(stored or _stored(name, folder), begin, lock, os.getpid())
 
     def stop(*_: object) -> None:
         # Use a thread, because the interrupted thread may hold a lock.
@@ -281,8 +277,3 @@ def main(name: str, folder: Path, descriptors: list[int]) -> None:
         failure = supervisor.run(on_ready)
     starter.send(messages.Failed.of(failure) if failure else messages.Done())
     service.finish()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), list(map(int, sys.argv[3:])))
-    os._exit(0)  # clients wait for this

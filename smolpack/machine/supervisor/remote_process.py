@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 
 from smolpack.errors import Error
 from smolpack.guest.channel import wait_readable
-from smolpack.guest.process import STDERR, STDIN, STDOUT, Call, Process
+from smolpack.guest.process import MAX_INPUT, STDERR, STDIN, STDOUT, Call, Process
 from smolpack.guest.protocol import MAX_BLOCK
 from smolpack.machine.supervisor import messages
 from smolpack.machine.supervisor.messages import Connection
@@ -113,7 +113,7 @@ def relay(
 
     def feed() -> None:
         with suppress(Error, OSError):
-            while block := stdin.recv(MAX_BLOCK):
+            while block := stdin.recv(MAX_INPUT):
                 process.write(block)
         hang_up(stdin)
         process.close_stdin()

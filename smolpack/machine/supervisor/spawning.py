@@ -13,7 +13,6 @@ import threading
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from smolpack.library.paths import ARCHIVE, SUPERVISOR_LOG
 from smolpack.support.processes import NO_SIGNAL, bare_environment
@@ -27,9 +26,9 @@ _GRANTS_WITH_NO_VALUE = ("volumes", "ports", "loopback_ports", "docker_socket")
 _spares: list[tuple[object, socket.socket, threading.Timer]] = []
 
 
-def start(name: str, folder: Path, descriptors: Sequence[int]) -> socket.socket:
+def start(name: str, folder: str, descriptors: Sequence[int]) -> socket.socket:
     """Return the standard input of a new supervisor, which gets the disks lock and the listener."""
-    (folder / SUPERVISOR_LOG).write_bytes(b"")
+    open(os.path.join(folder, SUPERVISOR_LOG), "wb").close()
     with suppress(IndexError):
         purpose, spare, timer = _spares.pop()
         timer.cancel()
@@ -43,15 +42,17 @@ def start(name: str, folder: Path, descriptors: Sequence[int]) -> socket.socket:
     return _spawn(name, folder, descriptors)
 
 
-def is_plain(record: bytes, folder: Path) -> bool:
+def is_plain(record: bytes, folder: str) -> bool:
     """Return whether a start needs nothing from its client, such as a secret, and has no note."""
     fields = json.loads(record)
     grants = fields["setup"].get("grants", {})
     has_values = any(value for name, value in grants.items() if name not in _GRANTS_WITH_NO_VALUE)
-    return not (has_values or fields.get("handed_off") or (folder / ARCHIVE).exists())
+    return not (
+        has_values or fields.get("handed_off") or os.path.exists(os.path.join(folder, ARCHIVE))
+    )
 
 
-def start_unaided(name: str, folder: Path) -> socket.socket | None:
+def start_unaided(name: str, folder: str) -> socket.socket | None:
     """Start a supervisor that takes the locks itself. Return its standard input, if it has them."""
     supervisor = _spawn(name, folder, ())
     with suppress(OSError):
@@ -62,7 +63,7 @@ def start_unaided(name: str, folder: Path) -> socket.socket | None:
     return None
 
 
-def keep_spare(name: str, folder: Path) -> None:
+def keep_spare(name: str, folder: str) -> None:
     drop_spare()
     with suppress(OSError):
         timer = threading.Timer(_KEPT_FOR, drop_spare)
@@ -92,10 +93,10 @@ def _environment() -> dict[str, str]:
     return bare_environment("PYTHON", "SMOLPACK_GUEST_", "LANG", "LC_")
 
 
-def _spawn(name: str, folder: Path, descriptors: Sequence[int]) -> socket.socket:
+def _spawn(name: str, folder: str, descriptors: Sequence[int]) -> socket.socket:
     # Use -P, because a guest may be able to write to the current folder.
-    program = [sys.executable, "-P", "-m", "smolpack.machine.supervisor.main"]
-    with (folder / SUPERVISOR_LOG).open("ab") as log:
+    program = [sys.executable, "-P", "-m", "smolpack.machine.supervisor"]
+    with open(os.path.join(folder, SUPERVISOR_LOG), "ab") as log:
         ours, theirs = socket.socketpair()
         with theirs:
             supervisor = subprocess.Popen(
