@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -102,9 +103,6 @@ def pull(
         DamagedError: A chunk does not match its hash.
         Error: The bundle could not be opened. `smolpack.open` lists the errors.
     """
-    from smolpack.bundle.signatures.attesting import keep_attestations
-    from smolpack.bundle.signatures.signing import keep_found
-
     encrypt_to = options.get("encrypt_to")
     if output is not None:
         check_file(output, encrypt_to)
@@ -122,10 +120,9 @@ def pull(
     library = bundles[0].library
     with library.in_use():
         for each in bundles:
-            keep_found(each)
-            keep_attestations(each)
-        for each in bundles:
-            each.pull(thorough=True)
+            # Their requests go one by one, so they are made while the chunks download.
+            each.fetch_parts(each.config.parts, meanwhile=partial(_keep_attachments, each))
+            each.record()
             if not library.names_of(each.id):
                 library.pin(each.id)
         deliver(bundles, output, key, encrypt_to)
@@ -134,6 +131,14 @@ def pull(
         total += remote.bytes_total
         moved += remote.bytes_moved
     return _transfer(bundles, bundles[0].digest, total, moved)
+
+
+def _keep_attachments(bundle: OpenedBundle) -> None:
+    from smolpack.bundle.signatures.attesting import keep_attestations  # slow to import
+    from smolpack.bundle.signatures.signing import keep_found
+
+    keep_found(bundle)
+    keep_attestations(bundle)
 
 
 @translated_errors()

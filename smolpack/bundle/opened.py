@@ -13,6 +13,7 @@ from smolpack.format.part import Part, Survey, survey_together
 from smolpack.library.library import Library, Tag
 from smolpack.stores import Address
 from smolpack.support import report
+from smolpack.support.threads import in_background
 from smolpack_registry import oci
 from smolpack_registry.store import Source
 
@@ -94,16 +95,18 @@ class OpenedBundle:
 
         return self._read(read)
 
-    def fetch_parts(self, parts: Iterable[str]) -> None:
+    def fetch_parts(
+        self, parts: Iterable[str], meanwhile: Callable[[], None] | None = None
+    ) -> None:
+        """Fetch the missing chunks. `meanwhile` runs on another thread, after the index is read."""
         surveys = self.surveys(parts).values()
+        finish = in_background(meanwhile) if meanwhile else lambda: None
         self.fetch_chunks({name for survey in surveys for name in survey.chunks}, "Pulling")
+        finish()
 
-    def pull(self, *, thorough: bool = False) -> None:
-        """Fetch the whole bundle into the library.
-
-        Unless `thorough` is set, a bundle that the library already lists is assumed to be complete.
-        """
-        if thorough or not self.library.has_whole(self.id):
+    def pull(self) -> None:
+        """Fetch the whole bundle, unless the library lists it, and so should have every chunk."""
+        if not self.library.has_whole(self.id):
             self.fetch_parts(self.config.parts)
         self.record()
 

@@ -92,6 +92,12 @@ class RemoteChunks:
         worth = min(seconds * _USUAL_SPEED / _DISTANT_CONNECTIONS, _MAX_GAP)
         return int(worth) if seconds > _DISTANT else 0
 
+    @property
+    def _worth_of_a_wait(self) -> int:
+        """The same for a request that nothing else runs beside, as for an index's root."""
+        seconds = self._round_trip or 0
+        return int(min(seconds * _USUAL_SPEED, _MAX_GAP)) // 2 if seconds > _DISTANT / 2 else 0
+
     def plan(self, names: Iterable[bytes]) -> list[list[FrameLocation]]:
         """Group the chunks' locations into ranges that each take one request."""
         ranges: list[list[FrameLocation]] = []
@@ -129,6 +135,8 @@ class RemoteChunks:
         """Download the ranges, and call `take` for each chunk from several threads."""
         fetch = partial(self.fetch_range, take=take, advance=advance)
         connections = _CONNECTIONS
+        if len(ranges) == 1:
+            self._keep_if_small(ranges[0][0].pack, self._worth_of_a_wait)
         if self._worth_of_a_request:  # the longest go first, so that none is left to run alone
             connections, ranges = _DISTANT_CONNECTIONS, sorted(ranges, key=range_size, reverse=True)
         for _ in map_ordered(fetch, ranges, connections, abandon=True):
@@ -155,17 +163,22 @@ class RemoteChunks:
             next(blocks, None)  # read to the end, so that the connection can be reused
 
     def _read_range(self, position: int, start: int, end: int) -> Iterator[bytes]:
-        """Read from a pack. A small, distant one is kept, since its other chunks are read next."""
         pack = self._packs[position]
-        if position not in self._small_packs and pack.size <= self._worth_of_a_request:
-            self._small_packs[position] = b"".join(self.source.read_blob(pack, 0, pack.size))
-            self._count(pack.size)
+        self._keep_if_small(position, self._worth_of_a_request)
         if position in self._small_packs:
             yield self._small_packs[position][start:end]
             return
         for block in self.source.read_blob(pack, start, end):
             self._count(len(block))
             yield block
+
+    def _keep_if_small(self, position: int, limit: int) -> None:
+        """Download a small, distant pack whole, since its other chunks are read next."""
+        pack = self._packs[position]
+        if position not in self._small_packs and pack.size <= limit:
+            with self.blobs_required():
+                self._small_packs[position] = b"".join(self.source.read_blob(pack, 0, pack.size))
+            self._count(pack.size)
 
     def _expand(self, name: bytes, stored: memoryview) -> tuple[memoryview, bytes]:
         try:

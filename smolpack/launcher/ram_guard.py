@@ -19,6 +19,7 @@ from functools import cache
 from typing import TypeVar
 
 from smolpack.guest.channel import wait_readable
+from smolpack.support.threads import in_background
 
 Started = TypeVar("Started")
 
@@ -100,20 +101,7 @@ class RamGuard:
 
 def _in_new_thread(job: Callable[[], Started]) -> Started:
     """Run `job` in a thread that then ends, because a thread can never remove its filter."""
-    outcomes: list[Started | BaseException] = []
-
-    def run() -> None:
-        try:
-            outcomes.append(job())
-        except BaseException as error:
-            outcomes.append(error)
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
-    if isinstance(outcome := outcomes[0], BaseException):
-        raise outcome
-    return outcome
+    return in_background(job)()
 
 
 def _install_filter() -> int:

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Self, TypeVar
 
 Job = TypeVar("Job")
@@ -50,6 +50,27 @@ def map_ordered(
     finally:
         interrupted = isinstance(sys.exception(), KeyboardInterrupt)
         pool.shutdown(wait=not (abandon and interrupted), cancel_futures=True)
+
+
+def in_background(job: Callable[[], Outcome]) -> Callable[[], Outcome]:
+    """Start a job, and return a function that waits for its result. An exit does not wait."""
+    outcomes: list[Outcome | BaseException] = []
+
+    def run() -> None:
+        try:
+            outcomes.append(job())
+        except BaseException as error:
+            outcomes.append(error)
+
+    def result() -> Outcome:
+        thread.join()
+        if isinstance(outcome := outcomes[0], BaseException):
+            raise outcome
+        return outcome
+
+    thread = threading.Thread(target=copy_context().run, args=[run], daemon=True)
+    thread.start()
+    return result
 
 
 def batches(

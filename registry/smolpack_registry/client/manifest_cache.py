@@ -29,6 +29,8 @@ class ManifestCache:
         self._folder, self._writes = folder or Path(), itertools.count()
         # Otherwise one registry could learn what another's manifest lists, by naming its digest.
         self._suffix = hashlib.sha256(repository.encode()).hexdigest()[:16]
+        self._mark = self._path(oci.digest_of(b""))  # says that the repository has been cached
+        self.was_empty = not (self.is_on and os.path.exists(self._mark))
 
     def get(self, digest: str) -> bytes | None:
         if self.is_on and oci.is_digest(digest):
@@ -59,6 +61,7 @@ class ManifestCache:
             self._folder.mkdir(0o700, exist_ok=True)
             if next(self._writes) % _CHECK_ROOM_EVERY == 0:
                 self._make_room()
+                self._mark.touch()
             self._path(digest).write_bytes(data)
 
     def _path(self, digest: str) -> Path:

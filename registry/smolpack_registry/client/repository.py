@@ -62,6 +62,8 @@ class Repository:
             plain_http=plain_http,
         )
         self._cache = ManifestCache(cache, self.name)
+        self._is_new = self._cache.was_empty and not push
+        self._asked_for: set[str] = set()
         self._deleter = Deleter(self, self._http, (write,))
         self._downloader = Downloader(self._http, self.name)
         self._uploader = Uploader(self._http, self.name)
@@ -135,7 +137,10 @@ class Repository:
         """Return the cached manifest if a HEAD shows that the registry has that very one."""
         by_digest = ":" in target
         pinned = self._cache.get(target) if by_digest else None
-        if not self._cache.is_on or (by_digest and not pinned):
+        # In a repository that is new to the cache, a HEAD would only cost a round trip.
+        is_unknown = self._is_new and target not in self._asked_for
+        self._asked_for.add(target)
+        if not self._cache.is_on or ((by_digest or is_unknown) and not pinned):
             return None
         try:
             answer = self._http.request("HEAD", f"manifests/{target}", _ACCEPT_MANIFESTS)
