@@ -7,6 +7,7 @@ import sys
 
 def main() -> None:
     gc.set_threshold(100_000)  # imports and file trees make many objects, and little garbage
+    sys.setswitchinterval(0.0002)  # or a busy main thread would starve those that help it
     verb = sys.argv[1:2]
     if verb in (["exec"], ["start"], ["stop"]):
         from smolpack.cli import shortcut

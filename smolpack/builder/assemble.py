@@ -22,6 +22,7 @@ from smolpack.builder.copies import (
 from smolpack.builder.images import Image, check_settings_fit, settle_architecture
 from smolpack.builder.init_steps import InitSteps, Stored
 from smolpack.builder.kits import busybox_of, check_kernel_file, custom_kit, default_kit, kit_of
+from smolpack.builder.lookahead import Lookahead
 from smolpack.builder.provenance import Recorder
 from smolpack.builder.recipe import Recipe
 from smolpack.builder.sources import ReadImage, busybox_root, open_source
@@ -69,7 +70,9 @@ def build_bundles(
     )
     with ExitStack() as stack:
         scratch = stack.enter_context(library.scratch())
-        spool = Spool(stack.enter_context((scratch / "spool").open("xb+")).fileno())
+        file = stack.enter_context((scratch / "spool").open("xb+"))
+        spool = Spool(file.fileno(), lookahead := Lookahead())
+        stack.callback(lookahead.close)
         read_image = _open_image(library, recipe, steps, spool, stack, recorder)
         bundles, caches = [], []
         for each in architectures:

@@ -308,7 +308,7 @@ def _apply_layers(
             tar, digest = spool.add(blocks, what, oci.algorithm_of(diff_id))
             if digest != diff_id:
                 raise DamagedError(f"{what} is truncated, or does not match its digest")
-            apply_layer(root, tar.entries(what, whole=True), tally)
+            apply_layer(root, spool.entries_of_image(tar, what, whole=True), tally)
     return root
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate
 
+from smolpack.builder.lookahead import take_packed
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.bundle.view import PartDisk, fetch_pieces, pieces_of
 from smolpack.format.config import PartRef
@@ -53,16 +54,16 @@ def store(library: Library, root: Node, leave_remote: OpenedBundle | None = None
     """Store a tree. Reused chunks of the bundle `leave_remote` are not fetched."""
     image = erofs.Image(root)
     cuts = _with_chunks(image, leave_remote)
-    spans = [
-        Span(cut.size, name=same[1].name)
-        if same
-        else Span(cut.size, None if cut.hole else cut.read)
-        for cut, same in cuts
-    ]
-    with report.progress(
-        "Packing the rootfs", sum(each.size for each in spans if each.read)
-    ) as advance:
+    spans = [Span(cut.size, name=same[1].name) if same else _span_of(cut) for cut, same in cuts]
+    total = sum(each.size for each in spans if each.read)
+    with report.progress("Packing the rootfs", total) as advance:
         return store_part(library.chunks, spans, advance)
+
+
+def _span_of(cut: erofs.Cut) -> Span:
+    if packed := take_packed(cut):
+        return Span(cut.size, None, *packed)
+    return Span(cut.size, None if cut.hole else cut.read)
 
 
 def write(root: Node, descriptor: int) -> int:

@@ -115,7 +115,7 @@ def _starts_as_tar(file: TarFile) -> bool:
 
 def _read_tar(file: TarFile, name: str, spool: Spool, architecture: str | None) -> Image:
     root = new_folder()
-    add_entries(root, file.entries(name))
+    add_entries(root, spool.entries_of_image(file, name, whole=False))
     files = ArchiveFiles(root, name)
     is_layout = files.file_size(MARKER_FILE) is not None
     if is_docker_archive(files):

@@ -21,6 +21,8 @@ from smolpack_registry import oci
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+    from smolpack.builder.lookahead import Lookahead
+
 
 _SKIPPABLE_FRAME = b"\x2a\x4d\x18"  # after a byte that varies
 
@@ -37,9 +39,14 @@ class TarFile(NamedTuple):
 class Spool:
     """One sparse scratch file, which holds any number of tars end to end."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, lookahead: "Lookahead | None" = None) -> None:
+        self._descriptor, self._lookahead = descriptor, lookahead
         self._end = 0
+
+    def entries_of_image(self, file: TarFile, what: str, *, whole: bool) -> Iterator[tar.Entry]:
+        """List a tar whose files are likely to be stored in the rootfs."""
+        entries = file.entries(what, whole=whole)
+        return self._lookahead.watch(entries) if self._lookahead else entries
 
     def add(
         self, blocks: Iterable[bytes], what: str, algorithm: str = oci.SHA256

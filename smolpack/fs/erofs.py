@@ -25,7 +25,7 @@ from smolpack.limits import KIB, MAX_FILES, MAX_PART
 BLOCK = 4096
 
 # Larger chunks compress better; smaller ones resend less. docs/architecture.md has the figures.
-_LARGE_FILE = 64 * KIB
+LARGE_FILE = 64 * KIB
 _LARGE_FILE_CHUNK = 512 * KIB
 _AVERAGE_GROUP = 64 * KIB
 _LARGEST_GROUP = 256 * KIB
@@ -105,13 +105,13 @@ class Image:
         if group:
             yield Cut(group)
         for node in self._large:
-            yield from _cut_evenly(node.content, node.size, _LARGE_FILE_CHUNK)
+            yield from cut_large_file(node.content, node.size)
 
     def _classify(self, root: Node) -> None:
         for path, node, parent in walk(root):
             if node.is_folder:
                 self._folders[node] = _fill_blocks({**node.children, b".": node, b"..": parent})
-            elif node.is_file and node.size >= _LARGE_FILE:
+            elif node.is_file and node.size >= LARGE_FILE:
                 self._large[node] = None
             elif node.is_file and node.size:
                 # Cut by the file's own name and size, so that adding a file moves no other cut.
@@ -203,6 +203,10 @@ class Image:
 
 def _padded(size: int) -> int:
     return size + -size % BLOCK
+
+
+def cut_large_file(content: Content, size: int) -> Iterator[Cut]:
+    return _cut_evenly(content, size, _LARGE_FILE_CHUNK)
 
 
 def _cut_evenly(content: Content, size: int, step: int) -> Iterator[Cut]:

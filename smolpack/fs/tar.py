@@ -27,6 +27,8 @@ from smolpack.support.text import printable
 
 BLOCK = 512
 
+# With a read for each header, the GIL is released too briefly for another thread to ever get it.
+_READ_AHEAD = 128 << 10
 _END = bytes(BLOCK)
 _HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s64x8s8s155s12x")
 _POSIX_MAGIC = b"ustar\x0000"
@@ -75,6 +77,7 @@ class _Scanner:
         self._descriptor = descriptor
         self._position = start
         self._end = end
+        self._read, self._read_at = b"", start
         self._taken = 0  # header bytes read since the last entry
 
     def entries(self, whole: bool) -> Iterator[Entry]:
@@ -115,7 +118,11 @@ class _Scanner:
         self._taken += size
         if self._taken > MAX_TAR_METADATA:
             raise ValueError(f"an entry has over {MAX_TAR_METADATA} bytes of headers")
-        return os.pread(self._descriptor, size, self._skip(size))
+        start = self._skip(size)
+        if start + size > self._read_at + len(self._read):
+            wanted = min(max(size, _READ_AHEAD), self._end - start)
+            self._read, self._read_at = os.pread(self._descriptor, wanted, start), start
+        return self._read[start - self._read_at : start - self._read_at + size]
 
     def _entry(self, header: bytes, records: dict[bytes, bytes]) -> Entry:
         name, mode, uid, gid, size, mtime, _, kind, link, magic, major, minor, prefix = (

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -106,6 +106,13 @@ class ChunkWriter:
             if name not in held:
                 self.add(name, compress(chunk))
         return names
+
+    def add_missing(self, frames: Mapping[bytes, bytes]) -> None:
+        """Like `add`, for those of the named frames that the library lacks."""
+        held = self._store.frames(list(frames))
+        for name, frame in frames.items():
+            if name not in held:
+                self.add(name, frame)
 
     def add(self, name: bytes, frame: bytes | memoryview) -> None:
         """Add a frame. The caller must have verified that it holds the named chunk."""

@@ -22,6 +22,7 @@ class Span(NamedTuple):
     size: int
     read: Callable[[], bytes] | None = None
     name: bytes = HOLE
+    frame: bytes | None = None  # if the named chunk may not be in the library yet
 
 
 def store_part(
@@ -33,6 +34,7 @@ def store_part(
             read = {at: span.read() for at, span in enumerate(job) if span.read}
             data = {at: chunk for at, chunk in read.items() if not is_zero(chunk)}
             names = dict(zip(data, writer.store(list(data.values())), strict=True))
+            writer.add_missing({span.name: span.frame for span in job if span.frame})
             advance(sum(map(len, read.values())))
             return [Extent(span.size, names.get(at, span.name)) for at, span in enumerate(job)]
 
