@@ -128,7 +128,8 @@ class BootModes:
             self._save(vm, folder)
 
     def resume_mounted(self, mounted: Path) -> Vm:
-        if self._head_start and (vm := self._head_start.take(mounted)):
+        files = [disk.path for disk in self._disks.values()]
+        if self._head_start and (vm := self._head_start.take(mounted, files)):
             vm.channel.set_timeout(self._timeout)
             return vm
         vm = self._resume_saved(mounted, self._drives(self._folder, copy_from=mounted))

@@ -2,7 +2,7 @@
 
 The guess is the saved guest that the same command used last time. It has no network, no volume and
 no variable, and runs nothing from the image. It is used only if the launcher, after every check,
-chooses that very saved guest. Keep this module's imports few and quick.
+chooses that very saved guest and the same disk files. Keep this module's imports few and quick.
 """
 
 import json
@@ -10,7 +10,7 @@ import os
 import shutil
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -37,6 +37,7 @@ class HeadStart:
         self._resources = ExitStack()
         self._folder: Path | None = None
         self._guess: tuple[Path, Vm] | None = None  # a saved guest, and a QEMU for it
+        self._disks: set[tuple[int, ...]] = set()
         self._resuming: threading.Thread | None = None
         self._is_resumed = False
 
@@ -45,9 +46,10 @@ class HeadStart:
         stack.enter_context(self._resources.pop_all())
         return self._folder
 
-    def take(self, saved: Path) -> Vm | None:
-        """Return the running VM, if it is from this saved guest."""
-        if not self._guess or self._guess[0] != saved:
+    def take(self, saved: Path, disks: Iterable[Path]) -> Vm | None:
+        """Return the running VM, if it is from this saved guest, and has these disks."""
+        # The launcher may have replaced a damaged file that QEMU still has open.
+        if not self._guess or self._guess[0] != saved or self._disks != _identities(disks):
             return None
         if self._resuming:
             self._resuming.join()
@@ -88,10 +90,12 @@ class HeadStart:
             return
         folder = self._folder = self._resources.enter_context(scratch_folder(home / Folder.SCRATCH))
         self._resources.callback(self.drop)
+        drives = [_with_new_overlay(Drive(*each), saved, folder) for each in drives]
+        self._disks = _identities(each.layers[-1].path for each in drives)
         vm = Vm(
             Qemu(*qemu)._replace(features=Features(*features)),
             Hardware(Target(*target), cpus, memory_mib, tsc_khz, Features(*features), *devices),
-            Devices([_with_new_overlay(Drive(*each), saved, folder) for each in drives]),
+            Devices(drives),
             boot=None,
             ram=RamFile(str(saved / RAM), shared=False),
             timeout=_TIMEOUT,
@@ -101,12 +105,12 @@ class HeadStart:
 
         # If a signature is needed, not even the guest's kernel may run before the check.
         if not (is_verified or requires_trust()):
-            (
-                resuming := threading.Thread(target=self._resume, args=self._guess, daemon=True)
-            ).start()
+            resuming = threading.Thread(target=self._resume, args=self._guess, daemon=True)
+            resuming.start()
             self._resuming = resuming
 
     def close(self) -> None:
+        _unclaimed.clear()
         self._resources.close()
 
     def _resume(self, saved: Path, vm: Vm) -> None:
@@ -115,6 +119,10 @@ class HeadStart:
             lifecycle.prewarm_exec(vm.channel)
             lifecycle.refresh(vm.channel)
             self._is_resumed = True
+
+
+def _identities(paths: Iterable[str | Path]) -> set[tuple[int, ...]]:
+    return {(each.st_dev, each.st_ino, each.st_size) for each in map(os.stat, paths)}
 
 
 def _with_new_overlay(drive: Drive, saved: Path, folder: Path) -> Drive:

@@ -123,8 +123,8 @@ def test_a_loop_of_calls_keeps_one_spare_which_holds_nothing(agent, monkeypatch)
 
     assert call() == 3
     eventually(lambda: len(spares()) == 1)
-    spares()[0].kill()
-    eventually(lambda: not spares())
+    (killed := spares()[0]).kill()
+    eventually(lambda: not psutil.pid_exists(killed.pid))
     assert call() == 4
     eventually(lambda: len(spares()) == 1)
     (stale,) = spares()

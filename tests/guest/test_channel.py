@@ -11,10 +11,19 @@ from hypothesis import given, strategies as st
 
 from helpers.downloads import PROJECT
 from smolpack import GuestError, NotFoundError
-from smolpack.guest import protocol
+from smolpack.guest import protocol, stream_disk
 from smolpack.guest.accounts import find_account
 from smolpack.guest.channel import Channel, Inbox
-from smolpack.guest.protocol import MAX_BLOCK, Ask, Event, EventDecoder, Request, Told
+from smolpack.guest.protocol import (
+    LANE,
+    MAX_BLOCK,
+    MAX_LANE_OUTPUT,
+    Ask,
+    Event,
+    EventDecoder,
+    Request,
+    Told,
+)
 
 
 def encode(kind, event_id, status=0, data=b""):
@@ -45,7 +54,7 @@ def test_both_halves_agree_on_the_numbers():
     for name, kinds in [("request_kind", Ask), ("event_kind", Told)]:
         listed = re.findall(r"[A-Z_]+", re.search(rf"enum {name} {{(.*?)}}", header, re.S)[1])
         assert list(enumerate(listed, start=1)) == [(kind.value, kind.name) for kind in kinds]
-    for name in ("MAX_REQUEST", "MAX_BLOCK", "OUTPUT_WINDOW"):
+    for name in ("MAX_REQUEST", "MAX_BLOCK", "OUTPUT_WINDOW", "LANE", "MAX_LANE_OUTPUT"):
         count, shift = re.search(rf"#define {name} \((\d+) << (\d+)\)", header).groups()
         assert int(count) << int(shift) == getattr(protocol, name)
 
@@ -72,6 +81,17 @@ def test_a_guest_that_breaks_the_rules_is_cut_off(lie, reason):
     with theirs, pytest.raises(GuestError, match=reason):
         channel.call([Request(Ask.SPAWN)], Inbox())
     channel.close()
+
+
+@pytest.mark.skipif(not stream_disk.is_available(), reason="only Linux has the disk")
+@pytest.mark.parametrize(
+    ("lane", "start", "size"),
+    [(None, 0, 1), (0, 0, -1), (0, 0, MAX_LANE_OUTPUT + 1), (0, LANE - 1, 2), (0, 2**32 - 1, 1)],
+)
+def test_a_guest_cannot_name_output_outside_its_lane(lane, start, size):
+    event = Event(Told.STDOUT, 2, size, struct.pack("<I", start))
+    with pytest.raises(GuestError, match="malformed"):
+        stream_disk.StreamDisk().output_of(event, lane)
 
 
 PASSWD = b"junk\nroot:x:0:0::/root:/bin/sh\napp:x:500:600::/home/app:/bin/sh\nbad:x:9:nine::/:\n"

@@ -22,3 +22,10 @@ def test_only_the_first_releases_memory_may_have_another_launcher():
     assert Memory(released, files=None).mismatch(here) is None
     assert "volume device" in Memory(released, None).mismatch(here | {"volume device": "present"})
     assert "launcher" in Memory(here | {"launcher": "other"}, files=None).mismatch(here)
+
+
+def test_memory_from_before_a_device_existed_needs_it_to_be_absent():
+    released = Memory(HERE, files=None)
+    for device in ("balloon device", "stream disk"):
+        assert released.mismatch(HERE | {device: "absent"}) is None
+        assert device in released.mismatch(HERE | {device: "present"})

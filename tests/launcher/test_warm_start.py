@@ -70,15 +70,44 @@ def test_a_bundle_booted_again_has_its_first_program_in_memory_and_nothing_else_
         assert machine.exec("pidof init; hostname").stdout == b"1\nsmolpack\n"
 
 
+def saved_bytes(library):
+    for path in [*library.glob("warm/*/*"), *library.glob("host/*")]:
+        with path.open("rb") as file:
+            for start, end in data_ranges(file.fileno()):
+                yield os.pread(file.fileno(), end - start, start)
+
+
+def test_named_machines_share_a_saved_guest_that_has_none_of_their_files(bundle, kits):
+    queues = "cd /sys/block; cat vd*/size vd*/ro vd*/queue/write_cache vd*/queue/discard_max_bytes"
+    first = smolpack.Machine.create(bundle, name="first")
+    script = f"echo very-private | tee /etc/hostname /workspace/mine >/dev/null; {queues}"
+    as_probed = first.exec(script, stop_after=True).stdout
+    assert not list(kits.glob("warm/*/disks.json"))
+    assert first.exec(queues, stop_after=True).stdout == as_probed
+    (saved,) = kits.glob("warm/*/disks.json")
+    assert not any(b"very-private" in each for each in saved_bytes(kits))
+
+    second = smolpack.Machine.create(bundle, name="second")
+    seen = second.exec("hostname; ls /workspace; echo other > /workspace/mine", stop_after=True)
+    assert seen.stdout == b"second\n"
+    assert first.exec("cat /workspace/mine", stop_after=True).stdout == b"very-private\n"
+    assert list(kits.glob("warm/*/disks.json")) == [saved]
+
+    first.update(storage=64)
+    fill = "df -m /workspace | awk 'NR == 2 { print $2 }'"
+    for _ in range(2):
+        assert int(first.exec(fill, stop_after=True).stdout) > 60_000
+    saved.write_text("[")
+    assert second.exec("cat /workspace/mine", stop_after=True).stdout == b"other\n"
+    assert not saved.exists()
+
+
 def test_no_saved_guest_holds_an_environment(warm):
     for machine in boots(3, overlay=3, env={"MARK": "very-private-value"}):
         # Meant for a shell, and so taken for the name of a program.
         assert machine.exec(["MARK=very-private-value", "true"]).exit_code == 127
         assert machine.exec("echo $MARK").stdout == b"very-private-value\n"
-    for path in [*warm.glob("warm/*/*"), *warm.glob("host/*")]:
-        with path.open("rb") as file:
-            for start, end in data_ranges(file.fileno()):
-                assert b"very-private" not in os.pread(file.fileno(), end - start, start)
+    assert not any(b"very-private" in each for each in saved_bytes(warm))
 
 
 @pytest.fixture

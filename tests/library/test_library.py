@@ -2,11 +2,13 @@ import sqlite3
 import subprocess
 from contextlib import closing
 
+import platformdirs
 import pytest
 
 import smolpack
 from helpers import SMOLPACK, cli, cli_json, eventually, flip, noise, part_bytes
 from smolpack.bundle.disk_cache import part_file
+from smolpack.library import lookup, paths
 from smolpack.library.library import Library
 
 FILES = {"data": noise(1_000_000)}
@@ -112,3 +114,16 @@ def test_a_newer_library_is_left_alone(home):
     with closing(sqlite3.connect(home / "library.db")) as connection:
         connection.execute("PRAGMA user_version = 99")
     assert b"version 99" in cli("bundles", code=1).stderr
+    with pytest.raises(LookupError):
+        lookup._ask("SELECT 1, 2")
+    assert lookup.requires_trust()
+
+
+@pytest.mark.parametrize("data_home", [None, "", "/elsewhere"])
+def test_the_default_library_is_where_platformdirs_puts_it(monkeypatch, tmp_path, data_home):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("SMOLPACK_HOME", "XDG_DATA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    if data_home is not None:
+        monkeypatch.setenv("XDG_DATA_HOME", data_home)
+    assert paths.default_home() == platformdirs.user_data_path("smolpack")

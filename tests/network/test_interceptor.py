@@ -205,8 +205,8 @@ OK = b"HTTP/1.1 200 OK\r\n"
         (
             OK
             + b"Content-Encoding: gzip\r\n\r\n"
-            + gzip.compress(VALUE[:5])
-            + gzip.compress(VALUE[5:]),
+            + gzip.compress(VALUE[:5], mtime=0)
+            + gzip.compress(VALUE[5:], mtime=0),
             MASK,
         ),
         (OK + b"Content-Encoding: deflate\r\n\r\n" + zlib.compress(bytes(1 << 20) + VALUE), MASK),

@@ -11,6 +11,7 @@ import pytest
 import smolpack
 from helpers import SMOLPACK, LayoutMaker, cli, cli_json, digest, need, noise, part_bytes, run
 from helpers.downloads import FOREIGN, NATIVE
+from helpers.quirky_registry import quirky_registry
 from smolpack.limits import MAX_BLOBS
 from smolpack.transfer import packs
 
@@ -45,6 +46,24 @@ def test_a_pull_fetches_only_what_the_library_lacks(tiny, new_home, destination)
     new_home()
     tiny(FILES)
     assert smolpack.pull(destination).bytes_moved < 10_000
+
+
+def test_only_a_repository_that_was_read_before_is_asked_for_a_head(tiny, new_home, tmp_path):
+    with quirky_registry(tmp_path / "registry") as registry:
+        tiny(FILES).push(reference := f"{registry.address}/team/app:v1")
+        new_home()
+        for expected in (["GET"], ["HEAD"]):
+            registry.log.clear()
+            smolpack.pull(reference)
+            assert [each.method for each in registry.seen(path="/manifests/v1")] == expected
+
+
+def test_a_pull_says_if_its_signatures_cannot_be_listed(tiny, new_home, tmp_path):
+    with quirky_registry(tmp_path / "registry", referrers=False) as registry:
+        tiny(FILES).push(reference := f"{registry.address}/team/app:v1")
+        new_home()
+        registry.fail(400, times=99, path="/manifests/sha256-")
+        assert cli("pull", reference).stderr.count(b"cannot list some signatures") == 1
 
 
 def test_inspect_fetches_no_chunks(tiny, new_home, destination):

@@ -12,10 +12,10 @@ from pathlib import Path
 from fuzz.target import CUT, sections, target
 from helpers import digest, noise
 from smolpack import NotFoundError
-from smolpack.guest import containers, file_client, ssh_agent as agent_relay
+from smolpack.guest import containers, file_client, ssh_agent as agent_relay, stream_disk
 from smolpack.guest.accounts import find_account
 from smolpack.guest.file_client import FileClient
-from smolpack.guest.protocol import EventDecoder, encode_request
+from smolpack.guest.protocol import LANE, EventDecoder, encode_request
 from smolpack.launcher import nbd as nbd_server
 from smolpack.launcher.vm_config import Export
 from smolpack.machine.copy import host, rules
@@ -38,6 +38,16 @@ def guest_events(data):
     decoder = EventDecoder()
     events = [*decoder.feed(data[:21]), *decoder.feed(data[21:])]
     assert events == list(EventDecoder().feed(data))
+
+
+@target(lambda: [_event(2, 70_000, bytes(4)) + _event(3, 4096, struct.pack("<I", LANE - 4096))])
+def lane_events(data):
+    """Output on the stream disk comes only from the lane that its process was lent."""
+    if stream_disk.is_available():
+        disk = stream_disk.StreamDisk()
+        os.pwrite(disk.file.fileno(), b"x" * LANE, LANE)
+        for event in EventDecoder().feed(data):
+            assert disk.output_of(event, LANE) == b"x" * event.status
 
 
 class _Server:
