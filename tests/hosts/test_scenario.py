@@ -91,12 +91,13 @@ def test_a_dockerfile_is_built_on_kvm_and_then_cached(host):
 
 def test_cold_and_warm_boots_with_two_cpus(host):
     script = "-- sh -c 'taskset 1 true; taskset 2 nproc; nproc; dmesg'"
-    # The last three resume the kit's saved guest, then save the bundle's, and then resume that.
-    logs = [host(f"{BOOT} app {flags} {script}") for flags in ("--cold", "", "", "")]
+    # The warm ones resume the kit's saved guest, save the bundle's, and then resume that twice,
+    # so that the last has a head start.
+    logs = [host(f"{BOOT} app {flags} {script}") for flags in ("--cold", "", "", "", "")]
     assert all(log.startswith("1\n2\n") and SAW_KVM.search(log) for log in logs)
     # A resumed guest shows the log of the boot that was saved, with the same times.
     cold, *warm = (re.search(r".*Run /init.*", log)[0] for log in logs)
-    assert warm == [warm[0]] * 3
+    assert warm == [warm[0]] * 4
     assert cold != warm[0]
 
 
@@ -163,6 +164,18 @@ def test_space_and_memory_go_back_to_the_host(working):
 
     eventually(has_returned, 300)
     assert working(f"smolpack exec a -- sh -c {READ}").split() == ["disk", "memory"]
+
+
+def test_bulk_streams_cross_whole_through_the_stream_disk(working):
+    *sums, sectors_read = working("""
+        head -c 5000001 /dev/urandom > sent; md5sum < sent
+        smolpack exec -i a -- dd bs=1M iflag=fullblock < sent | md5sum
+        smolpack cp sent a:/tmp/sent; smolpack cp a:/tmp/sent returned; md5sum < returned
+        smolpack exec a -- sh -c 'cd $(dirname $(grep -l streams /sys/block/*/serial)); cat stat' |
+            awk '{print $3}'
+    """).splitlines()
+    assert sums == [sums[0]] * 3
+    assert int(sectors_read) * 512 > 5_000_000
 
 
 def test_a_stop_keeps_the_disks_and_nothing_else(working):
