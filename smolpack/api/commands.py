@@ -25,8 +25,8 @@ from smolpack.support.streams import Tail
 Command = Sequence[str] | str
 OnOutput = Callable[[bytes], object]
 
-_Cells = Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)]
-_TerminalSize = tuple[_Cells, _Cells]
+Cells = Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)]
+_TerminalSize = tuple[Cells, Cells]
 
 
 class Timing(msgspec.Struct, frozen=True):

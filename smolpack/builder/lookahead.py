@@ -33,6 +33,10 @@ class _Watched:
 
 class Lookahead:
     def __init__(self) -> None:
+        self._watched: list[_Watched] = []
+        self._start()
+
+    def _start(self) -> None:
         self._files: SimpleQueue[tuple[_Watched, int] | None] = SimpleQueue()
         self._room = _MOST_HELD if usable_cores() > 1 else 0
         self._is_closed = False
@@ -45,8 +49,16 @@ class Lookahead:
             is_wanted = node.size >= erofs.LARGE_FILE and self._room > 0
             if is_wanted and isinstance(node.content, InOpenFile):
                 node.content = watched = _Watched(node.content, self)
+                self._watched.append(watched)
                 self._files.put((watched, node.size))
             yield entry
+
+    def restart(self) -> None:
+        """Forget the files so far, and give their room to later ones."""
+        self.close()
+        while self._watched:
+            self._watched.pop().packed.clear()
+        self._start()
 
     def close(self) -> None:
         """Stop working. The chunks that are ready can still be taken."""

@@ -118,7 +118,10 @@ def _read_tar(file: TarFile, name: str, spool: Spool, architecture: str | None) 
     add_entries(root, spool.entries_of_image(file, name, whole=False))
     files = ArchiveFiles(root, name)
     is_layout = files.file_size(MARKER_FILE) is not None
-    if is_docker_archive(files):
+    is_archive = is_docker_archive(files)
+    if is_archive or is_layout:
+        spool.forget_entries()  # they are its layers
+    if is_archive:
         try:
             return read_docker_archive(files, architecture, spool)
         except NotFoundError:

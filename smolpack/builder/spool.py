@@ -48,6 +48,11 @@ class Spool:
         entries = file.entries(what, whole=whole)
         return self._lookahead.watch(entries) if self._lookahead else entries
 
+    def forget_entries(self) -> None:
+        """Say that the files listed so far will not be in the rootfs after all."""
+        if self._lookahead:
+            self._lookahead.restart()
+
     def add(
         self, blocks: Iterable[bytes], what: str, algorithm: str = oci.SHA256
     ) -> tuple[TarFile, str]:

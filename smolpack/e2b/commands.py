@@ -7,14 +7,14 @@ import threading
 from collections.abc import Coroutine
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 
 from smolpack.aio.handles import in_thread
-from smolpack.api.commands import checked_call
+from smolpack.api.commands import Cells, checked_call
 from smolpack.e2b.files import expanded, file_client
 from smolpack.e2b.sandboxes import Sandbox, Sandboxes, asking_guest
 from smolpack.e2b.wire import Body, Refusal, frame, last_frame, read_body, read_frames
@@ -26,7 +26,6 @@ from smolpack.support.failures import translated_errors
 
 _SIGNALS = {"SIGNAL_SIGTERM": 15, "SIGNAL_SIGKILL": 9}
 _QUEUED = 8  # frames that a listener may be behind, before it holds up the command
-_Cells = Annotated[int, Meta(ge=0, lt=1 << 16)]
 _stand_ins = itertools.count(1 << 23)  # above Linux's pids, for a guest that cannot tell us them
 
 
@@ -38,8 +37,8 @@ class _Config(Struct, frozen=True, omit_defaults=True):
 
 
 class _Size(Struct, frozen=True):
-    rows: _Cells = 0
-    cols: _Cells = 0
+    rows: Cells = 0
+    cols: Cells = 0
 
 
 class _Terminal(Struct, frozen=True):

@@ -77,7 +77,7 @@ class Update:
         from smolpack.machine.checkpoint.rollback import replace_disks  # slow to import
 
         config = (base.bundle if base else self._stored.bundle()).config
-        with report.reporting(_Quiet()):  # a dry run, before the machine is stopped
+        with report.quietly():  # a dry run, before the machine is stopped
             setup = self._edit(self._stored.record(), config).setup
         for each in filter(None, (base, workspace)):
             each.bundle.pull()
@@ -93,7 +93,7 @@ class Update:
     def _prepare_running(self) -> HostValues:
         """Check the new ports, and read the values of the network grants that this update names."""
         record, choices = self._stored.record(), self._choices
-        with report.reporting(_Quiet()):
+        with report.quietly():
             old, new = (
                 record.setup.grants,
                 self._edit(record, self._stored.bundle().config).setup.grants,
@@ -124,7 +124,7 @@ class Update:
             return
         from smolpack.machine.sync.staged import discard_copies, refuse_unsynced  # slow to import
 
-        with report.reporting(_Quiet()):
+        with report.quietly():
             kept = self._edit(record, config).setup.grants.volumes
         if not (dropped := [each for each in staged if each not in kept]):
             return
@@ -183,11 +183,6 @@ def replace_network(machine: NamedMachine, network: Network | None) -> None:
 
     machine.stored.change(edit)
     machine.reload()
-
-
-class _Quiet(report.Reporter):
-    def note(self, message: str) -> None:
-        pass
 
 
 def _with_init(record: Record, steps: tuple[str, ...], config: Config) -> Record:

@@ -42,9 +42,14 @@ class Endpoint(NamedTuple):
     may_start_pod: bool = True
 
     @property
+    def place(self) -> tuple[object, ...]:
+        """Equal for two machines of one host or namespace."""
+        return self.scheme, self.user, self.host, self.port
+
+    @property
     def library(self) -> tuple[object, ...]:
         """Equal for two machines of one library. In a cluster, each machine has its own."""
-        return (self.scheme, self.user, self.host, self.port, self.scheme == "k8s" and self.name)
+        return *self.place, self.scheme == "k8s" and self.name
 
     @property
     def label(self) -> str:

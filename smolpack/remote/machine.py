@@ -300,7 +300,7 @@ class RemoteMachine(Machine):
             raise UsageError("the forks of a remote machine need names")
         own = self._endpoint
         found = [parse_endpoint(e) if is_remote(e) else own.beside(e) for e in parsed(str, forks)]
-        if strangers := [each.text for each in found if each.library[:4] != own.library[:4]]:
+        if strangers := [each.text for each in found if each.place != own.place]:
             raise UsageError(
                 f"{strangers[0]} is not in the same place as {own.text}",
                 "Make the fork there, and move it with `smolpack handoff`.",

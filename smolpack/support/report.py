@@ -52,6 +52,11 @@ class Reporter:
         yield lambda _: None
 
 
+class _Quiet(Reporter):
+    def note(self, message: str) -> None:
+        pass
+
+
 _DEFAULT = Reporter()
 _current: ContextVar[Reporter] = ContextVar("reporter", default=_DEFAULT)
 
@@ -68,6 +73,10 @@ def reporting(reporter: Reporter) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def quietly() -> AbstractContextManager[None]:
+    return reporting(_Quiet())
 
 
 def current() -> Reporter:

@@ -35,11 +35,6 @@ _HINT_CONNECTIONS, _HINT_SLICE = 12, 512 * KIB
 _Hints = SimpleQueue[list[bytes] | None]
 
 
-class _Silent(report.Reporter):
-    def note(self, message: str) -> None:
-        """A registry that cannot list referrers is no news to someone who wants to boot."""
-
-
 class LazyBundle:
     """A bundle whose disks are fetched on demand. It blocks `gc` until they are complete."""
 
@@ -151,7 +146,8 @@ class LazyBundle:
 
     def _find_hints(self, hints: _Hints) -> None:
         try:
-            with suppress(Error), translated_errors(), report.reporting(_Silent()):
+            # A registry that cannot list referrers is no news to someone who wants to boot.
+            with suppress(Error), translated_errors(), report.quietly():
                 for hint in (
                     read_hints.published(self._bundle.source) if self._bundle.source else ()
                 ):

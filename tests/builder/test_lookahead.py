@@ -1,5 +1,7 @@
 """Large files are compressed while an image's tars are still being listed."""
 
+import shutil
+
 import pytest
 
 import smolpack
@@ -26,7 +28,7 @@ def build(tmp_path, monkeypatch):
         ready.append(packed := lookahead.take_packed(cut))
         return packed
 
-    def with_cores(cores):
+    def with_cores(cores, image=image):
         ready.clear()
         monkeypatch.setattr(lookahead, "usable_cores", lambda: cores)
         bundle = smolpack.build(image=image, kernel=fake_kernel(tmp_path, NATIVE))
@@ -45,6 +47,18 @@ def test_the_bundle_is_the_same_however_far_it_got(build, new_home, monkeypatch,
     bundle, ready = build(2)
     assert (bundle.id, ready, bundle.read_file("/kept")) == (plain.id, expected, KEPT)
     smolpack.check(bundle)
+
+
+def test_an_archives_layers_leave_the_room_to_their_files(build, tmp_path, monkeypatch):
+    restart = lookahead.Lookahead.restart
+
+    def restart_when_full(worker):
+        eventually(lambda: worker._room <= 0)
+        restart(worker)
+
+    monkeypatch.setattr(lookahead, "_MOST_HELD", 700_000)
+    monkeypatch.setattr(lookahead.Lookahead, "restart", restart_when_full)
+    assert build(2, shutil.make_archive("archive", "tar", tmp_path / "image"))[1] == 2
 
 
 def test_the_library_gets_no_deleted_file_and_no_second_copy(build, home):
