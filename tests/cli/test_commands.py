@@ -99,7 +99,12 @@ def test_the_host_code_makes_no_call_that_macos_lacks():
     linux_only = r"memfd_create|O_TMPFILE|prctl|pidfd|epoll|eventfd|fallocate|posix_fadvise|copy_file_range|fdatasync|pipe2|os\.splice"
     sources = [*(PROJECT / "smolpack").rglob("*.py"), *(PROJECT / "registry").rglob("*.py")]
     assert len(sources) > 50
-    for name in ("volumes/system.py", "launcher/ram_guard.py", "support/holes.py"):
+    for name in (
+        "volumes/system.py",
+        "launcher/ram_guard.py",
+        "support/holes.py",
+        "guest/stream_disk.py",
+    ):
         sources.remove(PROJECT / "smolpack" / name)  # each checks the platform first
     assert [path.name for path in sources if re.search(linux_only, path.read_text())] == []
 

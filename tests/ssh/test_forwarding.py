@@ -30,6 +30,8 @@ def dial(address):
 
 def test_forwarding(named):
     machine = smolpack.Machine.create("busybox", name="m", user="1000")
+    # nc has a backlog of one. Beyond it, a SYN cookie can fail and reset the connection.
+    machine.exec("echo 0 > /proc/sys/net/ipv4/tcp_syncookies", user="root")
     clients, data = Clients(), noise(3_000_000)
 
     def listens(port):
