@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from smolpack.bundle.cipher import Cipher
@@ -101,7 +102,12 @@ class OpenedBundle:
         """Fetch the missing chunks. `meanwhile` runs on another thread, after the index is read."""
         surveys = self.surveys(parts).values()
         finish = in_background(meanwhile) if meanwhile else lambda: None
-        self.fetch_chunks({name for survey in surveys for name in survey.chunks}, "Pulling")
+        try:
+            self.fetch_chunks({name for survey in surveys for name in survey.chunks}, "Pulling")
+        except Exception:  # Ctrl-C does not wait
+            with suppress(Exception):
+                finish()  # it must not outlast the caller's use of the library
+            raise
         finish()
 
     def pull(self) -> None:

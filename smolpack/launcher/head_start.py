@@ -37,6 +37,7 @@ class HeadStart:
         self._resources = ExitStack()
         self._folder: Path | None = None
         self._guess: tuple[Path, Vm] | None = None  # a saved guest, and a QEMU for it
+        self._devices = b""
         self._disks: set[tuple[int, ...]] = set()
         self._resuming: threading.Thread | None = None
         self._is_resumed = False
@@ -54,8 +55,8 @@ class HeadStart:
         if self._resuming:
             self._resuming.join()
         else:
-            self._resume(*self._guess)
-        if not self._is_resumed:
+            self._resume(self._guess[1])
+        if not self._is_resumed or self._guess[1].channel.is_broken():
             return None
         vm, self._guess = self._guess[1], None
         return vm
@@ -92,6 +93,7 @@ class HeadStart:
         self._resources.callback(self.drop)
         drives = [_with_new_overlay(Drive(*each), saved, folder) for each in drives]
         self._disks = _identities(each.layers[-1].path for each in drives)
+        self._devices = (saved / DEVICES).read_bytes()  # now, so that it is from the RAM's save
         vm = Vm(
             Qemu(*qemu)._replace(features=Features(*features)),
             Hardware(Target(*target), cpus, memory_mib, tsc_khz, Features(*features), *devices),
@@ -105,7 +107,7 @@ class HeadStart:
 
         # If a signature is needed, not even the guest's kernel may run before the check.
         if not (is_verified or requires_trust()):
-            resuming = threading.Thread(target=self._resume, args=self._guess, daemon=True)
+            resuming = threading.Thread(target=self._resume, args=[vm], daemon=True)
             resuming.start()
             self._resuming = resuming
 
@@ -113,9 +115,9 @@ class HeadStart:
         _unclaimed.clear()
         self._resources.close()
 
-    def _resume(self, saved: Path, vm: Vm) -> None:
+    def _resume(self, vm: Vm) -> None:
         with suppress(Error, OSError):
-            vm.load_devices((saved / DEVICES).read_bytes())
+            vm.load_devices(self._devices)
             lifecycle.prewarm_exec(vm.channel)
             lifecycle.refresh(vm.channel)
             self._is_resumed = True

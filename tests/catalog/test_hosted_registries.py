@@ -62,7 +62,7 @@ def contents(service):
 
 
 def pulls(service):
-    return len(service.seen("GET", "/manifests/"))
+    return sum(each.status != 401 for each in service.seen("GET", "/manifests/"))
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_a_manifest_is_charged_to_the_quota_only_once(service, checkpoint, signe
     new_home()
     service.log.clear()
     smolpack.pull(service.place, verify_key=public)
-    assert len([each for each in service.seen("GET", "/manifests/") if each.status != 401]) == 2
+    assert pulls(service) == 2
     service.log.clear()
     for reference in (service.place, f"{service.place}@{first.digest}"):
         assert smolpack.open(reference, verify_key=public, pull="always").id == first.id

@@ -97,6 +97,16 @@ def test_each_boot_has_one_vm_with_clean_disks_and_its_own_random_numbers(host):
     assert (first != second, len(second.splitlines()), launches) == (True, 1, 1)
 
 
+def test_a_vm_that_died_while_it_waited_is_replaced(host):
+    with head_start.for_command(WORDS):
+        early = head_start._unclaimed[0]
+        eventually(lambda: early._is_resumed)
+        (vm := guessed_vm(early)).kill()
+        eventually(vm.channel.is_broken)
+        with smolpack.boot("app") as machine:
+            assert machine.exec("cat /mark").stdout == b"first"
+
+
 def test_a_wrong_guess_is_dropped(host):
     host.build("second")
     try:

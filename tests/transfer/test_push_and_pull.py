@@ -3,6 +3,8 @@ import os
 import pty
 import subprocess
 import tarfile
+import threading
+import time
 from pathlib import Path
 
 import oras.client
@@ -12,6 +14,8 @@ import smolpack
 from helpers import SMOLPACK, LayoutMaker, cli, cli_json, digest, need, noise, part_bytes, run
 from helpers.downloads import FOREIGN, NATIVE
 from helpers.quirky_registry import quirky_registry
+from smolpack.bundle.opened import OpenedBundle
+from smolpack.library.library import Library
 from smolpack.limits import MAX_BLOBS
 from smolpack.transfer import packs
 
@@ -52,10 +56,37 @@ def test_only_a_repository_that_was_read_before_is_asked_for_a_head(tiny, new_ho
     with quirky_registry(tmp_path / "registry") as registry:
         tiny(FILES).push(reference := f"{registry.address}/team/app:v1")
         new_home()
-        for expected in (["GET"], ["HEAD"]):
-            registry.log.clear()
-            smolpack.pull(reference)
-            assert [each.method for each in registry.seen(path="/manifests/v1")] == expected
+        for _ in range(2):
+            for expected in (["GET"], ["HEAD"]):
+                registry.log.clear()
+                smolpack.pull(reference)
+                assert [each.method for each in registry.seen(path="/manifests/v1")] == expected
+            (mark,) = Library.default().manifest_cache.glob(f"{digest(b'')[7:]}-*")
+            mark.unlink()  # as when it is evicted, and the copies are not
+
+
+def test_a_failed_pull_leaves_no_work_in_the_background(tiny, new_home, destination, monkeypatch):
+    failed, ended = threading.Event(), []
+
+    def fail_when_pulling(bundle, names, label=None):
+        if label:
+            failed.set()
+            raise smolpack.TransferError("the link is down")
+        fetch_chunks(bundle, names)
+
+    def outlast_the_failure(bundle):
+        failed.wait()
+        time.sleep(0.2)
+        ended.append(bundle.id)
+
+    (built := tiny(FILES)).push(destination)
+    new_home()
+    fetch_chunks = OpenedBundle.fetch_chunks
+    monkeypatch.setattr(OpenedBundle, "fetch_chunks", fail_when_pulling)
+    monkeypatch.setattr("smolpack.api.transfers._keep_attachments", outlast_the_failure)
+    with pytest.raises(smolpack.TransferError, match="the link is down"):
+        smolpack.pull(destination)
+    assert ended == [built.id]
 
 
 def test_a_pull_says_if_its_signatures_cannot_be_listed(tiny, new_home, tmp_path):

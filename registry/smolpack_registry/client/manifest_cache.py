@@ -42,6 +42,9 @@ class ManifestCache:
     def put(self, digest: str, data: bytes) -> None:
         if self.is_on and len(data) <= _LARGEST and self.get(digest) is None:
             self._write(digest, data)
+        if self.is_on and self.was_empty:
+            with suppress(OSError):
+                self._mark.touch()
 
     def get_named(self, name: str) -> bytes | None:
         """Return the copy that has this name, which must never have stood for other data."""
@@ -61,7 +64,6 @@ class ManifestCache:
             self._folder.mkdir(0o700, exist_ok=True)
             if next(self._writes) % _CHECK_ROOM_EVERY == 0:
                 self._make_room()
-                self._mark.touch()
             self._path(digest).write_bytes(data)
 
     def _path(self, digest: str) -> Path:

@@ -137,8 +137,9 @@ class Repository:
         """Return the cached manifest if a HEAD shows that the registry has that very one."""
         by_digest = ":" in target
         pinned = self._cache.get(target) if by_digest else None
-        # In a repository that is new to the cache, a HEAD would only cost a round trip.
-        is_unknown = self._is_new and target not in self._asked_for
+        # In a repository that is new to the cache, a HEAD would only cost a round trip. But
+        # cosign's older tag is usually missing, which a HEAD shows as quickly, outside any quota.
+        is_unknown = self._is_new and target not in self._asked_for and not target.endswith(".sig")
         self._asked_for.add(target)
         if not self._cache.is_on or ((by_digest or is_unknown) and not pinned):
             return None
