@@ -48,8 +48,7 @@ class Host:
 
 
 @contextmanager
-def running(image, shared, console, *, counts_instructions=False):
-    """With `counts_instructions`, the host's clock runs slow, however busy the real machine is."""
+def running(image, shared, console):
     shutil.copy(Path(__file__).with_name("agent.py"), shared)
     ours, theirs = socket.socketpair()
     disk, folder = (str(each).replace(",", ",,") for each in (image.folder / "disk", shared))
@@ -64,7 +63,6 @@ def running(image, shared, console, *, counts_instructions=False):
         *("-chardev", f"socket,id=agent,fd={theirs.fileno()}"),
         *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent,nr=1"),
         *("-device", "virtio-rng-pci"),
-        *(("-icount", "shift=0") if counts_instructions else ()),
     ]
     with theirs:
         qemu = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])

@@ -31,8 +31,9 @@ def smolvm_host(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smolvm")
     (shared := folder / "shared").mkdir()
     shared.chmod(0o777)
-    # smolvm gives up on a guest that takes 30 seconds to boot.
-    with emulated.running(IMAGE, shared, folder / "console", counts_instructions=True) as host:
+    # smolvm gives up on a guest that takes 30 seconds to boot, so this needs a core to itself.
+    # QEMU's -icount would slow the clock, but that guest sometimes hangs under it.
+    with emulated.running(IMAGE, shared, folder / "console") as host:
         yield host
 
 
