@@ -43,6 +43,7 @@ def measure(bench):
             venv/bin/python -m pip install --quiet --no-index /shared/*.whl
             smolpack create /shared/ours.smolmachine --name a --accel hardware
             smolpack exec a --stop-after -- true
+            smolpack exec a --stop-after -- true  # each of these two saves a guest
             smolvm machine create --name a --from /shared/theirs.smolmachine --storage 1 --overlay 1
             smolvm machine start --name a
             smolvm machine stop --name a
