@@ -46,7 +46,7 @@ def fuse(server, monkeypatch):
     class Peer(LocalEnd):
         left = -1
 
-        def __init__(self, _):
+        def __init__(self, *_):
             with server.there():
                 super().__init__()
 

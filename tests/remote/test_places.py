@@ -22,7 +22,8 @@ from helpers.ssh_clients import Clients
 
 @pytest.fixture(scope="module")
 def created(place):
-    return smolpack.boot("busybox", name=f"{place}agent", labels={"team": "a"})
+    # Other files share the server, and a name's history outlasts its machine.
+    return smolpack.boot("busybox", name=f"{place}placed", labels={"team": "a"})
 
 
 @pytest.fixture
@@ -165,8 +166,8 @@ def test_openssh_reaches_it(place, name):
     clients = Clients()
     block = smolpack.ssh_config(name if place else None)
     clients.config.write_text(block)
-    host = block.split()[1].replace("*", "agent")
-    assert clients.ssh(host, "hostname").stdout == b"agent\n"
+    host = block.split()[1].replace("*", "placed")
+    assert clients.ssh(host, "hostname").stdout == b"placed\n"
 
 
 def test_checkpoints_are_taken_compared_and_restored(name, machine, new_home):
