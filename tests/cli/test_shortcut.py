@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from unittest import mock
 
 import psutil
@@ -103,8 +104,8 @@ def test_a_supervisor_takes_no_lock_if_the_start_needs_a_secret(named, monkeypat
 def spares():
     found = []
     for child in psutil.Process().children():
-        words = child.cmdline() if child.status() != psutil.STATUS_ZOMBIE else []
-        found += [child] * (words[-3:-1] == ["smolpack.machine.supervisor", "agent"])
+        with suppress(psutil.NoSuchProcess):  # a zombie too, such as the last call's supervisor
+            found += [child] * (child.cmdline()[-3:-1] == ["smolpack.machine.supervisor", "agent"])
     return found
 
 
