@@ -49,7 +49,15 @@ class Run:
         address = parse_destination(schedule.destination)
         self._address = address.caching_in(self._library.manifest_cache)
 
-    def checkpoint_and_push(self, *, takes_checkpoint: bool) -> None:
+    def complete(self, *, takes_checkpoint: bool) -> None:
+        """An earlier failure stays on record until every stage has worked."""
+        self._checkpoint_and_push(takes_checkpoint)
+        if takes_checkpoint or self._progress.error:
+            self._prune_if_needed()
+        if self._progress.error:
+            self._update(error=None)
+
+    def _checkpoint_and_push(self, takes_checkpoint: bool) -> None:
         machine, began = NamedMachine(self._stored), time.time()
         mark = stop_mark(self._stored)
         stop = None if machine.is_running() else mark
@@ -62,9 +70,10 @@ class Run:
                 if taken.bundle.id != self._progress.checkpoint:
                     self._store.enqueue(taken.bundle.id)
             self._push_queue()
-        self._update(error=None, **{"archived": began, "stop": stop} if takes_checkpoint else {})
+        if takes_checkpoint:
+            self._update(archived=began, stop=stop)
 
-    def prune(self) -> None:
+    def _prune_if_needed(self) -> None:
         if not (self._schedule.keep and self._progress.needs_prune):
             return
         try:
@@ -142,10 +151,7 @@ def _attempt(stored: StoredMachine, orders: Orders) -> bool:
             with translated_errors():
                 if schedule := store.schedule():
                     os.environ.update(schedule.variables)
-                    run = Run(stored, schedule)
-                    run.checkpoint_and_push(takes_checkpoint=orders.takes_checkpoint)
-                    if orders.takes_checkpoint:
-                        run.prune()
+                    Run(stored, schedule).complete(takes_checkpoint=orders.takes_checkpoint)
         except Exception as error:
             unexpected = f"unexpected {type(error).__name__}"
             message = error.message if isinstance(error, Error) else unexpected

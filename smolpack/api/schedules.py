@@ -175,8 +175,7 @@ def set_schedule(
             store.set_schedule(schedule)
             store.set_progress(Progress(swept=progress.swept))
             machine.reload_schedule()
-            (run := Run(stored, schedule)).checkpoint_and_push(takes_checkpoint=True)
-            run.prune()
+            Run(stored, schedule).complete(takes_checkpoint=True)
         except BaseException:
             store.set_schedule(earlier)
             store.set_progress(progress)

@@ -255,14 +255,26 @@ def test_what_was_restored_from_an_encrypted_archive_stays_encrypted(machine):
         last.push("oci:plain")
 
 
-def test_a_prune_that_keeps_failing_stays_visible(machine, tmp_path):
+def test_a_prune_that_fails_stays_visible_until_one_works(machine, tmp_path):
+    shown = []
+
+    def look(request):
+        if request.method == "DELETE":
+            shown.append(machine.info().archive.error)
+
     with quirky_registry(tmp_path / "registry", deletes=False) as registry:
-        machine.archive(f"{registry.address}/agent", every=2, keep_last=1)
+        machine.archive(f"{registry.address}/agent", every="1h", each_exec=True, keep_last=1)
         machine.write_file("/workspace/note", b"one")
-        eventually(lambda: machine.info().archive.error, 60)
-        registry.log.clear()
-        eventually(lambda: registry.seen("DELETE"), 60)
-        assert "cannot prune" in machine.info().archive.error
+        with pytest.raises(smolpack.TransferError, match="cannot prune"):
+            machine.archive_now()
+
+        registry.before = look
+        machine.exec(["true"])  # the run that pushes a step does not usually prune
+        eventually(lambda: shown, 60)
+        assert "cannot prune" in shown[0]
+
+        registry.deletes = True
+        assert machine.archive_now().error is None
 
 
 def test_a_handoff_leaves_the_schedule_behind_and_it_goes_on_after_the_return(machine):
