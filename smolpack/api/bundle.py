@@ -4,9 +4,6 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-import msgspec
-from msgspec.structs import asdict
-
 from smolpack.api.arguments import StrPath, check_options, is_remote
 from smolpack.api.readable import find_readable, find_state, parent_of
 from smolpack.api.resolve import (
@@ -20,7 +17,6 @@ from smolpack.api.resolve import (
 from smolpack.api.transfers import PushOptions, Transfer, WriteOptions, push, save
 from smolpack.bundle.opened import OpenedBundle
 from smolpack.errors import NotFoundError, UsageError
-from smolpack.format.config import Lineage
 from smolpack.guest.file_entry import AnyPath, Entry, path_text, path_texts
 from smolpack.support.failures import translated_errors
 
@@ -259,7 +255,9 @@ class Bundle(BundleHandle, BundleFiles):
         Returns:
             The same data that `smolpack inspect --json` prints.
         """
-        return _describe(self._opened)
+        from smolpack.api.bundle_info import describe_bundle  # slow to import
+
+        return describe_bundle(self._opened)
 
     def push(self, destination: StrPath, **options: Unpack[PushOptions]) -> Transfer:
         """Push the bundle to a registry or a layout folder, sending only the missing chunks.
@@ -403,53 +401,3 @@ def _folder_in(sources: "tuple[Readable, Readable]", path: str) -> tuple[bytes, 
     if not folder.is_folder:
         raise UsageError(f"--relative takes a folder, which {path!r} is not")
     return folder.path
-
-
-def _describe(bundle: "Readable") -> dict[str, Any]:
-    from smolpack.bundle.signatures.attesting import describe_attestations  # slow to import
-    from smolpack.bundle.signatures.signing import describe_signatures
-
-    config = bundle.config
-    settings = msgspec.json.decode(msgspec.json.encode(config.settings))  # turns tuples into lists
-    requests = _take_requests(settings)
-    parts = [{"name": name, **asdict(config.parts[name])} for name in config.part_names()]
-    stored = bundle if isinstance(bundle, OpenedBundle) else None
-    if not isinstance(bundle, OpenedBundle):
-        disks = bundle.record.disks.items()
-        parts += [{"name": name, "size": chain.size, "index": None} for name, chain in disks]
-    return {
-        "id": stored and stored.id,
-        "kind": config.kind if stored else "state",
-        "format": config.format,
-        "platform": str(config.platform),
-        "encrypted": bool(stored and stored.source and stored.source.cipher.wrapped_key),
-        "kernel": config.kit.release,
-        "parts": parts,
-        "requests": requests,
-        "settings": settings,
-        "signatures": describe_signatures(stored) if stored else [],
-        "attestations": describe_attestations(stored) if stored else [],
-        "labels": config.labels,
-        "smolfile": config.smolfile,
-        "checkpoint": config.checkpoint and _lineage_fields(config.checkpoint),
-    }
-
-
-def _lineage_fields(lineage: Lineage) -> dict[str, Any]:
-    step = lineage.step and asdict(lineage.step)
-    lists = {name: list(step[name]) for name in ("command", "hosts")} if step else {}
-    return {**asdict(lineage), "step": step and step | lists}
-
-
-def _take_requests(settings: dict[str, Any]) -> dict[str, Any]:
-    """Move the requests out of `settings`. Every key is present, so scripts can rely on it."""
-    return {
-        "volumes": [],
-        "ports": [],
-        "secrets": [],
-        "ssh_agent": False,
-        "docker_socket": False,
-        **(requests := settings.pop("requests", {})),
-        "credentials": [{**each, "source": None} for each in requests.get("credentials", ())],
-        "private_ranges": settings.get("network", {}).get("allow_private", []),
-    }
