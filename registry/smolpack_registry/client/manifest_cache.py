@@ -30,7 +30,7 @@ class ManifestCache:
         # Otherwise one registry could learn what another's manifest lists, by naming its digest.
         self._suffix = hashlib.sha256(repository.encode()).hexdigest()[:16]
         self._mark = self._path(oci.digest_of(b""))  # says that the repository has been cached
-        self.was_empty = not (self.is_on and os.path.exists(self._mark))
+        self.is_empty = not (self.is_on and os.path.exists(self._mark))
 
     def get(self, digest: str) -> bytes | None:
         if self.is_on and oci.is_digest(digest):
@@ -42,9 +42,10 @@ class ManifestCache:
     def put(self, digest: str, data: bytes) -> None:
         if self.is_on and len(data) <= _LARGEST and self.get(digest) is None:
             self._write(digest, data)
-        if self.is_on and self.was_empty:
+        if self.is_on and self.is_empty:
             with suppress(OSError):
                 self._mark.touch()
+                self.is_empty = False
 
     def get_named(self, name: str) -> bytes | None:
         """Return the copy that has this name, which must never have stood for other data."""

@@ -62,7 +62,7 @@ class Repository:
             plain_http=plain_http,
         )
         self._cache = ManifestCache(cache, self.name)
-        self._is_new = self._cache.was_empty and not push
+        self._is_new = self._cache.is_empty and not push
         self._asked_for: set[str] = set()
         self._deleter = Deleter(self, self._http, (write,))
         self._downloader = Downloader(self._http, self.name)
