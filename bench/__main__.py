@@ -1,6 +1,7 @@
 """The command. `scripts/bench` installs what it needs, and runs it."""
 
 import importlib
+import signal
 import sys
 import time
 import traceback
@@ -35,6 +36,7 @@ def main(names, quick, write):
     if quick and write:
         raise click.UsageError("the figures of --quick are not for the docs")
     names = names or BENCHMARKS
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that machines are removed
     # Beside the downloads, since /tmp may be memory.
     with TemporaryDirectory(dir=CACHE) as folder:
         bench = Bench(Path(folder), quick=quick)
