@@ -175,7 +175,9 @@ def main(name: str, folder: Path) -> bool:
     while not has_worked and time.monotonic() - began < _GIVE_UP_AFTER:
         for _ in range(int(retry_delay(failures := failures + 1))):
             time.sleep(1)
-            if not (store.is_on and store.progress().error) or stop_mark(stored) != mark:
+            progress = store.progress()  # a run that only pushes clears the error, but is no help
+            is_archived = progress.stop == mark and not progress.error
+            if is_archived or not store.is_on or stop_mark(stored) != mark:
                 return True  # it was started, removed or archived meanwhile
         has_worked = _attempt(stored, orders)
     return has_worked

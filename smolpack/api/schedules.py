@@ -127,7 +127,8 @@ def describe_archive(machine: NamedMachine) -> ArchiveInfo | None:
     stored = machine.stored
     if (schedule := (store := ScheduleStore(stored)).schedule()) is None:
         return None
-    progress, waiting, is_running = store.progress(), len(store.queue()), machine.is_running()
+    # The queue is read first, since a run records a push before it takes that off the queue.
+    waiting, progress, is_running = len(store.queue()), store.progress(), machine.is_running()
     has_stop = (progress.stop, progress.checkpoint) == (stop_mark(stored), stored.record().head)
     is_whole = has_stop and not (is_running or waiting)
     lag = 0 if is_whole else round(max(time.time() - progress.archived, 0), 3)

@@ -17,6 +17,7 @@ from helpers.machines import WORK, create, shell, write_work
 from helpers.quirky_registry import quirky_registry
 from helpers.seaweed import BUCKET, SECRET_KEY
 from smolpack.format.config import Step
+from smolpack.machine.schedule import ScheduleStore
 from smolpack.machine.supervisor.archiving import recordable
 
 ARCHIVE = "oci:archive"
@@ -127,6 +128,9 @@ def test_an_outage_delays_the_archive_and_loses_nothing(machine, tmp_path):
         assert b"lacks its last changes" in cli("rm", "agent", code=1).stderr
 
         registry.outage = False
+        # A run that only pushes may get in first, and must not end the retries of the last run.
+        store = ScheduleStore(machine._backend.stored)
+        assert store.start_archiver({}, takes_checkpoint=False).wait() == 0
         eventually(lambda: not machine.info().archive.behind, 90)
         assert archived(place) == b"two"
         listed = smolpack.history(place, verify=True)
