@@ -15,6 +15,7 @@ import sys
 import tarfile
 import time
 import zlib
+from collections import deque
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -33,9 +34,15 @@ SMOLPACK = [sys.executable, "-m", "smolpack"]
 SMALL_MACHINE = "cpus = 1\nmemory = 512\n"
 
 
+_recent_ports = deque(maxlen=16)  # the caller may have yet to bind them
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            if (port := listener.getsockname()[1]) not in _recent_ports:
+                _recent_ports.append(port)
+                return port
 
 
 def cli(*arguments, code=0, stdin=b"", **options):

@@ -36,18 +36,26 @@ def test_each_resumed_guest_has_the_time_its_own_random_numbers_and_clean_disks(
 
 
 def test_the_guests_clock_runs_at_the_hosts_rate(warm):
-    for machine in boots(1):
-        time.sleep(4)
+    def bounds_of_offset(machine):
         before = time.time()
-        seconds, _, microseconds = machine.exec(
-            "adjtimex | awk '/tv_/ {printf \"%s \", $2}'"
-        ).stdout.partition(b" ")
-        assert before - 0.4 <= int(seconds) + int(microseconds) / 1e6 <= time.time() + 0.4
+        shown = machine.exec("adjtimex | awk '/tv_/ {printf \"%s \", $2}'").stdout
+        seconds, microseconds = map(int, shown.split())
+        clock = seconds + microseconds / 1e6
+        return clock - time.time(), clock - before
+
+    for machine in boots(1):
+        least, most = bounds_of_offset(machine)
+        time.sleep(4)
+        later_least, later_most = bounds_of_offset(machine)
+        assert later_least - 0.2 <= most
+        assert least <= later_most + 0.2
 
 
 def test_one_saved_guest_serves_disks_of_any_size(warm):
     Path("Smolfile").write_text(SMALL_MACHINE)
     Path("big").write_bytes(b"x" * 30_000_000 + b"end")
+    Path("small").write_bytes(os.urandom(9))
+    list(boots(1, smolpack.build(copy=["small:/"])))  # other tests may have evicted that guest
     saved_before = set(os.listdir(warm / "warm"))
     for machine in boots(1, smolpack.build(copy=["big:/"])):
         assert machine.warm

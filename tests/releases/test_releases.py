@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from helpers import SMALL_MACHINE, downloads, eventually, need, needs, run
+from helpers.processes import process_table
 from helpers.ssh_clients import Clients
 from releases.programs import installed
 
@@ -65,7 +66,7 @@ def test_its_supervisor_runs_commands_takes_checkpoints_and_stops_cleanly(world)
     assert new.machines()["running"]["pid"] == supervisor.pid
 
     assert new("stop", "running").stderr == b""
-    eventually(lambda: not supervisor.is_running() or supervisor.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: supervisor.pid not in process_table())
     after = new.machines()["running"]
     assert (after["state"], after["stop_reason"], after["error"]) == ("stopped", "stopped", None)
     shown = new.sh("running", "cat /workspace/note /workspace/farewell", "--stop-after")

@@ -10,6 +10,7 @@ import pytest
 import smolpack
 import smolpack_registry
 from helpers import SMALL_MACHINE, eventually
+from helpers.processes import process_table
 from releases.programs import WORKLOAD, installed, program_in
 
 # Its supervisor imports its checkpoint code late, from modules that have since moved.
@@ -57,7 +58,7 @@ def test_a_running_machine_survives_an_upgrade_in_place(program):
     assert program.machines()["agent"]["pid"] == supervisor.pid
 
     assert program("stop", "agent").stderr == b""
-    eventually(lambda: not supervisor.is_running() or supervisor.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: supervisor.pid not in process_table())
     after = program.machines()["agent"]
     assert (after["state"], after["stop_reason"], after["error"]) == ("stopped", "stopped", None)
 

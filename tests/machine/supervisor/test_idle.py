@@ -25,14 +25,14 @@ def test_an_idle_machine_leaves_no_process_and_the_next_command_wakes_it(named):
 @pytest.mark.parametrize(
     "work",
     [
-        "sleep 4; touch /finished",
-        "(timeout 4 sh -c 'while :; do :; done'; touch /finished) &",
+        "sleep 7; touch /finished",
+        "(timeout 7 sh -c 'while :; do :; done'; touch /finished) &",
     ],
     ids=["a quiet command", "busy in the background"],
 )
 def test_a_busy_machine_is_not_stopped(named, work):
     Path("Smolfile").write_text('health = { exec = ["sleep", "9"], interval = "0.2s" }')
-    machine = smolpack.Machine.create("busybox", name="a", smolfile=".", idle_timeout=1.5)
+    machine = smolpack.Machine.create("busybox", name="a", smolfile=".", idle_timeout=3)
     assert machine.exec(work).exit_code == 0
     assert machine.wait(timeout=60)
     assert machine.exec(["ls", "/finished"]).exit_code == 0

@@ -26,12 +26,15 @@ def test_machines_are_chosen_by_name_and_by_label(tiny):
 
 
 def test_use_is_measured_and_a_normal_stop_has_no_exit_code(named):
+    def measured():  # a guest that is slow to answer has no figures
+        return eventually(lambda: (info := machine.info(usage=True)).memory_bytes and info)
+
     machine = smolpack.boot("busybox", name="a", detach=True, command=["sleep", "600"])
-    before = machine.info(usage=True)
+    before = measured()
     machine.exec("head -c 50m /dev/zero > /tmp/big; head -c 9m /dev/urandom > /big; sync")
     machine.start_job("while :; do :; done")
-    eventually(lambda: machine.info(usage=True).cpu_percent > 20)
-    after = machine.info(usage=True)
+    eventually(lambda: measured().cpu_percent > 20)
+    after = measured()
     assert after.memory_bytes - before.memory_bytes > 40e6
     assert after.disk_bytes - before.disk_bytes > 8e6
 
