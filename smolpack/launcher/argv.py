@@ -26,11 +26,14 @@ _Q35 = "q35,smm=off,sata=off,smbus=off,vmport=off"
 _X86_KERNEL = "console=ttyS0 reboot=triple pci=off i8042.noaux i8042.nokbd i8042.nopnp"
 _ARM_KERNEL = "console=ttyAMA0"
 
+# With FSRM, ERMS or REP_GOOD, the kernel copies memory with instructions that are slow to emulate.
+# Linux 6.1 hangs if it has FSRM without ERMS. FSRM is first, as old kernels read only one number.
+_NO_STRING_COPIES = "clearcpuid=580,297,112"
+
 # Emulated CPUs do not speculate, so mitigations would only cost time.
 # Five-level paging is slow to emulate, and so is pointer authentication, which Neoverse N1 lacks.
-# With feature 297, ERMS, the kernel would copy memory with an instruction emulated byte by byte.
 _EMULATED_X86 = Row(
-    _MICROVM, "max,la57=off", f"{_X86_KERNEL} mitigations=off no_timer_check clearcpuid=297"
+    _MICROVM, "max,la57=off", f"{_X86_KERNEL} mitigations=off no_timer_check {_NO_STRING_COPIES}"
 )
 _EMULATED_ARM = Row("virt,gic-version=3", "neoverse-n1", f"{_ARM_KERNEL} mitigations=off")
 

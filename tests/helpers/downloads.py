@@ -28,6 +28,7 @@ DEBIAN_NODE = CACHE / f"debian-node-{NATIVE}.tar"
 FOREIGN_DEBIAN = CACHE / f"python-{FOREIGN}.tar"
 DOCKER = CACHE / f"docker-{NATIVE}"  # a root with Debian's Docker, unpacked and never installed
 BUILDAH = CACHE / f"buildah-{NATIVE}"  # the same for Debian 13's buildah, which has heredocs
+NEWER_QEMU = CACHE / f"qemu-{NATIVE}"  # and for Debian 13's QEMU
 COMPILER = CACHE / f"compiler-{NATIVE}"  # Debian packages
 SMOLVM_VERSION = "1.37.3"
 SMOLVM = CACHE / f"smolvm-{SMOLVM_VERSION}-{NATIVE}"  # empty where its makers publish no wheel
@@ -166,6 +167,10 @@ def main():
         once(DOCKER, partial(extract, "docker.io"))
         once(COMPILER, _fetch_compiler)
         once(BUILDAH, partial(extract, "buildah,netavark", suite="trixie"))
+        # If it lacked these modules, it would try to load those of the host's QEMU.
+        modules = "qemu-system-modules-opengl,qemu-system-modules-spice"
+        qemu = f"qemu-system-x86,qemu-system-arm,{modules}"
+        once(NEWER_QEMU, partial(extract, qemu, suite="trixie"))
         if "--bench" in sys.argv:
             once(DEBIAN_UPDATED, lambda tar: bootstrap(tar, "--variant=apt", f"{tools},curl,jq"))
         if "--volumes" in sys.argv:

@@ -1,4 +1,4 @@
-"""Boots on a QEMU that lacks what RHEL's lacks."""
+"""Boots on a newer QEMU, and on one that lacks what RHEL's lacks."""
 
 import shutil
 from pathlib import Path
@@ -7,8 +7,8 @@ import pytest
 import requests
 
 import smolpack
-from helpers import SMALL_MACHINE, cli, free_port
-from helpers.qemu_builds import copy_without
+from helpers import SMALL_MACHINE, cli, downloads, free_port, need_file, noise
+from helpers.qemu_builds import copy_without, wrap_unpacked
 from smolpack.launcher import argv
 
 pytestmark = pytest.mark.skipif(not Path("/usr/share/qemu").exists(), reason="needs Linux's QEMU")
@@ -67,3 +67,21 @@ def test_only_a_9p_volume_is_refused_if_there_is_no_9p(build):
     assert b"Leave out `:9p`" in said
     cli(*boot, "data:/data", "--", "dd", "if=/dev/zero", "of=/data/file", "bs=1M", "count=2")
     assert Path("data/file").read_bytes() == bytes(2 << 20)
+
+
+@pytest.mark.parametrize("architecture", argv.PROGRAMS)
+def test_a_newer_qemu_emulates_a_machine(kits, tmp_path, monkeypatch, caplog, architecture):
+    """Its CPUs have features that the kernel's options must allow for."""
+    (tmp_path / "bin").mkdir()
+    wrap_unpacked(need_file(downloads.NEWER_QEMU), tmp_path / "bin" / argv.PROGRAMS[architecture])
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    findings = {each.subject: each for each in smolpack.doctor()}
+    assert " 10." in findings[f"{architecture} QEMU"].detail
+    Path("Smolfile").write_text(SMALL_MACHINE)
+    bundle, data = smolpack.build(".", platform=architecture), noise(3_000_000)
+    with smolpack.boot(bundle, accel="emulate") as machine:
+        machine.write_file("/tmp/file", data)
+        saved = machine.checkpoint(with_memory=True)
+    with smolpack.boot(saved.id, accel="emulate") as copy:
+        assert copy.read_file("/tmp/file") == data
+    assert "booted cold" not in caplog.text
