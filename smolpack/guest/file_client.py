@@ -16,7 +16,7 @@ from smolpack.errors import Error, GuestError, NotFoundError, UnsupportedError, 
 from smolpack.fs.kinds import kind_of
 from smolpack.guest.file_entry import Entry, is_plain_name, to_bytes, to_text
 from smolpack.guest.process import MAX_INPUT, Process
-from smolpack.guest.protocol import ENOENT, MAX_BLOCK, describe_errno
+from smolpack.guest.protocol import ENOENT, MAX_BLOCK, MAX_BULK, describe_errno
 from smolpack.limits import KIB, MAX_LINK_TARGET, MAX_LISTED, MAX_LISTED_NAME
 from smolpack.support.text import printable
 from smolpack.support.threads import batches
@@ -109,8 +109,9 @@ def encode(request: Request, flags: int = 0) -> bytes:
         raise UsageError(f"{shown(request.path)} is not a valid path") from None
     if b"\0" in path:
         raise UsageError("a path cannot contain a NUL character")
-    body = b"\0".join((path, draft, request.data))
-    return REQUEST.pack(len(body), request.kind, flags, *(*request.numbers, 0, 0, 0)[:3]) + body
+    paths, numbers = b"%s\0%s\0" % (path, draft), (*request.numbers, 0, 0, 0)[:3]
+    header = REQUEST.pack(len(paths) + len(request.data), request.kind, flags, *numbers)
+    return header + paths + request.data
 
 
 def take_reply(buffer: bytearray) -> Reply | None:
@@ -119,7 +120,7 @@ def take_reply(buffer: bytearray) -> Reply | None:
         return None
     size, status = REPLY.unpack_from(buffer)
     # An empty MORE reply could repeat forever without counting towards any limit.
-    if size > MAX_BLOCK or status > HOLE or (status == MORE and not size):
+    if size > MAX_BULK or status > HOLE or (status == MORE and not size):
         raise malformed()
     if status == HOLE and size != HOLE_SIZE.size:
         raise malformed()
@@ -199,8 +200,10 @@ class Answer:
                 raise GuestError(f"the guest sent more of {shown(self.path)} than was requested")
             if status < 0:
                 self._errno = -status
-            elif data:
-                yield size if status == HOLE else data
+            elif status == HOLE:
+                yield size
+            else:  # in blocks that fit a request, since they may go on to another machine
+                yield from (data[at : at + MAX_BLOCK] for at in range(0, size, MAX_BLOCK))
             if status <= 0:
                 return
 

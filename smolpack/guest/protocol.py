@@ -14,8 +14,9 @@ from smolpack.limits import MAX_REQUEST
 
 MAX_BLOCK = 128 << 10
 OUTPUT_WINDOW = 1 << 20
-LANE = 2 << 20  # the part of the stream disk that one stream uses
-MAX_LANE_OUTPUT = 256 << 10
+LANE = 3 << 20  # the part of the stream disk that one stream uses
+LANE_COUNT = 8
+MAX_BULK = 512 << 10  # in one disk request or one reply; each of those wakes several threads
 
 _REQUEST = struct.Struct("<IIII")
 _EVENT = struct.Struct("<IIIi")

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from smolpack.errors import GuestError
-from smolpack.guest.protocol import LANE, MAX_LANE_OUTPUT, Event
+from smolpack.guest.protocol import LANE, LANE_COUNT, MAX_BULK, Event
 from smolpack.support.files import write_at
 
 BULK = 64 << 10  # less than this is quicker through the serial port
-SIZE = 8 * LANE
+SIZE = LANE_COUNT * LANE
 
 
 def is_available() -> bool:
@@ -52,6 +52,6 @@ class StreamDisk:
 
     def output_of(self, event: Event, lane: int | None) -> bytes:
         start, size = int.from_bytes(event.data[:4], "little"), event.status
-        if lane is None or not 0 < size <= min(MAX_LANE_OUTPUT, LANE - start):
+        if lane is None or not 0 < size <= min(MAX_BULK, LANE - start):
             raise GuestError("the guest sent a malformed message")
         return os.pread(self.file.fileno(), size, lane + start)

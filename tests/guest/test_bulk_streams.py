@@ -4,16 +4,18 @@ import hashlib
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import smolpack
 from helpers import eventually, noise
+from smolpack.api.files import copy_between
 from smolpack.guest import stream_disk
 from smolpack.guest.process import MAX_INPUT
-from smolpack.guest.protocol import LANE, MAX_BLOCK, MAX_LANE_OUTPUT
+from smolpack.guest.protocol import LANE, LANE_COUNT, MAX_BLOCK, MAX_BULK
 
-EDGES = (4096, stream_disk.BULK, MAX_BLOCK, MAX_LANE_OUTPUT, MAX_INPUT, LANE)
+EDGES = (4096, stream_disk.BULK, MAX_BLOCK, MAX_BULK, MAX_INPUT, LANE)
 SIZES = [edge + step for edge in EDGES for step in (-1, 0, 1)]
 SECTORS = "cd $(dirname $(grep -l streams /sys/block/*/serial)) && awk '{ print $3, $7 }' stat"
 
@@ -40,7 +42,7 @@ def megabytes_moved(machine):
 @needs_disk
 def test_both_directions_use_the_disk_again_and_again(machine):
     data = noise(8 << 20)
-    for _ in range(stream_disk.SIZE // LANE + 1):  # so a lane that is not given back shows
+    for _ in range(LANE_COUNT + 1):  # so a lane that is not given back shows
         read, written = megabytes_moved(machine)
         machine.exec("cat > /tmp/data", stdin=data)
         assert machine.exec("dd if=/tmp/data bs=1M").stdout == data
@@ -79,11 +81,15 @@ def test_more_streams_than_lanes_do_not_mix(machine):
         assert all(pool.map(echoes, range(12)))
 
 
-@pytest.mark.parametrize("size", [2 * MAX_BLOCK, 2 * MAX_BLOCK + 1, 5 * MAX_BLOCK - 1])
+@pytest.mark.parametrize("size", [MAX_BLOCK + MAX_BULK + step for step in (0, 1, 2 * MAX_BULK - 1)])
 @pytest.mark.parametrize("folder", ["/tmp", "/workspace"])
 def test_a_large_file_is_copied_both_ways(machine, folder, size):
     machine.write_file(f"{folder}/large", data := noise(size))
     assert machine.read_file(f"{folder}/large") == data
+    assert machine.read_file(f"{folder}/large", 7, size - 9) == data[7:-2]
+    copy_between(machine, f"{folder}/large", machine, f"{folder}/copy", None)
+    machine.copy_out(f"{folder}/copy", "copy")
+    assert Path("copy").read_bytes() == data
 
 
 def test_a_host_with_no_stream_disk_uses_the_serial_port(warm, monkeypatch):

@@ -17,7 +17,7 @@ from smolpack.guest.channel import Channel, Inbox
 from smolpack.guest.protocol import (
     LANE,
     MAX_BLOCK,
-    MAX_LANE_OUTPUT,
+    MAX_BULK,
     Ask,
     Event,
     EventDecoder,
@@ -54,9 +54,10 @@ def test_both_halves_agree_on_the_numbers():
     for name, kinds in [("request_kind", Ask), ("event_kind", Told)]:
         listed = re.findall(r"[A-Z_]+", re.search(rf"enum {name} {{(.*?)}}", header, re.S)[1])
         assert list(enumerate(listed, start=1)) == [(kind.value, kind.name) for kind in kinds]
-    for name in ("MAX_REQUEST", "MAX_BLOCK", "OUTPUT_WINDOW", "LANE", "MAX_LANE_OUTPUT"):
+    for name in ("MAX_REQUEST", "MAX_BLOCK", "OUTPUT_WINDOW", "LANE", "MAX_BULK"):
         count, shift = re.search(rf"#define {name} \((\d+) << (\d+)\)", header).groups()
         assert int(count) << int(shift) == getattr(protocol, name)
+    assert f"#define LANE_COUNT {protocol.LANE_COUNT}\n" in header
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_guest_that_breaks_the_rules_is_cut_off(lie, reason):
 @pytest.mark.skipif(not stream_disk.is_available(), reason="only Linux has the disk")
 @pytest.mark.parametrize(
     ("lane", "start", "size"),
-    [(None, 0, 1), (0, 0, -1), (0, 0, MAX_LANE_OUTPUT + 1), (0, LANE - 1, 2), (0, 2**32 - 1, 1)],
+    [(None, 0, 1), (0, 0, -1), (0, 0, MAX_BULK + 1), (0, LANE - 1, 2), (0, 2**32 - 1, 1)],
 )
 def test_a_guest_cannot_name_output_outside_its_lane(lane, start, size):
     event = Event(Told.STDOUT, 2, size, struct.pack("<I", start))

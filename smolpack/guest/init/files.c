@@ -108,8 +108,8 @@ static long list(long folder) {
 /* Replies with a file's cached pages, without copying them. Not every file can do that. */
 static long reply_with_pages(long fd, i64 offset) {
     static int ends[2]; /* the size must come first, so the pages wait in a pipe of our own */
-    if (!ends[0] && sys(pipe2, ends, 0) == 0) sys(fcntl, ends[0], F_SETPIPE_SZ, MAX_BLOCK);
-    long got = ends[0] ? sys(splice, fd, &offset, ends[1], 0, MAX_BLOCK) : 0;
+    if (!ends[0] && sys(pipe2, ends, 0) == 0) sys(fcntl, ends[0], F_SETPIPE_SZ, MAX_BULK);
+    long got = ends[0] ? sys(splice, fd, &offset, ends[1], 0, MAX_BULK) : 0;
     if (got <= 0) return 0;
     int header[2] = {got, MORE};
     memcpy(replies + replies_size, header, sizeof header);
@@ -123,7 +123,7 @@ static long reply_with_pages(long fd, i64 offset) {
 static long fetch(long fd, long offset, long left) {
     for (long got = 0; left > 0; offset += got, left -= got) {
         /* Only after a full block, so that small files do not pay for the pipe. */
-        if (got == MAX_BLOCK && left > MAX_BLOCK && (got = reply_with_pages(fd, offset))) continue;
+        if (got >= MAX_BLOCK && left > MAX_BULK && (got = reply_with_pages(fd, offset))) continue;
         got = sys(pread64, fd, reply_data(), left < MAX_BLOCK ? left : MAX_BLOCK, offset);
         if (got <= 0 || got == left) return got;
         reply(MORE, got);

@@ -16,8 +16,9 @@ enum event_kind { REPLY = 1, STDOUT, STDERR, EXITED, APPEARED };
 #define MAX_BLOCK (128 << 10)
 #define MAX_PROCESSES 256
 #define OUTPUT_WINDOW (1 << 20)
-#define LANE (2 << 20)
-#define MAX_LANE_OUTPUT (256 << 10)
+#define LANE (3 << 20)
+#define LANE_COUNT 8
+#define MAX_BULK (512 << 10)
 #define WATCHES_PER_PROCESS 3
 
 /* A handler returns this when it will send the reply itself. */

@@ -22,13 +22,15 @@ struct process {
     int has_held_exit, exit_status;
     long unconsumed; /* output that the host has yet to hand on */
     u32 input_request;
+    char *input;
     long input_start, input_end;
     long lane_input, lane_input_end;       /* the input that is still on the stream disk */
     long has_lane, lane_start, lane_used;  /* where bulk output goes, in a ring */
 };
 
 static struct process processes[MAX_PROCESSES];
-static _Alignas(PAGE) char inputs[MAX_PROCESSES][MAX_BLOCK];
+static char inputs[MAX_PROCESSES][MAX_BLOCK];
+static _Alignas(PAGE) char lane_inputs[LANE_COUNT][MAX_BULK];
 static long stream_disk; /* guest/stream_disk.py says why */
 
 static long whole_pages(long size) { return (size + PAGE - 1) & -PAGE; }
@@ -194,7 +196,7 @@ static void close_stream(struct process *process, int stream) {
 
 /* Only for a stream that carries a lot, since a wide pipe can pin that much memory. */
 static void widen(struct process *process, int stream) {
-    if (!process->is_wide[stream]) sys(fcntl, process->streams[stream], F_SETPIPE_SZ, 4 * MAX_BLOCK);
+    if (!process->is_wide[stream]) sys(fcntl, process->streams[stream], F_SETPIPE_SZ, MAX_BULK);
     process->is_wide[stream] = 1;
 }
 
@@ -206,7 +208,8 @@ static long queue_input(struct process *process, struct request *request) {
     long written = sys(write, process->streams[IN], request->body, size);
     if (written == size) return 0;
     if (written < 0) written = 0; /* feed_input will meet the same error */
-    memcpy(inputs[process - processes], request->body + written, size -= written);
+    process->input = inputs[process - processes];
+    memcpy(process->input, request->body + written, size -= written);
     process->input_request = request->id;
     process->input_start = 0;
     process->input_end = size;
@@ -218,6 +221,7 @@ static long queue_lane_input(struct process *process, struct request *request) {
     if (process->input_request) return -EINVAL;
     widen(process, IN);
     process->input_request = request->id;
+    process->input = lane_inputs[request->numbers[1] / LANE];
     process->input_start = process->input_end = 0;
     process->lane_input = request->numbers[1];
     process->lane_input_end = request->numbers[1] + request->numbers[2];
@@ -225,10 +229,10 @@ static long queue_lane_input(struct process *process, struct request *request) {
 }
 
 static void feed_input(struct process *process) {
-    char *input = inputs[process - processes];
+    char *input = process->input;
     if (process->input_start == process->input_end) {
         long size = process->lane_input_end - process->lane_input;
-        if (size > MAX_BLOCK) size = MAX_BLOCK;
+        if (size > MAX_BULK) size = MAX_BULK;
         if (sys(pread64, stream_disk, input, whole_pages(size), process->lane_input) < size) {
             sys(kill, -process->pid, SIGKILL); /* it must not take part of its input for the whole */
             return close_stream(process, IN);
@@ -261,7 +265,7 @@ static void send_through_lane(struct process *process, u32 kind, const char *dat
 
 /* After the exit, output is read and dropped, so that a daemon left behind is not killed by SIGPIPE. */
 static long forward_output(struct process *process, int stream) {
-    static _Alignas(PAGE) char bulk[MAX_LANE_OUTPUT];
+    static _Alignas(PAGE) char bulk[MAX_BULK];
     int uses_lane = process->has_lane && process->unconsumed < OUTPUT_WINDOW;
     long got = sys(read, process->streams[stream], uses_lane ? bulk : event_data, uses_lane ? sizeof bulk : MAX_BLOCK);
     if (got <= 0 && got != -EAGAIN) close_stream(process, stream);
