@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from helpers import noise
+from helpers import eventually, noise
 from volumes.user import guest_shell
 
 
@@ -57,6 +57,8 @@ def test_every_open_sees_the_hosts_last_change(guest, folder):
         path.unlink()
         assert guest.attempt("Path('file').read_text()") == "ENOENT"
         path.write_text(f"created {turn}")
+        # The guest has cached that the name is missing, until it hears otherwise.
+        eventually(lambda: guest("os.path.exists('file')"))
         assert guest("Path('file').read_text()") == f"created {turn}"
 
 
