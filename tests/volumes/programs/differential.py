@@ -55,6 +55,10 @@ class Choices:
             arguments = [getattr(self, kind)() for kind in function.__annotations__.values()]
         except IndexError:  # no handle of that kind is open
             return self.step(users)
+        # Listing a folder to draw a path would release such a lock, in the reference alone.
+        is_posix_lock = function.__name__ == "lock" and "F_SETLK" in arguments
+        if is_posix_lock and os.path.isdir(self._reference.handles[arguments[0]]):
+            return self.step(users)
         return self._pick(users), self._pick([0o022, 0o022, 0, 0o077]), function.__name__, arguments
 
     def path(self):
